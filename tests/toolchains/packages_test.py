@@ -1,4 +1,4 @@
-"""A first run that is interrupted, or races another, leaves nothing broken."""
+"""A first run that is interrupted, races another or has no mirror leaves nothing broken."""
 
 import hashlib
 import signal
@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import processes
-from toolchains.packages import cache, conda
+from toolchains.packages import cache, conda, debian, qemu
 
 
 @pytest.fixture(autouse=True)
@@ -69,3 +69,31 @@ def test_a_download_with_another_hash_is_refused_and_not_kept(monkeypatch):
     with pytest.raises(cache.FetchError, match=r"a-1-0\.conda has SHA-256"):
         conda._archive(package)
     assert conda._archive(package).read_bytes() == b"cut short no more"
+
+
+@pytest.fixture
+def emulator_on_path(monkeypatch, tmp_path):
+    """A machine with no apt, and so no mirror. Gives the function that installs a release."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    def install(name, version):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho qemu-x86_64 version {version}\n")
+        (tmp_path / name).chmod(0o755)
+        return (tmp_path / name).resolve()
+
+    assert debian.mirror() is None
+    return install
+
+
+@pytest.mark.parametrize(
+    ("name", "version"), [("qemu-x86_64-static", "7.2.0"), ("qemu-x86_64", "10.0.1")]
+)
+def test_without_a_mirror_the_emulator_comes_from_path(emulator_on_path, name, version):
+    program = emulator_on_path(name, version)
+    assert qemu.emulator() == program
+
+
+def test_an_emulator_without_avx2_is_passed_over_and_the_error_gives_both_ways(emulator_on_path):
+    emulator_on_path("qemu-x86_64", "7.1.0")
+    with pytest.raises(cache.FetchError, match=r"7\.2 or newer on PATH.*OPKILN_DEBIAN_MIRROR"):
+        qemu.emulator()

@@ -1,24 +1,33 @@
-"""What the repository rules run: fills a repository's directory from a lock file."""
+"""What the repository rules run: fills a repository's directory."""
 
 import argparse
 import sys
 from pathlib import Path
 
-from . import cache, conda, pypi
+from . import cache, conda, pypi, qemu
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("registry", choices=["conda", "pypi"])
-    parser.add_argument("lock", type=Path)
     parser.add_argument("destination", type=Path)
+    kinds = parser.add_subparsers(dest="kind", required=True)
+    kinds.add_parser("conda").add_argument("lock", type=Path)
+    kinds.add_parser("pypi").add_argument("lock", type=Path)
+    kinds.add_parser("deepspeed").add_argument("version")
+    kinds.add_parser("qemu")
     arguments = parser.parse_args()
+    site_packages = arguments.destination / "site-packages"
     try:
-        if arguments.registry == "conda":
+        if arguments.kind == "conda":
             conda.unpack(arguments.lock, arguments.destination)
+        elif arguments.kind == "pypi":
+            environment = pypi.development_environment(arguments.lock)
+            (site,) = environment.glob("lib/python3.*/site-packages")
+            site_packages.symlink_to(site)
+        elif arguments.kind == "deepspeed":
+            site_packages.symlink_to(pypi.deepspeed_release(arguments.version))
         else:
-            (site,) = pypi.development_environment().glob("lib/python3.*/site-packages")
-            (arguments.destination / "site-packages").symlink_to(site)
+            (arguments.destination / qemu.NAME).symlink_to(qemu.emulator())
     except cache.FetchError as error:
         sys.exit(str(error))
 

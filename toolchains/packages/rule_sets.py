@@ -1,6 +1,5 @@
 """Chooses where Bazel's rule sets come from: its registry or, out of reach of that, Debian."""
 
-import os
 import shlex
 import shutil
 import subprocess
@@ -9,10 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from . import cache
+from . import cache, debian
 
-_DEBIAN_SUITE = "forky"
-_DEBIAN_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 _WHEEL_WRITER = Path(__file__).resolve().parents[2] / "tools" / "wheel" / "wheelmaker.py"
 
 
@@ -82,49 +79,20 @@ def _registry_answers(bazel: Sequence[str], env: Mapping[str, str], scratch: Pat
     return probe.returncode == 0
 
 
-def _debian_mirror() -> str:
-    if shutil.which("apt-get") and os.path.exists(_DEBIAN_KEYRING):
-        if chosen := os.environ.get("OPKILN_DEBIAN_MIRROR"):
-            return chosen
-        listed = cache.run(
-            ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(COMPONENT)"]
+def _unpack_debian_modules(scratch: Path) -> Path:
+    mirror = debian.mirror()
+    if mirror is None:
+        raise cache.FetchError(
+            "Bazel's registry does not answer, and this machine has no Debian mirror to take the "
+            "rule sets from. Put `common --registry=<a mirror>` in ~/.bazelrc, or "
+            f"{debian.HOW_TO_GET_A_MIRROR}."
         )
-        for line in listed.splitlines():
-            uri, _, component = line.partition(" ")
-            if uri.rstrip("/").endswith("/debian") and component == "main":
-                return uri
-    raise cache.FetchError(
-        "Bazel's registry does not answer, and this machine has no Debian mirror to take the rule "
-        "sets from. Put `common --registry=<a mirror>` in ~/.bazelrc, or install apt and "
-        "debian-archive-keyring and set OPKILN_DEBIAN_MIRROR."
-    )
-
-
-def _unpack_debian_packages(scratch: Path) -> Path:
-    """Uses apt with private state, so that it checks signatures and leaves the system alone."""
-    for name in ("lists/partial", "archives/partial", "empty"):
-        (scratch / name).mkdir(parents=True)
-    (scratch / "status").touch()
-    (scratch / "sources.list").write_text(
-        f"deb [signed-by={_DEBIAN_KEYRING}] {_debian_mirror()} {_DEBIAN_SUITE} main\n"
-    )
-    apt = [
-        "apt-get",
-        f"-oDir::Etc::SourceList={scratch}/sources.list",
-        f"-oDir::Etc::SourceParts={scratch}/empty",
-        f"-oDir::State::Lists={scratch}/lists",
-        f"-oDir::State::Status={scratch}/status",
-        f"-oDir::Cache={scratch}",
-    ]
-    cache.run([*apt, "update", "--error-on=any"])
-    cache.run([*apt, "download", *(each.package for each in _DEBIAN_MODULES.values())], cwd=scratch)
-    for package in scratch.glob("*.deb"):
-        cache.run(["dpkg", "--extract", package, scratch / "root"])
-    return scratch / "root" / "usr" / "share" / "bazel"
+    packages = [each.package for each in _DEBIAN_MODULES.values()]
+    return debian.unpack(mirror, packages, scratch) / "usr" / "share" / "bazel"
 
 
 def _write_overrides(path: Path, scratch: Path) -> list[str]:
-    unpacked = _unpack_debian_packages(scratch)
+    unpacked = _unpack_debian_modules(scratch)
     declarations = dict(_EMPTY_MODULES)
     for name, module in _DEBIAN_MODULES.items():
         (unpacked / module.directory).rename(path / name)
@@ -156,5 +124,5 @@ def bazelrc(bazel: Sequence[str], env: Mapping[str, str]) -> Path:
         (path / "bazelrc").write_text("".join(f"common {shlex.quote(o)}\n" for o in options))
         shutil.rmtree(scratch)
 
-    key = Path(__file__).read_text() + _WHEEL_WRITER.read_text()
+    key = "".join(Path(file).read_text() for file in (__file__, debian.__file__, _WHEEL_WRITER))
     return cache.directory("rule-sets", key, fill) / "bazelrc"

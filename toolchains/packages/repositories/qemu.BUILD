@@ -1,0 +1,1 @@
+exports_files(["qemu-x86_64"])
