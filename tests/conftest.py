@@ -1,3 +1,4 @@
+import contextlib
 import sys
 
 import pytest
@@ -32,9 +33,15 @@ def gpu(request):
 
     from tests.mock_device.session import mock_gpus
 
-    with mock_gpus(architecture) as machine:
-        yield MockGpu(machine)
+    with mock_gpus(architecture) as machine, contextlib.ExitStack() as cleanup:
+        yield MockGpu(machine, cleanup)
     if request.node.get_closest_marker("launches_nothing"):
         assert machine.launches == []
     else:
         assert machine.launches, "no kernel ran"
+
+
+@pytest.fixture(params=["gpu", pytest.param("host", marks=pytest.mark.launches_nothing)])
+def put(request, gpu):
+    """Takes a tensor to the GPU in one run of the test, and to the host in another."""
+    return gpu.on_gpu if request.param == "gpu" else gpu.on_host

@@ -1,7 +1,8 @@
-"""gpu_kernel(): the one macro that a kernel's author uses."""
+"""The macros that a kernel's author uses."""
 
 load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//toolchains/cuda:rules.bzl", "cuda_code_objects")
+load("//toolchains/host:instruction_sets.bzl", "cpu_libraries")
 load("//toolchains/host:mock_libraries.bzl", "mock_libraries")
 load("//toolchains/rocm:rules.bzl", "rocm_code_objects")
 
@@ -60,3 +61,20 @@ def gpu_kernel(name, src, hdrs = [], deps = [], testonly = False, visibility = N
         library = library,
         visibility = visibility,
     )
+
+def cpu_kernel(name, src, hdrs = [], deps = [], testonly = False, visibility = None):
+    """Compiles a family of kernels for each of the CPU's instruction sets, into one `cc_library`.
+
+    Args:
+      name: The library's name.
+      src: The `.cu` file that defines the kernels. A `gpu_kernel` may have the same one.
+      hdrs: Headers that `src` alone includes.
+      deps: `cc_library` targets of further headers. kernels/portable is always there.
+      testonly: As for any rule.
+      visibility: As for any rule.
+    """
+    private = {"tags": ["manual"], "testonly": testonly, "visibility": ["//visibility:private"]}
+    library = name + ".headers"
+    cc_library(name = library, hdrs = hdrs, deps = deps + [Label("//kernels/portable")], **private)
+    libraries = cpu_libraries(name, src, library, **private)
+    cc_library(name = name, deps = libraries, testonly = testonly, visibility = visibility)

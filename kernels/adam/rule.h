@@ -1,56 +1,61 @@
-// The Adam and AdamW update of one element.
+// Adam and AdamW, and the moments that LAMB shares with them.
 #pragma once
 
 #include "kernels/adam/options.h"
-#include "kernels/portable/math.h"
-#include "kernels/portable/vector.h"
+#include "kernels/multi_tensor/rule.h"
 
 namespace opkiln {
 
+enum Moment { kExpAvg, kExpAvgSq, kMaxExpAvgSq };
+
+// The second moment multiplies by its beta: in fp16 it can overflow, and must then stay infinite.
+OPKILN_DEVICE void update_moments(const MomentOptions& options, float grad, float* moments) {
+  moments[kExpAvg] = multi_tensor::moving_average(moments[kExpAvg], grad, options.one_minus_beta1);
+  moments[kExpAvgSq] =
+      fma(options.one_minus_beta2 * grad, grad, options.beta2 * moments[kExpAvgSq]);
+}
+
+struct BiasCorrection {
+  // 1 - beta^step. Taken literally it cancels away three digits in the first steps.
+  OPKILN_DEVICE BiasCorrection(const MomentOptions& options, const multi_tensor::Step& step)
+      : root_of_second(sqrt(-expm1(step.number * options.log_beta2))),
+        step_size(step.lr * root_of_second / -expm1(step.number * options.log_beta1)) {}
+
+  float root_of_second;
+  float step_size;
+};
+
 template <bool kAmsgrad>
-class AdamRule {
+class AdamRule : public multi_tensor::Rule<kAmsgrad ? 3 : 2> {
  public:
-  enum Operand { kParam, kGrad, kExpAvg, kExpAvgSq, kMaxExpAvgSq };
-  static constexpr uint32_t kOperands = kAmsgrad ? 5 : 4;
-  static constexpr uint32_t kReadOnly = 1 << kGrad;
+  using Options = AdamOptions;
+  using Element = typename AdamRule::Rule::Element;
 
-  OPKILN_DEVICE AdamRule(const AdamOptions& options, const float* step_count) : options_(options) {
-    const float step = step_count != nullptr ? load(step_count) : options.step_count;
-    const float lr = options.device_lr != nullptr ? load(options.device_lr) : options.lr;
-    grad_factor_ = options.grad_sign;
-    if (options.grad_scale != nullptr) grad_factor_ /= load(options.grad_scale);
+  // Scaling both sides of the quotient by the second correction leaves one division an element.
+  OPKILN_DEVICE AdamRule(const Options& options, const multi_tensor::Step& step)
+      : options_(options),
+        correction_(options.moments, step),
+        eps_(options.eps * correction_.root_of_second),
+        shrink_(step.lr * options.decoupled_decay) {}
 
-    // 1 - beta^step. Taken literally it cancels away three digits in the first steps.
-    const float correction1 = -expm1(step * options.log_beta1);
-    const float root_correction2 = sqrt(-expm1(step * options.log_beta2));
-    // Scaling both sides of the quotient by sqrt(correction2) leaves one division for each element.
-    step_size_ = lr * root_correction2 / correction1;
-    eps_ = options.eps * root_correction2;
-    shrink_ = lr * options.decoupled_decay;
-  }
-
-  OPKILN_DEVICE void operator()(float (&x)[kOperands]) const {
-    float grad = x[kGrad] * grad_factor_;
-    // Either decay would turn an infinite parameter, such as a mask, into NaN.
-    if (options_.l2_decay != 0.0f) grad = fma(options_.l2_decay, x[kParam], grad);
-    if (is_finite(x[kParam])) x[kParam] = fma(-shrink_, x[kParam], x[kParam]);
-
-    // Taking a share off is more exact than multiplying by beta1, which fp32 holds less well. The
-    // second moment does multiply: in fp16 it can overflow, and must then stay infinite, not NaN.
-    const float kept = fma(-options_.one_minus_beta1, x[kExpAvg], x[kExpAvg]);
-    x[kExpAvg] = fma(options_.one_minus_beta1, grad, kept);
-    x[kExpAvgSq] = fma(options_.one_minus_beta2 * grad, grad, options_.beta2 * x[kExpAvgSq]);
-    float second_moment = x[kExpAvgSq];
+  OPKILN_DEVICE void update(Element& x) const {
+    const float grad = multi_tensor::with_decay(x.grad, options_.l2_decay, x.param);
+    update_moments(options_.moments, grad, x.state);
+    float second_moment = x.state[kExpAvgSq];
     if constexpr (kAmsgrad) {
-      second_moment = x[kMaxExpAvgSq] = max_keeping_nan(x[kMaxExpAvgSq], second_moment);
+      second_moment = x.state[kMaxExpAvgSq] = max_keeping_nan(x.state[kMaxExpAvgSq], second_moment);
     }
-    x[kParam] = fma(-step_size_, x[kExpAvg] / (sqrt(second_moment) + eps_), x[kParam]);
+    x.param = fma(-correction_.step_size, direction(x.state[kExpAvg], second_moment),
+                  multi_tensor::shrunk(x.param, shrink_));
   }
 
- private:
-  const AdamOptions& options_;
-  float grad_factor_;
-  float step_size_;
+ protected:
+  OPKILN_DEVICE float direction(float first_moment, float second_moment) const {
+    return first_moment / (sqrt(second_moment) + eps_);
+  }
+
+  Options options_;
+  BiasCorrection correction_;
   float eps_;
   float shrink_;
 };

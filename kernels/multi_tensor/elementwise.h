@@ -1,16 +1,13 @@
-// Applies an elementwise update rule to every row of a table, one tile to a block.
-//
-// A rule is a class with:
-//   kOperands                   how many of a row's operands it uses;
-//   kReadOnly                   a bit for each operand that it does not change;
-//   Rule(options, step_count)   what all elements of a tensor have in common;
-//   operator()(float (&x)[kOperands])   the update of one element, in place.
+// Makes kernels of a rule, for a GPU or the CPU. Each block takes one tile of one row of the table.
 #pragma once
 
-#include "kernels/multi_tensor/table.h"
-#include "kernels/portable/floats.h"
-#include "kernels/portable/lanes.h"
-#include "kernels/portable/vector.h"
+#include "kernels/portable/reduce.h"
+
+#if OPKILN_ON_CPU
+#include "kernels/multi_tensor/cpu_tile.h"
+#else
+#include "kernels/multi_tensor/gpu_tile.h"
+#endif
 
 namespace opkiln::multi_tensor {
 
@@ -26,71 +23,33 @@ OPKILN_DEVICE const Row& row_of_block(const Table& table) {
   return table.rows[first];
 }
 
-template <typename T, typename Rule, uint32_t kWidth, typename Options>
-OPKILN_DEVICE void update_tile(const Row& row, const Options& options) {
-  constexpr uint32_t kStride = kThreads * kWidth;
-  constexpr uint32_t kVectors = kTileSize / kStride;
-  static_assert(kTileSize % kStride == 0);
-  const uint32_t start = (block_index() - row.first_block) * kTileSize + thread_index() * kWidth;
-  if (start >= row.size) return;
-
-  // Bandwidth comes from bytes in flight, so every load is issued before anything waits for one.
-  Vector<T, kWidth> vectors[kVectors][Rule::kOperands];
-#pragma unroll
-  for (uint32_t v = 0; v < kVectors; ++v) {
-    const uint32_t index = start + v * kStride;
-    if (index >= row.size) break;
-#pragma unroll
-    for (uint32_t operand = 0; operand < Rule::kOperands; ++operand) {
-      vectors[v][operand] = load<kWidth>(static_cast<const T*>(row.operands[operand]) + index);
-    }
-  }
-
-  const Rule rule(options, row.step_count);
-
-#pragma unroll
-  for (uint32_t v = 0; v < kVectors; ++v) {
-    const uint32_t index = start + v * kStride;
-    if (index >= row.size) break;
-#pragma unroll
-    for (uint32_t element = 0; element < kWidth; ++element) {
-      float x[Rule::kOperands];
-#pragma unroll
-      for (uint32_t operand = 0; operand < Rule::kOperands; ++operand) {
-        x[operand] = widen(vectors[v][operand].elements[element]);
-      }
-      rule(x);
-#pragma unroll
-      for (uint32_t operand = 0; operand < Rule::kOperands; ++operand) {
-        vectors[v][operand].elements[element] = round_to<T>(x[operand]);
-      }
-    }
-#pragma unroll
-    for (uint32_t operand = 0; operand < Rule::kOperands; ++operand) {
-      if (Rule::kReadOnly >> operand & 1) continue;
-      store(static_cast<T*>(row.operands[operand]) + index, vectors[v][operand]);
-    }
-  }
-}
-
-template <typename T, typename Rule, typename Options>
-OPKILN_DEVICE void update_elementwise(const Arguments<Options>& arguments) {
-  constexpr uint32_t kWidth = kWidestAccess / sizeof(T);
-  const Row& row = row_of_block(arguments.table);
-
-  uintptr_t address_bits = 0;
-#pragma unroll
-  for (uint32_t operand = 0; operand < Rule::kOperands; ++operand) {
-    address_bits |= reinterpret_cast<uintptr_t>(row.operands[operand]);
-  }
-  const uint32_t remaining = row.size - (block_index() - row.first_block) * kTileSize;
-  const bool whole_vectors = remaining >= kTileSize || remaining % kWidth == 0;
-
-  if (address_bits % kWidestAccess == 0 && whole_vectors) {
-    update_tile<T, Rule, kWidth>(row, arguments.options);
-  } else {
-    update_tile<T, Rule, 1>(row, arguments.options);
+template <typename Rule, typename Format>
+OPKILN_DEVICE void run_block(const Arguments<typename Rule::Options>& arguments) {
+  if (arguments.step.skip != nullptr && load(arguments.step.skip) != 0.0f) return;
+  Vector<float, kMaxSums> sums{};
+  run_tile<Rule, Format>(arguments, row_of_block(arguments.table), sums.elements);
+  if constexpr (Rule::kSums > 0) {
+    sums = block_reduce<kThreads>(sums, Sum{});
+    if (thread_index() == 0) store(arguments.table.partials + kMaxSums * block_index(), sums);
   }
 }
 
 }  // namespace opkiln::multi_tensor
+
+// Python finds a kernel by its name: see `kernel_name` in opkiln/ops/_formats.py.
+#define OPKILN_RULE_KERNEL(name, Rule, ...)                                             \
+  OPKILN_KERNEL(name, multi_tensor::kThreads, multi_tensor::Arguments<Rule::Options>) { \
+    multi_tensor::run_block<Rule, multi_tensor::__VA_ARGS__>(arguments);                \
+  }
+
+// The formats that every optimizer takes.
+#define OPKILN_RULE_KERNELS(name, Rule)                                                           \
+  OPKILN_RULE_KERNEL(name##_float32, Rule, Format<float>)                                         \
+  OPKILN_RULE_KERNEL(name##_float16, Rule, Format<Half>)                                          \
+  OPKILN_RULE_KERNEL(name##_bfloat16, Rule, Format<BFloat16>)                                     \
+  OPKILN_RULE_KERNEL(name##_float32_state_bfloat16, Rule, Format<float, BFloat16>)                \
+  OPKILN_RULE_KERNEL(name##_float16_state_float32, Rule, Format<Half, float>)                     \
+  OPKILN_RULE_KERNEL(name##_bfloat16_state_float32, Rule, Format<BFloat16, float>)                \
+  OPKILN_RULE_KERNEL(name##_bfloat16_stochastic, Rule, Stochastic<BFloat16>)                      \
+  OPKILN_RULE_KERNEL(name##_float32_state_bfloat16_stochastic, Rule, Stochastic<float, BFloat16>) \
+  OPKILN_RULE_KERNEL(name##_bfloat16_state_float32_stochastic, Rule, Stochastic<BFloat16, float>)

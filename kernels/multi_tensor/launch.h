@@ -5,17 +5,42 @@
 #include <span>
 
 #include "kernels/multi_tensor/plan.h"
-#include "kernels/runtime/driver.h"
+#include "kernels/runtime/queue.h"
 
 namespace opkiln::multi_tensor {
 
-// Runs `kernel`, which takes an Arguments<Options>, over all of `tensors`.
-OPKILN_EXPORT Status launch_update(const Kernel& kernel, Stream stream,
-                                   std::span<const Operands> tensors, uint32_t element_bytes,
-                                   std::span<const std::byte> options);
+// The launches over one batch of tensors. `options` are a StepOptions and then the rule's own.
+class OPKILN_EXPORT Launcher {
+ public:
+  using Bytes = std::span<const std::byte>;
 
-// Runs `advance_step_counts` over the counts of all of `tensors`.
-OPKILN_EXPORT Status launch_step_counts(const Kernel& kernel, Stream stream,
-                                        std::span<const Operands> tensors, const float* skip);
+  Launcher(const Queue& queue, const Tensors& tensors) : queue_(queue), tensors_(tensors) {}
+
+  // The floats of `partials` that measure() and add_grad_squares() need.
+  uint64_t partials_to_measure() const { return count_partials(kUpdateTileSize); }
+  uint64_t partials_for_grad_squares() const { return count_partials(kNormTileSize); }
+
+  Status advance_step_counts(const Kernel& kernel, const float* skip) const;
+
+  // `totals` may be null, unless the rule reads them.
+  Status update(const Kernel& kernel, Bytes options, Totals* totals) const;
+
+  // Runs a rule that has sums, and leaves each parameter's in its entry of `totals`.
+  Status measure(const Kernel& kernel, const Kernel& add_partials, Bytes options, float* partials,
+                 Totals* totals) const;
+
+  // Sets `total` to the sum for all the tensors or, unless this is the `first` batch, adds to it.
+  Status add_grad_squares(const Kernel& kernel, const Kernel& add_partials, Bytes step_options,
+                          float* partials, Totals* total, bool first) const;
+
+ private:
+  uint32_t tile_size(uint32_t on_gpu) const { return queue_.is_cpu() ? kCpuTileSize : on_gpu; }
+  uint64_t count_partials(uint32_t gpu_tile_size) const;
+  Status run(const Kernel& kernel, uint32_t gpu_tile_size, Bytes options, float* partials,
+             Totals* totals) const;
+
+  Queue queue_;
+  Tensors tensors_;
+};
 
 }  // namespace opkiln::multi_tensor

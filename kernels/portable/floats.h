@@ -44,4 +44,9 @@ OPKILN_DEVICE BFloat16 round_to(float x) {
 #endif
 }
 
+// Rounds away from zero with the probability that makes the mean exact. `noise` is below 2^16.
+OPKILN_DEVICE BFloat16 round_stochastically(float x, uint32_t noise) {
+  return {static_cast<uint16_t>(x != x ? 0x7fff : (bit_cast<uint32_t>(x) + noise) >> 16)};
+}
+
 }  // namespace opkiln

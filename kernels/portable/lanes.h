@@ -5,8 +5,12 @@
 
 namespace opkiln {
 
-// 64 on AMD's gfx9 and 32 everywhere else.
+// 64 on AMD's gfx9, 32 on other GPUs, and 1 on the CPU.
 constexpr uint32_t kWaveSize = OPKILN_WAVE_SIZE;
+
+// The threads that a block really has, in a kernel that asks for kThreads.
+template <uint32_t kThreads>
+constexpr uint32_t kBlockSize = OPKILN_ON_CPU ? 1 : kThreads;
 
 using vendor::block_index;
 using vendor::thread_index;
@@ -24,7 +28,12 @@ OPKILN_DEVICE void block_barrier(uint32_t line = __builtin_LINE()) { vendor::blo
 // Every lane of the wave must call this, from the same line.
 template <typename T>
 OPKILN_DEVICE T shuffle_xor(T value, uint32_t mask, uint32_t line = __builtin_LINE()) {
-  return bit_cast<T>(vendor::shuffle_xor(bit_cast<uint32_t>(value), mask, line));
+  struct Words {
+    uint32_t each[sizeof(T) / 4];
+  } words = bit_cast<Words>(value);
+#pragma unroll
+  for (uint32_t& word : words.each) word = vendor::shuffle_xor(word, mask, line);
+  return bit_cast<T>(words);
 }
 
 }  // namespace opkiln

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/portable/lanes.h"
+#include "kernels/portable/vector.h"
 
 namespace opkiln {
 
@@ -9,6 +10,13 @@ struct Sum {
   template <typename T>
   OPKILN_DEVICE T operator()(T a, T b) const {
     return a + b;
+  }
+
+  template <typename T, uint32_t kWidth>
+  OPKILN_DEVICE Vector<T, kWidth> operator()(Vector<T, kWidth> a, Vector<T, kWidth> b) const {
+#pragma unroll
+    for (uint32_t i = 0; i < kWidth; ++i) a.elements[i] += b.elements[i];
+    return a;
   }
 };
 
@@ -25,7 +33,7 @@ OPKILN_DEVICE T wave_reduce(T value, Combine combine) {
 template <uint32_t kThreads, typename T, typename Combine>
 OPKILN_DEVICE T block_reduce(T value, Combine combine) {
   static_assert(kThreads % 64 == 0, "a block must be whole waves on every architecture");
-  constexpr uint32_t kWaves = kThreads / kWaveSize;
+  constexpr uint32_t kWaves = kBlockSize<kThreads> / kWaveSize;
   struct Partials {
     T of_wave[kWaves];
   };

@@ -9,14 +9,22 @@
 
 #include <stdint.h>
 
+#if defined(OPKILN_INSTRUCTION_SET)
+#define OPKILN_ON_CPU 1
+#else
+#define OPKILN_ON_CPU 0
+#endif
+
 #if defined(OPKILN_MOCK_DEVICE)
 #include "kernels/portable/vendor/mock.h"
+#elif OPKILN_ON_CPU
+#include "kernels/portable/vendor/cpu.h"
 #elif defined(__HIP__)
 #include "kernels/portable/vendor/amd.h"
 #elif defined(__CUDACC__)
 #include "kernels/portable/vendor/nvidia.h"
 #else
-#error "This is device code. Compile it with gpu_kernel()."
+#error "This is device code. Compile it with gpu_kernel() or cpu_kernel()."
 #endif
 
 namespace opkiln {

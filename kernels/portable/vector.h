@@ -28,6 +28,10 @@ struct Word<4> {
   using Type = uint32_t;
 };
 template <>
+struct Word<8> {
+  using Type = uint64_t;
+};
+template <>
 struct Word<16> {
   using Type = vendor::Word128;
 };

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -16,12 +17,22 @@
 
 namespace opkiln {
 
-// Rows of one dtype, on one device.
+using DTypes = std::array<const DType*, multi_tensor::kMaxOperands>;  // Null where unused.
+using Origins = std::vector<std::pair<uint32_t, uint32_t>>;
+
+// Rows with the same dtypes, on one device.
 struct Batch {
-  py::object placement;
-  const DType* dtype;
+  py::object placement;  // None for the host.
+  DTypes dtypes;
   size_t first_row;
-  std::vector<multi_tensor::Operands> tensors;
+  std::vector<multi_tensor::Operands> rows;
+
+  multi_tensor::Launcher on(const Queue& queue) const {
+    multi_tensor::Tensors tensors{rows, {}};
+    std::ranges::transform(dtypes, tensors.element_bytes,
+                           [](const DType* dtype) { return dtype ? dtype->bytes : 0; });
+    return {queue, tensors};
+  }
 };
 
 class Batcher {
@@ -30,10 +41,13 @@ class Batcher {
       : reader_(reader), placement_(std::move(placement)) {}
 
   // `columns` has one list for each operand, and `read_only` a bit for each that is not written.
-  // No other code may hold these lists. Returns the batches, and the rows that are in none.
+  // No other code may hold these lists. Without `origins`, row i is the whole of parameter i.
+  // Returns the batches, and the rows that are in none.
   std::pair<std::vector<Batch>, std::vector<size_t>> add(std::vector<py::list> columns,
                                                          uint32_t read_only,
-                                                         const std::optional<py::list>& counts) {
+                                                         const std::optional<py::list>& counts,
+                                                         const std::optional<Origins>& origins,
+                                                         bool host_only) {
     operands_ = columns.size();
     if (operands_ == 0 || operands_ > multi_tensor::kMaxOperands) {
       throw py::value_error("wrong number of operands");
@@ -45,6 +59,8 @@ class Batcher {
       if (column.size() != rows) throw py::value_error("columns of different lengths");
     }
 
+    if (origins && origins->size() != rows) throw py::value_error("wrong number of origins");
+
     std::vector<Batch> batches;
     std::vector<size_t> irregular;
     extents_.reserve(extents_.size() + rows * width_);
@@ -54,23 +70,26 @@ class Batcher {
         objects_[i] = PyList_GET_ITEM(columns[i].ptr(), row);
       }
       multi_tensor::Operands tensors{};
-      const py::object place = read_row(tensors) ? place_of_row() : py::none();
-      if (place.is_none()) {
+      const py::object place = read_row(tensors) ? place_of_row(host_only) : py::object();
+      if (!place) {
         irregular.push_back(row);
         continue;
       }
 
-      const DType* dtype = views_[0].dtype;
+      tensors.origin = {static_cast<uint32_t>(row), 0};
+      if (origins) std::tie(tensors.origin.parameter, tensors.origin.first_index) = (*origins)[row];
+      DTypes dtypes{};
+      for (size_t i = 0; i < operands_; ++i) dtypes[i] = views_[i].dtype;
       auto batch = std::ranges::find_if(batches, [&](const Batch& each) {
-        return each.dtype == dtype && same(each.placement, place);
+        return each.dtypes == dtypes && same(each.placement, place);
       });
       if (batch == batches.end()) {
-        batch = batches.insert(batch, {place, dtype, row, {}});
-        batch->tensors.reserve(rows - row);
+        batch = batches.insert(batch, {place, dtypes, row, {}});
+        batch->rows.reserve(rows - row);
       }
-      batch->tensors.push_back(tensors);
+      batch->rows.push_back(tensors);
       for (size_t i = 0; i < operands_; ++i) {
-        add_extent_at(tensors.addresses[i], tensors.size * dtype->bytes, !(read_only >> i & 1));
+        add_extent_at(tensors.addresses[i], tensors.size * dtypes[i]->bytes, !(read_only >> i & 1));
       }
       if (counts) add_extent_at(tensors.step_count, sizeof(float), /*written=*/true);
     }
@@ -85,7 +104,7 @@ class Batcher {
   bool has_overlap() const { return multi_tensor::has_overlap(extents_); }
 
  private:
-  // Returns whether the operands are dense and alike, and the step count is one float.
+  // Returns whether the operands are dense and of one layout, and the step count is one float.
   bool read_row(multi_tensor::Operands& tensors) {
     for (size_t i = 0; i < width_; ++i) {
       if (!reader_.read(objects_[i], views_[i])) return false;
@@ -95,7 +114,7 @@ class Batcher {
     tensors.size = first.size();
     tensors.addresses[0] = first.address;
     for (size_t i = 1; i < operands_; ++i) {
-      if (views_[i].dtype != first.dtype || !views_[i].has_layout_of(first)) return false;
+      if (!views_[i].has_layout_of(first)) return false;
       tensors.addresses[i] = views_[i].address;
     }
     // The imaginary part of a conjugate is negated lazily, by a flag that no C function shows. It
@@ -115,22 +134,24 @@ class Batcher {
 
   static bool same(py::handle a, py::handle b) { return a.is(b) || a.equal(b); }
 
-  // Returns the placement that the whole row shares, or None. All tensors of a GPU have the same,
+  // Returns the placement that the whole row shares, or null. All tensors of a GPU have the same,
   // so Python is asked once for each GPU. Of host memory it is asked about every tensor, as the
   // mock device keeps many GPUs there.
-  py::object place_of_row() {
+  py::object place_of_row(bool host_only) {
     const int64_t device = views_[0].device;
     for (size_t i = 1; i < width_; ++i) {
-      if (views_[i].device != device) return py::none();
+      if (views_[i].device != device) return {};
     }
     if (device != TensorView::kHostMemory) {
+      if (host_only) return {};
       py::object& place = places_[device];
       if (!place) place = placement_(objects_[0]);
-      return place;
+      return place.is_none() ? py::object() : place;  // None, here, is a device of another kind.
     }
+    if (host_only) return py::none();
     py::object place = placement_(objects_[0]);
     for (size_t i = 1; i < width_; ++i) {
-      if (!same(placement_(objects_[i]), place)) return py::none();
+      if (!same(placement_(objects_[i]), place)) return {};
     }
     return place;
   }

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <functional>
+#include <iterator>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -20,6 +21,7 @@ namespace {
 using namespace py::literals;
 
 // A driver may block: on a full queue, on another thread's capture, or on loading code.
+// On the CPU, a launch lasts as long as its work.
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
 struct DriverError : std::runtime_error {
@@ -40,6 +42,11 @@ Result result_of(Function function, Arguments&&... arguments) {
   return result;
 }
 
+template <typename T>
+T* at(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
 Stream as_stream(uintptr_t handle) { return reinterpret_cast<Stream>(handle); }
 std::span<const std::byte> as_bytes(std::string_view text) {
   return std::as_bytes(std::span(text));
@@ -48,15 +55,7 @@ std::span<const std::byte> as_bytes(std::string_view text) {
 void bind_driver(py::module_& module) {
   py::register_local_exception<DriverError>(module, "DriverError", PyExc_RuntimeError);
 
-  py::class_<Kernel>(module, "Kernel")
-      .def(
-          "launch",
-          [](const Kernel& kernel, uintptr_t stream, uint32_t blocks, uint32_t threads,
-             std::string_view arguments) {
-            check(kernel.driver->launch(kernel, as_stream(stream), blocks, threads,
-                                        as_bytes(arguments)));
-          },
-          "stream"_a, "blocks"_a, "threads"_a, "arguments"_a, ReleaseGil());
+  py::class_<Kernel>(module, "Kernel");
 
   py::class_<Module>(module, "Module")
       .def(
@@ -104,6 +103,30 @@ void bind_driver(py::module_& module) {
       .def("ignore_captures", [](Driver& self) { check(self.ignore_captures()); });
 }
 
+void bind_cpu(py::module_& module) {
+  module.def("cpu_instruction_sets", [] {
+    std::vector<const char*> supported;
+    std::ranges::copy_if(cpu::kInstructionSets, std::back_inserter(supported), cpu::supports);
+    return supported;
+  });
+  module.def("cpu_kernel", [](const std::string& instruction_set, const std::string& name) {
+    return result_of<Kernel>(cpu::find_kernel, instruction_set.c_str(), name.c_str());
+  });
+}
+
+void bind_queue(py::module_& module) {
+  py::class_<Queue>(module, "Queue")
+      .def_static("of_stream", [](uintptr_t stream) { return Queue::of_stream(as_stream(stream)); })
+      .def_static("of_cpu", &Queue::of_cpu)
+      .def(
+          "launch",
+          [](const Queue& queue, const Kernel& kernel, uint32_t blocks, uint32_t threads,
+             std::string_view arguments) {
+            check(queue.launch(kernel, blocks, threads, as_bytes(arguments)));
+          },
+          ReleaseGil());
+}
+
 void bind_struct_layout(py::module_& module) {
   module.def("struct_layout", [](const std::string& name) {
     const StructLayout* layout = StructLayout::find(name.c_str());
@@ -116,7 +139,7 @@ void bind_struct_layout(py::module_& module) {
   });
 }
 
-void bind_multi_tensor(py::module_& module) {
+void bind_tensors(py::module_& module) {
   py::class_<TensorReader>(module, "TensorReader")
       .def(py::init<py::handle, py::function, bool>(), "example"_a, "describe"_a,
            "use_c_functions"_a)
@@ -132,23 +155,57 @@ void bind_multi_tensor(py::module_& module) {
       .def("add", &Batcher::add)
       .def("add_extent", &Batcher::add_extent)
       .def("has_overlap", &Batcher::has_overlap);
+}
+
+void bind_batch(py::module_& module) {
+  using multi_tensor::Totals;
+  module.attr("FLOATS_IN_TOTALS") = sizeof(Totals) / sizeof(float);
 
   py::class_<Batch>(module, "Batch")
       .def_readonly("placement", &Batch::placement)
-      .def_property_readonly("dtype", [](const Batch& batch) { return batch.dtype->name; })
       .def_readonly("first_row", &Batch::first_row)
+      .def_property_readonly(
+          "dtypes",
+          [](const Batch& batch) {
+            py::tuple names(std::ranges::count_if(batch.dtypes, std::identity()));
+            for (size_t i = 0; i < names.size(); ++i) names[i] = batch.dtypes[i]->name;
+            return names;
+          })
+      .def("partials_to_measure",
+           [](const Batch& batch, const Queue& queue) {
+             return batch.on(queue).partials_to_measure();
+           })
+      .def("partials_for_grad_squares",
+           [](const Batch& batch, const Queue& queue) {
+             return batch.on(queue).partials_for_grad_squares();
+           })
       .def(
           "advance_step_counts",
-          [](const Batch& batch, const Kernel& kernel, uintptr_t stream, uintptr_t skip) {
-            check(multi_tensor::launch_step_counts(kernel, as_stream(stream), batch.tensors,
-                                                   reinterpret_cast<const float*>(skip)));
+          [](const Batch& batch, const Queue& queue, const Kernel& kernel, uintptr_t skip) {
+            check(batch.on(queue).advance_step_counts(kernel, at<float>(skip)));
           },
           ReleaseGil())
       .def(
           "update",
-          [](const Batch& batch, const Kernel& kernel, uintptr_t stream, std::string_view options) {
-            check(multi_tensor::launch_update(kernel, as_stream(stream), batch.tensors,
-                                              batch.dtype->bytes, as_bytes(options)));
+          [](const Batch& batch, const Queue& queue, const Kernel& kernel, std::string_view options,
+             uintptr_t totals) {
+            check(batch.on(queue).update(kernel, as_bytes(options), at<Totals>(totals)));
+          },
+          ReleaseGil())
+      .def(
+          "measure",
+          [](const Batch& batch, const Queue& queue, const Kernel& kernel, const Kernel& adder,
+             std::string_view options, uintptr_t partials, uintptr_t totals) {
+            check(batch.on(queue).measure(kernel, adder, as_bytes(options), at<float>(partials),
+                                          at<Totals>(totals)));
+          },
+          ReleaseGil())
+      .def(
+          "add_grad_squares",
+          [](const Batch& batch, const Queue& queue, const Kernel& kernel, const Kernel& adder,
+             std::string_view options, uintptr_t partials, uintptr_t total, bool first) {
+            check(batch.on(queue).add_grad_squares(kernel, adder, as_bytes(options),
+                                                   at<float>(partials), at<Totals>(total), first));
           },
           ReleaseGil());
 }
@@ -157,8 +214,11 @@ void bind_multi_tensor(py::module_& module) {
 
 PYBIND11_MODULE(_native, module) {
   bind_driver(module);
+  bind_cpu(module);
+  bind_queue(module);
   bind_struct_layout(module);
-  bind_multi_tensor(module);
+  bind_tensors(module);
+  bind_batch(module);
 }
 
 }  // namespace opkiln

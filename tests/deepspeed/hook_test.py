@@ -9,6 +9,7 @@ from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
 from deepspeed.ops.op_builder.builder import MissingCUDAException, OpBuilder
 from deepspeed.ops.op_builder.cpu import ShareMemCommBuilder
 from deepspeed.ops.op_builder.fused_adam import FusedAdamBuilder as GpuFusedAdamBuilder
+from deepspeed.ops.op_builder.quantizer import QuantizerBuilder
 
 import opkiln.deepspeed
 from opkiln.deepspeed import _patches
@@ -31,7 +32,7 @@ def compiler(monkeypatch):
         compiler.built.append(builder.name)
         return module
 
-    for builder in (FusedAdamBuilder, GpuFusedAdamBuilder, CPUAdamBuilder):
+    for builder in (FusedAdamBuilder, GpuFusedAdamBuilder, CPUAdamBuilder, QuantizerBuilder):
         monkeypatch.setattr(builder, "jit_load", jit_load)
     opkiln.deepspeed.enable()
     return compiler
@@ -63,11 +64,35 @@ def test_enabling_twice_wraps_once():
 
 
 def test_other_ops_are_deepspeeds(machine, compiler):
-    CPUAdamBuilder().load()
-    assert compiler.built == ["cpu_adam"]
+    QuantizerBuilder().load()
+    assert compiler.built == ["quantizer"]
 
 
-def test_with_no_gpu_the_op_is_deepspeeds(compiler):
+def test_with_no_gpu_the_cpu_accelerator_is_served(compiler):
+    assert deepspeed.git_version_info.installed_ops["fused_adam"]
+    assert_all(step(FusedAdamBuilder().load(), memory.HOST), 0.9)
+    assert compiler.built == []
+
+
+def test_a_cpu_op_needs_no_code_for_the_gpu(machine, monkeypatch):
+    narrow_to(monkeypatch, "gfx1100")
+    assert isinstance(CPUAdamBuilder().load(), ServedOp)
+
+
+def test_the_cpu_accelerator_gets_the_builders_that_it_lacks():
+    assert isinstance(deepspeed.ops.op_builder.FusedLambBuilder().load(), ServedOp)
+    assert isinstance(deepspeed.ops.lamb.FusedLamb([torch.ones(1)]).fused_lamb_cuda, ServedOp)
+    assert deepspeed.ops.__compatible_ops__["fused_lamb"]
+
+
+def test_an_op_that_keeps_state_is_not_mixed_with_deepspeeds(compiler):
+    with pytest.raises(AttributeError, match=r"no function new.*OPKILN_DEEPSPEED_SKIP=cpu_adam"):
+        _ = CPUAdamBuilder().load().new
+    assert compiler.built == []
+
+
+def test_on_another_accelerator_the_op_is_deepspeeds(compiler, monkeypatch):
+    monkeypatch.setattr(deepspeed.get_accelerator(), "device_name", lambda: "meta")
     assert not deepspeed.git_version_info.installed_ops["fused_adam"]
     FusedAdamBuilder().load()
     assert compiler.built == ["fused_adam"]
@@ -141,7 +166,7 @@ def test_a_later_subclass_that_overrides_load(machine, compiler):
     assert op.new == 42
 
 
-@pytest.mark.parametrize(("base", "served"), [(FusedAdamBuilder, True), (CPUAdamBuilder, False)])
+@pytest.mark.parametrize(("base", "served"), [(FusedAdamBuilder, True), (QuantizerBuilder, False)])
 def test_a_probe_that_raises(machine, base, served):
     class WithoutToolkit(base):
         def is_compatible(self, verbose=False):

@@ -60,7 +60,15 @@ def test_deepspeed_is_served_and_reports_the_op_as_installed(python):
         env_report.op_report(verbose=False)
     """)
     assert "0.9 0.9" in child.stdout
-    assert re.findall(r"^(\w+) \.+ \S*\[YES\].*\[OKAY\]", child.stdout, re.M) == ["fused_adam"]
+    installed = re.findall(r"^(\w+) \.+ \S*\[YES\].*\[OKAY\]", child.stdout, re.M)
+    assert sorted(installed) == [
+        "cpu_adagrad",
+        "cpu_adam",
+        "cpu_lion",
+        "fused_adam",
+        "fused_lamb",
+        "fused_lion",
+    ]
     assert child.stderr.count("opkiln") == 1
 
 

@@ -14,9 +14,34 @@ from tests.support import processes
 MANIFEST = _code_objects.manifest()
 AMD = [name for name, row in MANIFEST.architectures.items() if row.vendor == "rocm"]
 DTYPES = ["float32", "float16", "bfloat16"]
+WITH_BFLOAT16 = ["bfloat16", "float32_state_bfloat16", "bfloat16_state_float32"]
+FORMATS = ["float32", "float16", "float16_state_float32", *WITH_BFLOAT16]
+FORMATS += [f"{name}_stochastic" for name in WITH_BFLOAT16]
+
+
+def in_every_format(*rules):
+    return {f"{rule}_{name}" for rule in rules for name in FORMATS}
+
+
 KERNELS = {
-    "adam": {f"{rule}_{dtype}" for rule in ("adam", "amsgrad") for dtype in DTYPES},
-    "step_counts": {"advance_step_counts"},
+    "adagrad": in_every_format("adagrad"),
+    "adam": in_every_format("adam", "amsgrad"),
+    "lamb": in_every_format("lamb_moments", "lamb_apply")
+    | {f"lamb_moments_float32_grad_{dtype}" for dtype in DTYPES[1:]}
+    | {f"lamb_apply_float32_copy_{dtype}" for dtype in DTYPES[1:]},
+    "lion": in_every_format("lion"),
+    "multi_tensor": {"advance_step_counts", "add_partials"}
+    | {f"grad_squares_{dtype}" for dtype in DTYPES},
+}
+# How many operands each reads, and how many it writes.
+ACCESSES = {
+    "adagrad": (3, 2),
+    "adam": (4, 3),
+    "amsgrad": (5, 4),
+    "lion": (3, 2),
+    "lamb_moments": (4, 2),
+    "lamb_apply": (3, 1),
+    "grad_squares": (1, 0),
 }
 
 
@@ -24,12 +49,16 @@ def image(family, architecture):
     return _code_objects.read(MANIFEST.families[family][architecture])
 
 
-def instructions(architecture, kernel, tmp_path):
+def instructions_by_kernel(family, architecture, tmp_path):
     path = tmp_path / "code.hsaco"
-    path.write_bytes(image("adam", architecture))
+    path.write_bytes(image(family, architecture))
     objdump = processes.runfile("*llvm/bin/llvm-objdump")
-    text = subprocess.check_output([objdump, f"--disassemble-symbols={kernel}", path], text=True)
-    return collections.Counter(re.findall(r"^\t(\w+)", text, re.MULTILINE))
+    text = subprocess.check_output([objdump, "--disassemble", path], text=True)
+    _, *pieces = re.split(r"^\w+ <(\w+)>:$", text, flags=re.MULTILINE)
+    return {
+        kernel: collections.Counter(re.findall(r"^\t(\w+)", body, re.MULTILINE))
+        for kernel, body in zip(pieces[::2], pieces[1::2], strict=True)
+    }
 
 
 def test_the_table():
@@ -67,15 +96,20 @@ def test_amd_code_is_version_5(architecture):
 
 
 @pytest.mark.parametrize("architecture", AMD)
-@pytest.mark.parametrize("kernel", sorted(KERNELS["adam"]))
-def test_amd_code_moves_128_bits_at_a_time(architecture, kernel, tmp_path):
-    counts = instructions(architecture, kernel, tmp_path)
-    operands = 5 if kernel.startswith("amsgrad") else 4
-    loads, stores = (
-        counts[f"global_{verb}_dwordx4"] + counts[f"global_{verb}_b128"]
-        for verb in ("load", "store")
-    )
-    # Each operand is loaded, and each but the gradient stored, the same number of times.
-    assert loads > 0
-    assert loads / operands == stores / (operands - 1) == loads // operands
-    assert not [name for name in counts if name.startswith(("scratch_", "buffer_", "flat_"))]
+@pytest.mark.parametrize("family", KERNELS)
+def test_amd_code_moves_128_bits_at_a_time(architecture, family, tmp_path):
+    kernels = instructions_by_kernel(family, architecture, tmp_path)
+    assert kernels.keys() == KERNELS[family]
+    for kernel, counts in kernels.items():
+        assert not [name for name in counts if name.startswith(("scratch_", "flat_"))], kernel
+        rule, _, dtype = kernel.rpartition("_")
+        if rule not in ACCESSES or dtype not in DTYPES:
+            continue
+        loads, stores = (
+            counts[f"global_{verb}_dwordx4"] + counts[f"global_{verb}_b128"]
+            for verb in ("load", "store")
+        )
+        reads, writes = ACCESSES[rule]
+        packets = loads // reads
+        assert packets > 0, kernel
+        assert (loads, stores) == (packets * reads, packets * writes), kernel

@@ -11,10 +11,10 @@ int main(int argc, char** argv) {
   using namespace opkiln::multi_tensor;
   std::vector<Operands> tensors;
   for (uint64_t i = 1; i < static_cast<uint64_t>(argc); ++i) {
-    tensors.push_back({{reinterpret_cast<char*>(i << 48)}, nullptr, std::stoull(argv[i])});
+    tensors.push_back({{reinterpret_cast<char*>(i << 48)}, nullptr, std::stoull(argv[i]), {}});
   }
-  std::cout << kThreads << ' ' << kTileSize << '\n';
-  Planner planner(tensors, /*element_bytes=*/2);
+  std::cout << kThreads << ' ' << kUpdateTileSize << '\n';
+  Planner planner({tensors, /*element_bytes=*/{2}}, kUpdateTileSize);
   Table table;
   while (const uint32_t blocks = planner.fill(table)) {
     std::cout << blocks;

@@ -48,3 +48,21 @@ class Inheritance(TorchFunctionMode):
             if hasattr(source, _ATTRIBUTE) and not hasattr(storage, _ATTRIBUTE):
                 put(result, getattr(source, _ATTRIBUTE))
         return result
+
+
+class GraphPool(TorchFunctionMode):
+    """Keeps what is allocated while it is active, as a captured graph keeps its temporaries."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: list[object] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        self._results.append(func(*args, **(kwargs or {})))
+        return self._results[-1]

@@ -236,9 +236,19 @@ def freed(tensor):
     ("column", "spoil", "error", "message"),
     [
         (EXP_AVG, lambda t, gpu, _: gpu.on_host(t), ValueError, "exp_avg of parameter 1.*the host"),
-        (PARAM, lambda t, gpu, _: gpu.on_host(t), ValueError, "^parameter 1 must be on a GPU"),
+        (
+            PARAM,
+            lambda t, gpu, _: gpu.on_host(t),
+            ValueError,
+            "grad of parameter 1 must be on the host",
+        ),
         (GRAD, lambda t, *_: t.to("meta"), ValueError, "grad of parameter 1.*is on meta"),
-        (GRAD, lambda t, *_: t.half(), TypeError, "must be torch.float32 like its parameter"),
+        (
+            GRAD,
+            lambda t, *_: t.half(),
+            TypeError,
+            "grad of parameter 1 is float16, but must be float32",
+        ),
         (PARAM, lambda t, *_: t.double(), TypeError, "float16 or bfloat16, not torch.float64"),
         (GRAD, lambda t, *_: t.to(torch.complex64), TypeError, "not torch.complex64"),
         (GRAD, lambda t, *_: t.to_sparse(), TypeError, "must be dense"),

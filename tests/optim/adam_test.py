@@ -1,50 +1,15 @@
-"""opkiln.optim.Adam and AdamW keep to torch's arguments, results and state dicts."""
+"""opkiln.optim.Adam and AdamW keep to torch's results, and to its ways with state."""
 
 import copy
-import inspect
-import io
 
 import pytest
 import torch
 
 import opkiln.optim
 from tests.support.adam import AFTER_ONE_STEP, DTYPES, assert_all, ones_with_grad
+from tests.support.training import clones, everything, keys_of, random_params, train
 
 NAMES = ["Adam", "AdamW"]
-SHAPES = [(), (5,), (0, 3), (67, 129), (2048,), (3, 8, 5, 5)]
-
-
-def random_params(gpu, dtype=torch.float32):
-    return [torch.randn(shape, device=gpu.device).to(dtype).requires_grad_() for shape in SHAPES]
-
-
-def clones(params, dtype=None):
-    return [param.detach().to(dtype or param.dtype, copy=True).requires_grad_() for param in params]
-
-
-def params_of(optimizer):
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def train(optimizers, steps):
-    """Gives all the same gradients."""
-    for _ in range(steps):
-        grads = [torch.randn_like(param) for param in params_of(optimizers[0])]
-        for optimizer in optimizers:
-            for param, grad in zip(params_of(optimizer), grads, strict=True):
-                param.grad = grad.to(param.dtype)
-            optimizer.step()
-
-
-def everything(optimizer, key):
-    tensors = [optimizer.state[p][key] if key else p.detach() for p in params_of(optimizer)]
-    return torch.cat([tensor.flatten().double().cpu() for tensor in tensors])
-
-
-def through_a_file(state_dict):
-    file = io.BytesIO()
-    torch.save(state_dict, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -59,30 +24,17 @@ def through_a_file(state_dict):
     ],
     ids=str,
 )
-def test_error_is_within_twice_that_of_torchs_fused_step(gpu, name, dtype, options):
-    params = random_params(gpu, dtype)
+def test_error_is_within_twice_that_of_torchs_fused_step(put, name, dtype, options):
+    params = random_params(put, dtype)
     ours = getattr(opkiln.optim, name)(params, **options)
     theirs = getattr(torch.optim, name)(clones(params), fused=True, **options)
     exact = getattr(torch.optim, name)(clones(params, torch.float64), **options)
     train([ours, theirs, exact], steps=20)
-    for key in [None, *exact.state[params_of(exact)[0]]]:
+    for key in keys_of(exact):
         errors = [
             (everything(each, key) - everything(exact, key)).norm() for each in (ours, theirs)
         ]
         assert errors[0] <= 2 * errors[1], key
-
-
-@pytest.mark.launches_nothing
-@pytest.mark.parametrize("name", NAMES)
-def test_arguments_are_torchs(gpu, name):
-    ours, theirs = getattr(opkiln.optim, name), getattr(torch.optim, name)
-    params = random_params(gpu)
-    assert inspect.signature(ours) == inspect.signature(theirs)
-    assert ours(params).state_dict() == theirs(params).state_dict()
-    with pytest.raises(ValueError, match="Invalid learning rate"):
-        ours(params, lr=-1)
-    with pytest.raises(ValueError, match="differentiable"):
-        ours([{"params": params, "differentiable": True}])
 
 
 def test_each_parameter_counts_its_own_steps(gpu):
@@ -161,37 +113,6 @@ def test_grad_scaler_unscales_and_skips(gpu):
     assert optimizer.state[param]["step"].item() == 2
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("options", [{}, {"amsgrad": True}, {"fused": True}], ids=str)
-@pytest.mark.parametrize("ours_first", [True, False])
-def test_state_dicts_pass_both_ways(gpu, name, options, ours_first):
-    classes = [getattr(opkiln.optim, name), getattr(torch.optim, name)]
-    first, second = classes if ours_first else reversed(classes)
-    saver = first(random_params(gpu), lr=0.05, **options)
-    train([saver], steps=3)
-    loader = second(clones(params_of(saver)))
-    loader.load_state_dict(through_a_file(saver.state_dict()))
-    train([saver, loader], steps=3)
-
-    torch.testing.assert_close(params_of(loader), params_of(saver))
-    saved, loaded = saver.state_dict(), loader.state_dict()
-    torch.testing.assert_close(loaded["state"], saved["state"], check_device=False)
-    assert loaded["param_groups"] == saved["param_groups"]
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_resuming_gives_the_bits_of_not_stopping(gpu, dtype):
-    running = opkiln.optim.AdamW(random_params(gpu, dtype), lr=0.05)
-    train([running], steps=3)
-    resumed = opkiln.optim.AdamW(clones(params_of(running)))
-    resumed.load_state_dict(through_a_file(running.state_dict()))
-    copied = copy.deepcopy(running)
-    train([running, resumed, copied], steps=3)
-    for other in (resumed, copied):
-        for key in (None, "step", "exp_avg", "exp_avg_sq"):
-            assert torch.equal(everything(other, key), everything(running, key))
-
-
 def test_a_state_dict_holds_the_live_tensors(gpu):
     """torch.distributed.checkpoint loads by filling them in place."""
     param = ones_with_grad(3, gpu.device)
@@ -249,7 +170,7 @@ def test_state_on_the_host_stops_every_group(gpu):
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda gpu, good: gpu.on_host(torch.ones(3)), ValueError, "must be on a GPU"),
+        (lambda gpu, good: torch.ones(3, device="meta"), ValueError, "is on meta"),
         (lambda gpu, good: good.detach().double(), TypeError, "not torch.float64"),
         (lambda gpu, good: good.detach().cfloat(), TypeError, "not torch.complex64"),
         (lambda gpu, good: good.detach()[1:], ValueError, "share memory"),
@@ -264,14 +185,6 @@ def test_a_refused_first_step_leaves_no_state(gpu, make, error, message):
         optimizer.step()
     assert not optimizer.state
     assert_all(good, 1)
-
-
-@pytest.mark.launches_nothing
-def test_sparse_gradients_are_refused(gpu):
-    embedding = torch.nn.Embedding(4, 3, sparse=True, device=gpu.device)
-    embedding(torch.tensor([1], device=gpu.device)).sum().backward()
-    with pytest.raises(TypeError, match=r"grad of .* must be dense"):
-        opkiln.optim.Adam(embedding.parameters()).step()
 
 
 def test_state_from_other_options_is_refused(gpu):

@@ -8,8 +8,11 @@ import torch
 class RealGpu:
     device = torch.device("cuda")
 
+    def on_gpu(self, tensor):
+        return tensor.detach().to(self.device, copy=True)
+
     def on_host(self, tensor):
-        return tensor.cpu()
+        return tensor.detach().to("cpu", copy=True)
 
     @contextlib.contextmanager
     def new_stream(self):
@@ -36,12 +39,28 @@ class RealGpu:
 class MockGpu:
     device = torch.device("cpu")
 
-    def __init__(self, machine):
+    def __init__(self, machine, cleanup):
+        self._cleanup = cleanup
         self.new_stream = machine.new_stream
-        self.capture = machine.capture
+        self._machine = machine
         self.busy = machine.busy
+
+    @contextlib.contextmanager
+    def capture(self):
+        from tests.mock_device import memory
+
+        with memory.GraphPool() as self._pool, self._machine.capture() as replay:
+            yield replay
+
+    def on_gpu(self, tensor):
+        from tests.mock_device import memory
+
+        return memory.put(tensor.detach().clone(), 0)
 
     def on_host(self, tensor):
         from tests.mock_device import memory
 
-        return memory.put(tensor.clone(), memory.HOST)
+        if self._cleanup is not None:  # From now on, what is made beside it is on the host too.
+            self._cleanup.enter_context(memory.Inheritance())
+            self._cleanup = None
+        return memory.put(tensor.detach().clone(), memory.HOST)

@@ -1,6 +1,6 @@
 """Launches kernels that belong to a test, and so are not in the wheel."""
 
-from opkiln import _placement
+from opkiln import _native, _placement
 
 
 def launch(family, name, beside, blocks, threads, arguments):
@@ -8,4 +8,4 @@ def launch(family, name, beside, blocks, threads, arguments):
     place = _placement.placement(beside)
     (path,) = (family.parent / place.device.architecture).glob(f"{family.name}.*")
     module = place.device.driver.load(place.ordinal, path.read_bytes())
-    module.kernel(name).launch(place.stream, blocks, threads, arguments)
+    _native.Queue.of_stream(place.stream).launch(module.kernel(name), blocks, threads, arguments)

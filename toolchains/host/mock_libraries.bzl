@@ -1,18 +1,12 @@
 """Compiles a kernel source for the host, where the mock device runs it."""
 
-load("@bazel_skylib//lib:paths.bzl", "paths")
-load("@bazel_skylib//rules:write_file.bzl", "write_file")
-load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("//toolchains:architecture.bzl", "target_macros")
+load(":kernel_source.bzl", "KERNEL_COPTS", "kernel_source")
 
 visibility("//toolchains/...")
 
-_COPTS = [
-    "-O3",
-    "-Werror",
-    "-ffp-contract=off",
-    "-fno-math-errno",
-    "-fno-strict-aliasing",
+_COPTS = KERNEL_COPTS + [
     # Without these, fma() and each fp16 conversion are calls, and a step takes three times as long.
     "-mf16c",
     "-mfma",
@@ -36,15 +30,7 @@ def mock_libraries(name, src, family, library, visibility):
       visibility: The filegroup's visibility.
     """
     private = {"tags": ["manual"], "testonly": True, "visibility": ["//visibility:private"]}
-
-    # Bazel's C++ rules compile no file that ends in .cu, but they let one be included.
-    cc_library(name = name + ".source", textual_hdrs = [src], deps = [library], **private)
-    write_file(
-        name = name + ".includer",
-        out = name + ".cc",
-        content = ["#include \"{}\"".format(paths.join(native.package_name(), src)), ""],
-        **private
-    )
+    kernel_source(name, src, library, **private)
 
     libraries = []
     for wave_size in [32, 64]:

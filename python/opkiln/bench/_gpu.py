@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-import opkiln
 from opkiln.bench._report import BenchmarkError
 
 _WARM_UPS = 3
@@ -18,11 +17,16 @@ _WARM_UPS = 3
 class Gpu:
     def __init__(self, repeats: int) -> None:
         if not torch.cuda.is_available():
-            raise BenchmarkError(f"torch {torch.__version__} sees no GPU.")
+            raise BenchmarkError(
+                f"torch {torch.__version__} sees no GPU. --only=cpu-adamw needs none."
+            )
         self.device = torch.device("cuda")
         self._repeats = repeats
-        card = torch.cuda.get_device_name()
-        self.description = f"{card}, torch {torch.__version__}, opkiln {opkiln.__version__}"
+        self._bandwidth = 0.0
+
+    @property
+    def description(self) -> str:
+        return f"{torch.cuda.get_device_name()}; copies at {self.copy_bandwidth() / 1e9:,.0f} GB/s"
 
     @staticmethod
     @contextlib.contextmanager
@@ -31,7 +35,7 @@ class Gpu:
             yield
         except torch.cuda.OutOfMemoryError as error:
             raise BenchmarkError(
-                "The GPU's memory is full. Choose less with --workloads or --dtypes."
+                "The GPU's memory is full. Choose less with --only, --workloads or --dtypes."
             ) from error
 
     def seconds_once(self, work: Callable[[], object]) -> float:
@@ -58,10 +62,12 @@ class Gpu:
 
     def copy_bandwidth(self) -> float:
         """Returns the bytes read and written in a second by copies far larger than any cache."""
-        source = torch.randn(2**29, device=self.device)
-        destination = torch.empty_like(source)
-        seconds = statistics.median(self.seconds_in_a_loop(lambda: destination.copy_(source)))
-        return 2 * source.nbytes / seconds
+        if not self._bandwidth:
+            source = torch.randn(2**29, device=self.device)
+            destination = torch.empty_like(source)
+            seconds = statistics.median(self.seconds_in_a_loop(lambda: destination.copy_(source)))
+            self._bandwidth = 2 * source.nbytes / seconds
+        return self._bandwidth
 
     def peak_bytes(self, work: Callable[[], object]) -> int:
         """Returns the most that `work` held at once, of torch's GPU memory."""

@@ -19,24 +19,24 @@ class Comparison(NamedTuple):
     """One piece of work, done by each contender."""
 
     work: str
-    least_bytes: int  # What any implementation must read and write.
+    least_seconds: float  # To copy as many bytes as any implementation must read and write.
     timings: dict[str, Timings]  # opkiln's own interface comes first.
 
 
-_ROW = "{:<27}{:<24}" + "{:>9}{:>9}{:>11}" * 2
-HEADER = f"{'':51}{'in a loop':>29}{'from idle':>29}\n" + _ROW.format(
+_ROW = "{:<32}{:<24}" + "{:>9}{:>9}{:>11}" * 2
+HEADER = f"{'':56}{'in a loop':>29}{'from idle':>29}\n" + _ROW.format(
     "work", "contender", *["ms", "of copy", "vs opkiln"] * 2
 )
 
 
-def rows(comparison: Comparison, copy_bandwidth: float) -> str:
+def rows(comparison: Comparison) -> str:
     ours = next(iter(comparison.timings.values()))
     lines = []
     for contender, timings in comparison.timings.items():
         cells = []
         for samples, our_samples in zip(timings, ours, strict=True):
             seconds = statistics.median(samples)
-            share = comparison.least_bytes / seconds / copy_bandwidth
+            share = comparison.least_seconds / seconds
             ratio = seconds / statistics.median(our_samples)
             cells += [f"{seconds * 1e3:.2f}", f"{share:.1%}", f"{ratio:.2f}x"]
         lines.append(_ROW.format(comparison.work, contender, *cells))

@@ -1,5 +1,7 @@
 """The shapes that optimizers are timed on."""
 
+import math
+
 Shape = tuple[int, ...]
 
 
@@ -21,3 +23,14 @@ _PROTEIN_MODEL_BLOCK: list[Shape] = [
 ]
 
 PARAMETERS = {"large": _gpt2_large(), "many-small": _PROTEIN_MODEL_BLOCK * 500}
+
+OFFLOADED: list[Shape] = [(2**27,)]  # ZeRO gives a CPU optimizer one flat tensor for each group.
+
+TENFOLD = {
+    "450 to 4,500 small tensors": (_PROTEIN_MODEL_BLOCK * 50, PARAMETERS["many-small"]),
+    "4,500 to 45,000 small tensors": (PARAMETERS["many-small"], _PROTEIN_MODEL_BLOCK * 5000),
+    "a tenth of each large tensor to all of it": (
+        [(math.prod(shape) // 10,) for shape in PARAMETERS["large"]],
+        PARAMETERS["large"],
+    ),
+}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
+import opkiln
 from opkiln import _catalog, _code_objects, _requirements
 from opkiln.bench import _report, _workloads
 
@@ -19,29 +20,40 @@ def _choices_flag(name: str, choices: Sequence[str], what: str) -> flags.FlagHol
     return holder
 
 
+_ONLY = _choices_flag("only", list(_catalog.BENCHMARKS), "The benchmarks to run")
 _WORKLOADS = _choices_flag("workloads", list(_workloads.PARAMETERS), "The sets of shapes to time")
 _DTYPES = _choices_flag("dtypes", ["float32", "bfloat16", "float16"], "The dtypes to time")
 _REPEATS = flags.DEFINE_integer("repeats", 20, "Timings in each of three rounds.", lower_bound=1)
+_THREADS = flags.DEFINE_list("threads", [], "The CPU's thread counts to time. By default, torch's.")
+flags.register_validator(
+    _THREADS,
+    lambda counts: all(count.isdecimal() and 0 < int(count) <= 4096 for count in counts),
+    message="Thread counts are whole numbers from 1 to 4096.",
+)
 
 
 def _print_results() -> None:
     _requirements.require_torch()
-    from opkiln.bench import _gpu
+    import torch
 
-    gpu = _gpu.Gpu(_REPEATS.value)
+    from opkiln.bench import _gpu, _settings
+
+    threads = [int(count) for count in _THREADS.value] or [torch.get_num_threads()]
+    settings = _settings.Settings(_WORKLOADS.value, _DTYPES.value, threads, _REPEATS.value)
     notes = []
-    with gpu.explaining_lack_of_memory():
-        limit = gpu.copy_bandwidth()
-        print(f"{gpu.description}; copies at {limit / 1e9:,.0f} GB/s\n")
-        print(_report.HEADER, flush=True)
-        for op in _catalog.OPS:
-            benchmark = importlib.import_module(op.benchmark)
-            for result in benchmark.run(gpu, _WORKLOADS.value, _DTYPES.value):
+    with _gpu.Gpu.explaining_lack_of_memory():
+        print(f"opkiln {opkiln.__version__}, torch {torch.__version__}")
+        if any(not name.startswith("cpu-") for name in _ONLY.value):
+            print(settings.gpu.description)
+        print(f"\n{_report.HEADER}", flush=True)
+        for name in _ONLY.value:
+            module = importlib.import_module(_catalog.BENCHMARKS[name])
+            for result in getattr(module, name.replace("-", "_"))(settings):
                 if isinstance(result, str):
                     notes.append(result)
                 else:
-                    print(_report.rows(result, limit), flush=True)
-    print("", *notes, sep="\n")
+                    print(_report.rows(result), flush=True)
+    print("", *dict.fromkeys(notes), sep="\n")
 
 
 def main(argv: Sequence[str]) -> None:

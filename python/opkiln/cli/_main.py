@@ -9,7 +9,7 @@ _COMMANDS = {"bench": "opkiln.cli._bench"}
 _USAGE = """\
 usage: opkiln COMMAND [--help] [flags]
 
-  bench   Time the ops on this machine's GPU, beside torch and DeepSpeed."""
+  bench   Time the ops on this machine's GPU and CPU, beside torch and DeepSpeed."""
 
 
 def main() -> None:

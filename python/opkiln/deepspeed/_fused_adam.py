@@ -1,10 +1,12 @@
-"""DeepSpeed's `fused_adam` op."""
+"""DeepSpeed's `fused_adam` op, for its GPU accelerator and its CPU one."""
 
 from collections.abc import Sequence
 
 import torch
 
+from opkiln.deepspeed import _arguments
 from opkiln.ops import _adam, _multi_tensor
+from opkiln.ops._update import Step, Update
 
 __all__ = ["multi_tensor_adam"]
 
@@ -26,23 +28,15 @@ def multi_tensor_adam(
 ) -> None:
     """Takes one step. `tensor_lists` holds gradients, parameters, and first and second moments."""
     del chunk_size, noop_flag  # The first only tunes DeepSpeed's kernel, which ignores the second.
-    lengths = [len(tensors) for tensors in tensor_lists]
-    if len(lengths) != 4 or len(set(lengths)) != 1:
-        raise ValueError(f"tensor_lists must be 4 lists of one length, but has lengths {lengths}.")
+    columns = _arguments.columns(tensor_lists, 4)
     if mode not in _MODE_IS_DECOUPLED:
         raise ValueError(f"mode must be 0 for Adam or 1 for AdamW, not {mode}.")
-    grads, params, *state = map(list, tensor_lists)
-    update = _adam.update(
-        params,
-        grads,
-        state,
-        int(step),  # A checkpoint of torch's Adam leaves a tensor here.
-        lr=lr,
-        betas=(beta1, beta2),
-        eps=epsilon,
-        weight_decay=weight_decay,
+    options = _adam.options(
+        (beta1, beta2),
+        epsilon,
+        weight_decay,
         decoupled=_MODE_IS_DECOUPLED[mode],
         bias_correction=bool(bias_correction),
-        name_parameter="parameter {}".format,
     )
-    _multi_tensor.run([update])
+    number = _arguments.step_number(step, bias_correction)
+    _multi_tensor.run([Update(_adam.ADAM, options, Step(lr, number), columns)])

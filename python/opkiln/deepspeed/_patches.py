@@ -1,12 +1,15 @@
 """Every change that opkiln makes to DeepSpeed. docs/deepspeed.md lists them for users."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from opkiln.deepspeed import _serving
+from opkiln import _catalog
+from opkiln.deepspeed import _client_optimizers, _serving
 
+_BUILDERS = "deepspeed.ops.op_builder"
 # Whenever this counts as compatible, all training on the CPU compiles it.
 _SHARED_MEMORY_COMM = "deepspeed_shm_comm"
 
@@ -63,7 +66,7 @@ class _InstalledOps(dict[str, bool]):
     """Asks whether an op is served only when someone wants to know, as that starts the GPU."""
 
     def __getitem__(self, name: str) -> bool:
-        return _serving.serves(name) or super().__getitem__(name)
+        return _serving.serves(name) or super().get(name, False)
 
     def get(self, name: str, default: Any = None) -> Any:
         return _serving.serves(name) or super().get(name, default)
@@ -87,9 +90,41 @@ def _patch_probed_ops(module: ModuleType) -> None:
         probed[_SHARED_MEMORY_COMM] = False
 
 
+def _supply_builders(module: ModuleType) -> None:
+    """The CPU accelerator puts a stand-in that raises under the name of each builder it lacks."""
+    from deepspeed.accelerator import get_accelerator
+
+    for op in _catalog.OPS:
+        is_lacking = (
+            getattr(vars(module).get(op.builder), "NAME", "") == "deepspeed_not_implemented"
+        )
+        if (
+            is_lacking
+            and get_accelerator()._name == "cpu"
+            and _serving.is_offered(op.deepspeed_name)
+        ):
+            source = importlib.import_module(f"{_BUILDERS}.{op.deepspeed_name}")
+            setattr(module, op.builder, getattr(source, op.builder))
+
+
+def _list_supplied_builders(module: Any) -> None:
+    """`ds_report` and the table of compatible ops go by this list."""
+    package = importlib.import_module(_BUILDERS)
+    for op in _catalog.OPS:
+        builder = getattr(package, op.builder)
+        if getattr(builder, "NAME", "") == op.deepspeed_name and builder.NAME not in module.ALL_OPS:
+            module.ALL_OPS[builder.NAME] = builder()
+
+
 BY_MODULE = {
     "deepspeed.ops": _patch_probed_ops,
-    "deepspeed.ops.op_builder.builder": _patch_builders,
+    f"{_BUILDERS}.builder": _patch_builders,
     "op_builder.builder": _patch_builders,  # The same file, as a source checkout imports it.
     "deepspeed.git_version_info": _patch_installed_ops,
+    _BUILDERS: _supply_builders,
+    f"{_BUILDERS}.all_ops": _list_supplied_builders,
+    # If DeepSpeed was imported first, these have taken the stand-ins already.
+    **{op.front_end: _supply_builders for op in _catalog.OPS},
+    "deepspeed.runtime.engine": _client_optimizers.patch_engine,
+    "accelerate.utils.deepspeed": _client_optimizers.patch_accelerate,
 }

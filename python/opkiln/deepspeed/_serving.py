@@ -30,7 +30,7 @@ def is_left_to_deepspeed(name: str) -> bool:
     return name in skipped or name == _left_to_deepspeed.get()
 
 
-def _is_offered(name: str) -> bool:
+def is_offered(name: str) -> bool:
     """Whether opkiln has the op, and may serve it. This does not touch the GPU."""
     if name not in _OPS or is_left_to_deepspeed(name):
         return False
@@ -39,17 +39,20 @@ def _is_offered(name: str) -> bool:
     return not (0, 0) < version < _OLDEST_DEEPSPEED
 
 
-def _has_gpu_with_code(op: _catalog.Op) -> bool:
-    """Returns False if DeepSpeed is on no GPU. Raises if it is, but opkiln can run on none."""
+def _can_run(op: _catalog.Op) -> bool:
+    """Returns False on another kind of accelerator. Raises on GPUs, if opkiln can run on none."""
     import torch
     from deepspeed.accelerator import get_accelerator
 
     from opkiln import _devices, _placement
 
     _requirements.require_torch()
-    place = _placement.placement(torch.empty(0, device=get_accelerator().device_name()))
+    if not op.families:
+        return True
+    example = torch.empty(0, device=get_accelerator().device_name())
+    place = _placement.placement(example)
     if place is None:
-        return False
+        return example.is_cpu
 
     # The current device may be an integrated GPU, with the model on another.
     errors = []
@@ -66,7 +69,7 @@ def _has_gpu_with_code(op: _catalog.Op) -> bool:
 
 def serves(name: str) -> bool:
     try:
-        return _is_offered(name) and _has_gpu_with_code(_OPS[name])
+        return is_offered(name) and _can_run(_OPS[name])
     except Exception:  # `load` says why.
         return False
 
@@ -94,6 +97,7 @@ class ServedOp(ModuleType):
     def __init__(self, op: _catalog.Op, load_own: Callable[[], Any]) -> None:
         super().__init__(op.deepspeed_name, f"opkiln's {op.deepspeed_name}")
         self._load_own = load_own
+        self._keeps_state = op.keeps_state
         adapter = importlib.import_module(op.adapter)
         for name in adapter.__all__:
             setattr(self, name, self._with_own_build_for_other_gpus(getattr(adapter, name)))
@@ -113,6 +117,10 @@ class ServedOp(ModuleType):
         lacking = AttributeError(f"opkiln's {self.__name__} has no function {name}.")
         if name.startswith("_"):
             raise lacking
+        if self._keeps_state:
+            raise AttributeError(
+                f"{lacking} Set OPKILN_DEEPSPEED_SKIP={self.__name__} to use DeepSpeed's own."
+            )
         try:
             return getattr(_own_build(self.__name__, self._load_own, lacking), name)
         except RuntimeError as error:
@@ -121,10 +129,10 @@ class ServedOp(ModuleType):
 
 def load(name: str, load_own: Callable[[], Any]) -> Any:
     """What `OpBuilder.load` returns for the op `name`."""
-    if not _is_offered(name):
+    if not is_offered(name):
         return _own_build(name, load_own)
     try:
-        served = ServedOp(_OPS[name], load_own) if _has_gpu_with_code(_OPS[name]) else None
+        served = ServedOp(_OPS[name], load_own) if _can_run(_OPS[name]) else None
     except Exception as error:  # No code for these GPUs, an old torch, or a damaged install.
         return _own_build(name, load_own, error)
     if served is None:

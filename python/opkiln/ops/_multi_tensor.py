@@ -6,23 +6,9 @@ from typing import NamedTuple
 import torch
 
 from opkiln import _native, _placement
-from opkiln.ops import _layouts, _structs, _tensor_reader, _update
-from opkiln.ops._update import Update
-
-
-class _Launch(NamedTuple):
-    batch: _native.Batch
-    stream: int
-    kernel: _native.Kernel
-    options: bytes
-    counting_kernel: _native.Kernel | None
-    skip: int
-    scalars: list[torch.Tensor]  # What `options` points to, kept until the launch is queued.
-
-    def run(self) -> None:
-        if self.counting_kernel is not None:
-            self.batch.advance_step_counts(self.counting_kernel, self.stream, self.skip)
-        self.batch.update(self.kernel, self.stream, self.options)
+from opkiln.ops import _checks, _grad_norm, _layouts, _tensor_reader
+from opkiln.ops._job import Job
+from opkiln.ops._update import GRAD, PARAM, Update
 
 
 class _Copy(NamedTuple):
@@ -33,86 +19,90 @@ class _Copy(NamedTuple):
     written: bool
 
 
-def _scalar_beside(param: torch.Tensor, name: str, scalar: torch.Tensor) -> torch.Tensor:
-    if scalar.numel() != 1:
-        raise ValueError(f"{name} must have one element, not {scalar.numel()}.")
-    if _update.is_scalar_beside(param, scalar):
-        return scalar
-    return param.new_empty((), dtype=torch.float32).copy_(scalar.detach().reshape(()))
+def _batch(batcher: _native.Batcher, update: Update) -> tuple[list[_native.Batch], list[int]]:
+    """Returns the regular rows in batches, and the indices of the others."""
+    counts, origins = update.step_counts, update.origins
+    return batcher.add(update.columns, 1 << GRAD, counts, origins, update.host_only)
 
 
-def _prepare(update: Update, batch: _native.Batch) -> _Launch:
-    place = batch.placement
-    param = update.operands[0].tensors[batch.first_row]
-    scalars, values = [], {}
-    for name, value in update.options.items():
-        if isinstance(value, torch.Tensor):
-            scalars.append(_scalar_beside(param, name, value))
-            value = scalars[-1].data_ptr()
-        values[name] = 0 if value is None else value
-
-    device = place.device
-    kernel = device.kernel(update.family, f"{update.kernel}_{batch.dtype}")
-    counting_kernel = None
-    if update.step_counts is not None:
-        counting_kernel = device.kernel("step_counts", "advance_step_counts")
-    options = _structs.pack(update.options_struct, values)
-    skip = int(values.get("skip", 0))
-    return _Launch(batch, place.stream, kernel, options, counting_kernel, skip, scalars)
-
-
-def _batch(batcher: _native.Batcher, update: Update) -> tuple[list[_Launch], list[int]]:
-    """Returns launches for the regular rows, and the indices of the others."""
-    read_only = sum(1 << i for i, operand in enumerate(update.operands) if not operand.written)
-    columns = [operand.tensors for operand in update.operands]
-    batches, irregular = batcher.add(columns, read_only, update.step_counts)
-    return [_prepare(update, batch) for batch in batches], irregular
-
-
-def _restride(update: Update, rows: Sequence[int], copies: list[_Copy]) -> Update:
-    """Returns the update of `rows` alone, with each row's tensors in one dense layout."""
-    operands = [operand._replace(tensors=[]) for operand in update.operands]
-    for row in rows:
-        _update.check_row(update, row)
-        model = update.operands[0].tensors[row]
+def _restride(update: Update, copies: list[_Copy]) -> None:
+    """Gives each row's tensors one dense layout, by replacing some in `update.columns`."""
+    for row, model in enumerate(update.columns[PARAM]):
+        _checks.check_row(update, row)
         if not _layouts.footprint(model).is_dense:
             model = model.new_empty(model.shape, device="meta")
-        for operand, restrided in zip(update.operands, operands, strict=True):
-            tensor = operand.tensors[row]
+        for column, tensors in enumerate(update.columns):
+            tensor = tensors[row]
             if tensor.stride() != model.stride() or tensor.is_neg():
                 copy = tensor.new_empty_strided(model.shape, model.stride()).copy_(tensor.detach())
-                copies.append(_Copy(tensor, copy, operand.written))
-                tensor = copy
-            restrided.tensors.append(tensor)
-    counts = update.step_counts and [update.step_counts[row] for row in rows]
-    return update._replace(operands=operands, step_counts=counts)
+                copies.append(_Copy(tensor, copy, written=column != GRAD))
+                tensors[row] = copy
 
 
-def run(updates: Sequence[Update]) -> None:
-    """Queues the updates on each GPU's current stream. If a check fails, none has begun."""
+def _plan(batcher: _native.Batcher, update: Update, copies: list[_Copy]) -> list[Job]:
+    """Returns a job for each device."""
+    jobs: dict[_placement.Placement | None, Job] = {}
+    batches, irregular = _batch(batcher, update)
+    parts = [(update, batches)]
+    if irregular:
+        rest = update.of_rows(irregular)
+        _restride(rest, copies)
+        batches, unreadable = _batch(batcher, rest)
+        if unreadable:
+            name = rest.name_parameter(unreadable[0])
+            raise TypeError(f"torch does not give the address of {name}, or of its state.")
+        parts.append((rest, batches))
+
+    for part, batches in parts:
+        for batch in batches:
+            place = batch.placement
+            if place not in jobs:
+                jobs[place] = Job(update, place, part.columns[PARAM][batch.first_row])
+            jobs[place].add(part, batch)
+    return list(jobs.values())
+
+
+def _order(jobs: list[Job]) -> None:
+    """Puts the GPUs first, so that they work while the host does."""
+    jobs.sort(key=lambda job: job.place is None)
+    for place in {job.place for job in jobs} if jobs[-1].place is None else ():
+        if place is not None and place.device.driver.is_capturing(place.ordinal, place.stream):
+            raise ValueError(
+                "A graph cannot replay the update of CPU parameters; give them an optimizer of "
+                "their own, and step it outside the capture."
+            )
+
+
+def run(updates: Sequence[Update]) -> list[Job]:
+    """Queues the updates on each GPU's current stream, and does the CPU's share on torch's number
+    of threads. If a check fails, none has begun.
+    """
     batcher = _native.Batcher(_tensor_reader.READER, _placement.placement)
-    launches: list[_Launch] = []
+    jobs: list[Job] = []
     copies: list[_Copy] = []
     for update in updates:
-        regular, irregular = _batch(batcher, update)
-        launches += regular
-        if irregular:
-            restrided, unreadable = _batch(batcher, _restride(update, irregular, copies))
-            if unreadable:
-                name = update.name_parameter(irregular[unreadable[0]])
-                raise TypeError(f"torch does not give the address of {name}, or of its state.")
-            launches += restrided
+        jobs += _plan(batcher, update, copies)
     for each in copies:
         span = _layouts.footprint(each.original)
         batcher.add_extent(span.begin, span.end - span.begin, each.written)
     if batcher.has_overlap():  # Views with gaps may yet pass through each other.
-        _update.check_apart(updates)
+        _checks.check_apart(updates)
+    if len(jobs) > 1:
+        _order(jobs)
 
-    for launch in launches:
-        launch.run()
+    clips = jobs and jobs[0].update.step.max_grad_norm is not None
+    grad_squares = _grad_norm.squared(jobs) if clips else None
+    for job in jobs:
+        job.prepare(grad_squares)
+    for job in jobs:
+        job.run()
+
     for each in copies:
         if each.written:
             each.original.detach().copy_(each.copy)
     # By now the GPU is at work, and this takes none of its time.
-    operands = (operand for update in updates for operand in update.all_operands())
-    _tensor_reader.mark_written(operand.tensors for operand in operands if operand.written)
+    for update in updates:
+        written = update.all_columns()
+        del written[GRAD]
+        _tensor_reader.mark_written(written)
+    return jobs

@@ -2,7 +2,6 @@
 
 import functools
 import struct
-from collections.abc import Mapping
 
 from opkiln import _native
 
@@ -17,8 +16,8 @@ def _layout(name: str) -> tuple[struct.Struct, list[str]]:
     return struct.Struct(formats), [field for field, _, _ in fields]
 
 
-def pack(name: str, values: Mapping[str, float]) -> bytes:
-    """`values` has one number for each field; that of a pointer is its address."""
+def pack(name: str, /, **values: float) -> bytes:
+    """Takes a number for each field, those of inner structs too. A pointer's is its address."""
     packer, fields = _layout(name)
     if len(values) != len(fields):
         raise KeyError(f"{name} has the fields {fields}, not {list(values)}")

@@ -1,9 +1,12 @@
-"""Optimizers with torch's arguments, results and state dicts."""
+"""Fused optimizers for parameters on AMD GPUs, NVIDIA GPUs and the CPU."""
 
 from opkiln._requirements import require_torch as _require_torch
 
 _require_torch()
 
+from opkiln.optim._adagrad import Adagrad  # noqa: E402
 from opkiln.optim._adam import Adam, AdamW  # noqa: E402
+from opkiln.optim._lamb import Lamb  # noqa: E402
+from opkiln.optim._lion import Lion  # noqa: E402
 
-__all__ = ["Adam", "AdamW"]
+__all__ = ["Adagrad", "Adam", "AdamW", "Lamb", "Lion"]

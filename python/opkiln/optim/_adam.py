@@ -1,45 +1,113 @@
-from collections.abc import Callable, Sequence
-
 import torch
+from torch.optim.optimizer import ParamsT
 
 from opkiln.ops import _adam
-from opkiln.ops._update import Update
-from opkiln.optim._optimizer import FusedOptimizer, Group
+from opkiln.ops._update import Number, Rule
+from opkiln.optim._optimizer import FusedOptimizer
+from opkiln.optim._options import Extras, Group
 
 
 class _AdamStep(FusedOptimizer):
-    def _state_keys(self, group: Group) -> Sequence[str]:
-        return _adam.AMSGRAD_STATE if group["amsgrad"] else _adam.STATE
+    def _rule(self, group: Group) -> Rule:
+        return _adam.AMSGRAD if group["amsgrad"] else _adam.ADAM
 
-    def _update(
-        self, group: Group, columns: list[list[torch.Tensor]], name_parameter: Callable[[int], str]
-    ) -> Update:
-        params, grads, *state, step_counts = columns
-        return _adam.update(
-            params,
-            grads,
-            state,
-            step_counts,
-            lr=group["lr"],
-            betas=group["betas"],
-            eps=group["eps"],
-            weight_decay=group["weight_decay"],
+    def _rule_options(self, group: Group) -> bytes:
+        return _adam.options(
+            group["betas"],
+            group["eps"],
+            group["weight_decay"],
             # Older torch has no such key, and tells the two apart by class.
             decoupled=group.get("decoupled_weight_decay", isinstance(self, torch.optim.AdamW)),
-            maximize=group["maximize"],
-            grad_scale=getattr(self, "grad_scale", None),
-            skip=getattr(self, "found_inf", None),
-            name_parameter=name_parameter,
+            # The state dicts of DeepSpeed's Adams have this one.
+            bias_correction=group.get("bias_correction", True),
         )
 
 
 class Adam(_AdamStep, torch.optim.Adam):
-    """`torch.optim.Adam` for GPU parameters in float32, float16 or bfloat16.
+    """`torch.optim.Adam`, as `AdamW` is `torch.optim.AdamW`."""
 
-    It takes the same arguments and exchanges state dicts with it. Every step is fused and can be
-    captured in a graph, whatever `foreach`, `fused` and `capturable` say.
-    """
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        max_grad_norm: float | None = None,
+        state_dtype: torch.dtype | None = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            **({"decoupled_weight_decay": True} if decoupled_weight_decay else {}),
+        )  # New in torch 2.7.
+        self._add_extras(Extras(max_grad_norm, state_dtype, stochastic_rounding, seed))
 
 
 class AdamW(_AdamStep, torch.optim.AdamW):
-    """`torch.optim.AdamW`, as `Adam` is `torch.optim.Adam`."""
+    """`torch.optim.AdamW` for GPU and CPU parameters in float32, float16 or bfloat16.
+
+    It takes the same arguments and exchanges state dicts with it. Every step is fused and can be
+    captured in a graph, whatever `foreach`, `fused` and `capturable` say.
+
+    Args:
+        max_grad_norm: Scales the gradients as they are read, so that their global norm is at most
+            this. `.grad` does not change.
+        state_dtype: `torch.float32` or `torch.bfloat16`. By default, each parameter's own.
+        stochastic_rounding: Rounds bfloat16 parameters and state up or down at random, without
+            bias, so that updates too small for bfloat16 still add up.
+        seed: For that rounding. All ranks should have the same.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        state_dtype: torch.dtype | None = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+        )
+        self._add_extras(Extras(max_grad_norm, state_dtype, stochastic_rounding, seed))

@@ -8,32 +8,77 @@ import torch
 
 from opkiln import _native
 from opkiln.ops import _multi_tensor, _tensor_reader
-from opkiln.ops._update import StepCountError, Update
-from opkiln.optim import _state
-
-Group = dict[str, Any]
+from opkiln.ops._checks import StepCountError
+from opkiln.ops._update import PARAM, Rule, Step, Update
+from opkiln.optim import _options, _shards, _state, _state_dict
+from opkiln.optim._options import Extras, Group
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """Goes before a torch optimizer among a class's bases, and replaces its step."""
+    """Goes first among an optimizer's bases. Its constructor ends by calling `_add_extras`."""
 
     # GradScaler then sets `grad_scale` and `found_inf` for the step, and does not wait for the GPU.
     _step_supports_amp_scaling = True
 
-    def _state_keys(self, group: Group) -> Sequence[str]:
-        """Returns the keys of the state that is shaped like the parameter."""
+    def _rule(self, group: Group) -> Rule:
         raise NotImplementedError
 
-    def _update(
-        self, group: Group, columns: list[list[torch.Tensor]], name_parameter: Callable[[int], str]
-    ) -> Update:
-        """`columns` holds parameters, gradients, the state in its keys' order, and step counts."""
+    def _rule_options(self, group: Group) -> bytes:
+        """Checks the group's hyperparameters, and packs them."""
         raise NotImplementedError
+
+    def _initial_state(self, group: Group) -> float:
+        return 0.0
+
+    def _add_extras(self, extras: Extras) -> None:
+        self.defaults.update(extras._asdict())
+        for group in self.param_groups:
+            group.update(self.defaults | group)
+        self._check_groups(self.param_groups)
+
+    def _check_groups(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            _options.check(group)
+            self._rule_options(group)
+        if _options.max_grad_norm(groups) or self._rule(groups[0]).measuring_kernel:
+            _shards.refuse_flattened(type(self).__name__, groups)
 
     def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict):
-            _refuse_differentiable(self.defaults | param_group)
         super().add_param_group(param_group)
+        if "seed" not in self.defaults:  # Still in torch's constructor.
+            return
+        try:
+            self._check_groups(self.param_groups)
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    @torch._disable_dynamo
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads what `state_dict` returned, here or from torch's optimizer of the same rule.
+
+        Options that it lacks keep their present values, and state keeps the group's `state_dtype`.
+        If it does not fit, this raises ValueError and changes nothing.
+        """
+        state: dict[Any, Any] = {}
+
+        def withhold_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            groups = _state_dict.fitted_groups(saved, self.param_groups, self.defaults)
+            self._check_groups(groups)
+            keys = [self._rule(group).state for group in groups]
+            state.update(_state_dict.fitted_state(saved, groups, keys))
+            for group, each in zip(groups, saved["param_groups"], strict=True):
+                group["params"] = each["params"]
+            return {"state": {}, "param_groups": groups}
+
+        # torch would cast the state. Innermost among the hooks, these let the user's see it all.
+        with (
+            self.register_load_state_dict_pre_hook(withhold_state),
+            self.register_load_state_dict_post_hook(
+                lambda _: self.state.update(state), prepend=True
+            ),
+        ):
+            super().load_state_dict(state_dict)
 
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -50,8 +95,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             return loss
 
         # A first step, or the first after loading a state dict.
-        groups = [(group["params"], self._state_keys(group)) for group in self.param_groups]
-        with _state.completed(self.state, groups):
+        wanted = [
+            _state.Wanted(group, self._rule(group).state, self._initial_state(group))
+            for group in self.param_groups
+        ]
+        with _state.completed(self.state, wanted):
             if not self._try_step():
                 raise TypeError("The optimizer's state must be a dict for each parameter.")
         return loss
@@ -59,29 +107,53 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _try_step(self) -> bool:
         """Returns False, having changed nothing, if some state is missing or misplaced."""
         walker = _native.StateWalker(_tensor_reader.READER, self.state)
-        updates = []
+        updates: list[Update] = []
+        wrappers: list[list[torch.Tensor]] = []
         for index, group in enumerate(self.param_groups):
-            _refuse_differentiable(group)
-            columns = walker.columns(list(group["params"]), [*self._state_keys(group), "step"])
+            _options.check(group)
+            columns = walker.columns(list(group["params"]), [*self._rule(group).state, "step"])
             if columns is None:
                 return False
-            if columns[0]:
-                name_parameter = functools.partial(_name_row, index, group["params"])
-                updates.append(self._update(group, columns, name_parameter))
+            if not columns[PARAM]:
+                continue
+            update = self._update(index, columns)
+            if _shards.has_dtensors(columns[PARAM]):
+                updates += _shards.local_updates(update)
+                wrappers.append(columns[PARAM])
+            else:
+                updates.append(update)
         try:
             _multi_tensor.run(updates)
         except StepCountError:
             return False
+        if wrappers:
+            _tensor_reader.mark_written(wrappers)
         return True
 
-
-def _refuse_differentiable(group: Group) -> None:
-    if group.get("differentiable"):
-        raise ValueError(
-            "differentiable=True needs torch.optim: autograd cannot see into a kernel."
+    def _update(self, group_index: int, columns: list[list[torch.Tensor]]) -> Update:
+        """`columns` holds parameters, gradients, the rule's state, and step counts."""
+        group = self.param_groups[group_index]
+        step = Step(
+            group["lr"],
+            grad_factor=-1.0 if group.get("maximize") else 1.0,
+            grad_scale=getattr(self, "grad_scale", None),
+            skip=getattr(self, "found_inf", None),
+            max_grad_norm=_options.max_grad_norm(self.param_groups),
+            rounding_seed=_options.rounding_seed(group, group_index),
+        )
+        origins = None
+        if step.rounding_seed is not None and len(columns[PARAM]) < len(group["params"]):
+            origins = [(position, 0) for position in _with_gradients(group)]
+        name_parameter = functools.partial(_name_row, group_index, group)
+        options = self._rule_options(group)
+        return Update(
+            self._rule(group), options, step, columns[:-1], columns[-1], name_parameter, origins
         )
 
 
-def _name_row(group_index: int, params: Sequence[torch.Tensor], row: int) -> str:
-    with_gradients = [index for index, param in enumerate(params) if param.grad is not None]
-    return _state.name_parameter(group_index, with_gradients[row])
+def _with_gradients(group: Group) -> list[int]:
+    return [index for index, param in enumerate(group["params"]) if param.grad is not None]
+
+
+def _name_row(group_index: int, group: Group, row: int) -> str:
+    return _state.name_parameter(group_index, _with_gradients(group)[row])

@@ -1,4 +1,4 @@
-"""Creates optimizer state, and keeps step counts where the kernels need them: on the GPU."""
+"""Creates optimizer state, and keeps step counts where the kernels need them: by the parameter."""
 
 import contextlib
 import functools
@@ -11,15 +11,26 @@ import torch
 from opkiln import _placement
 from opkiln._code_objects import NoCodeError
 from opkiln._placement import Placement
-from opkiln.ops import _update
+from opkiln.ops import _checks
+from opkiln.optim import _options, _shards
+from opkiln.optim._options import Group
 
 _Result = TypeVar("_Result")
 _Entries = dict[str, Any]
 
 
+class Wanted(NamedTuple):
+    """The state that each parameter of a group should have, other than `step`."""
+
+    group: Group
+    keys: Sequence[str]
+    initial_value: float
+
+
 class _Need(NamedTuple):
     param: torch.Tensor
-    missing_keys: Sequence[str]
+    missing: dict[str, float]  # The initial values, by key.
+    dtype: torch.dtype
     step_count: float
 
 
@@ -27,39 +38,49 @@ def name_parameter(group_index: int, index: int) -> str:
     return f"param_groups[{group_index}]['params'][{index}]"
 
 
-def _need(name: str, param: torch.Tensor, entries: _Entries, keys: Sequence[str]) -> _Need | None:
-    _update.check_tensor(name, param)
-    if not entries:
-        return _Need(param, keys, 0.0)
+def check_keys(name: str, entries: _Entries, keys: Sequence[str]) -> None:
     if missing := [key for key in (*keys, "step") if key not in entries]:
         raise ValueError(
             f"The state of {name} lacks {', '.join(missing)}; is it from another optimizer, or "
             "from other options?"
         )
-    if _update.is_scalar_beside(param, entries["step"]):
+
+
+def _need(name: str, param: torch.Tensor, entries: _Entries, wanted: Wanted) -> _Need | None:
+    local = _shards.local(param)
+    _checks.check_tensor(name, local)
+    dtype = _options.state_dtype(wanted.group, name, param)
+    if not entries:
+        return _Need(param, dict.fromkeys(wanted.keys, wanted.initial_value), dtype, 0.0)
+    check_keys(name, entries, wanted.keys)
+    if _checks.is_scalar_beside(local, entries["step"]):
         return None
-    return _Need(param, (), float(entries["step"]))
+    return _Need(param, {}, dtype, float(_shards.local(entries["step"])))
 
 
 def _allocate(needs: Sequence[_Need]) -> list[_Entries]:
-    """The needs are of one GPU. Apart, each count would take 512 bytes of torch's allocator."""
-    counts = needs[0].param.new_zeros(len(needs), dtype=torch.float32)
+    """The needs are of one device. Apart, each count would take 512 bytes of a GPU."""
+    counts = _shards.local(needs[0].param).new_zeros(len(needs), dtype=torch.float32)
     if any(need.step_count for need in needs):
         values = [need.step_count for need in needs]
         counts.copy_(torch.tensor(values, dtype=torch.float32, device="cpu"))
     return [
-        {"step": count} | {key: torch.zeros_like(need.param) for key in need.missing_keys}
+        {"step": count}
+        | {
+            key: torch.full_like(need.param, value, dtype=need.dtype)
+            for key, value in need.missing.items()
+        }
         for need, count in zip(needs, counts.unbind(), strict=True)
     ]
 
 
 def _outside_capture(
-    example: torch.Tensor, place: Placement, work: Callable[[], _Result]
+    example: torch.Tensor, place: Placement | None, work: Callable[[], _Result]
 ) -> _Result:
     """Runs `work` once and now. Captured into a graph, it would zero the state at every replay."""
-    driver = place.device.driver
-    if not driver.is_capturing(place.ordinal, place.stream):
+    if place is None or not place.device.driver.is_capturing(place.ordinal, place.stream):
         return work()
+    driver = place.device.driver
 
     def on_default_stream() -> _Result:
         driver.ignore_captures()
@@ -74,30 +95,23 @@ def _outside_capture(
 
 
 @contextlib.contextmanager
-def completed(
-    state: dict[torch.Tensor, _Entries],
-    groups: Sequence[tuple[Sequence[torch.Tensor], Sequence[str]]],
-) -> Iterator[None]:
-    """Gives each parameter with a gradient all its state, and takes that back if the block raises.
-
-    Args:
-        state: The optimizer's.
-        groups: The parameters of each group, and the keys of their state other than `step`.
-    """
-    needs: dict[Placement, list[_Need]] = {}
-    for group_index, (params, keys) in enumerate(groups):
-        for index, param in enumerate(params):
+def completed(state: dict[torch.Tensor, _Entries], groups: Sequence[Wanted]) -> Iterator[None]:
+    """Gives each parameter with a gradient its state, and takes that back if the block raises."""
+    needs: dict[Placement | None, list[_Need]] = {}
+    for group_index, wanted in enumerate(groups):
+        for index, param in enumerate(wanted.group["params"]):
             if param.grad is None:
                 continue
-            need = _need(name_parameter(group_index, index), param, state.get(param, {}), keys)
-            if need is not None and (place := _placement.placement(param)):
-                needs.setdefault(place, []).append(need)
+            need = _need(name_parameter(group_index, index), param, state.get(param, {}), wanted)
+            if need is not None:
+                needs.setdefault(_placement.placement(_shards.local(param)), []).append(need)
 
     all_needs = (need for local in needs.values() for need in local)
     before = {need.param: dict(state.get(need.param, {})) for need in all_needs}
     try:
         for place, local in needs.items():
-            made = _outside_capture(local[0].param, place, functools.partial(_allocate, local))
+            example = _shards.local(local[0].param)
+            made = _outside_capture(example, place, functools.partial(_allocate, local))
             for need, entries in zip(local, made, strict=True):
                 state.setdefault(need.param, {}).update(entries)
         yield

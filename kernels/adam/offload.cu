@@ -1,0 +1,30 @@
+// What only optimizer offload asks of Adam, and so only the CPU has.
+#include "kernels/adam/rule.h"
+#include "kernels/multi_tensor/elementwise.h"
+
+namespace opkiln {
+
+// Undoes the step that had the same number, options and gradient, up to rounding.
+struct AdamRollback : AdamRule<false> {
+  using AdamRule::AdamRule;
+
+  OPKILN_DEVICE void update(Element& x) const {
+    float& first = x.state[kExpAvg];
+    float& second = x.state[kExpAvgSq];
+    x.param = fma(correction_.step_size, direction(first, second), x.param) / (1.0f - shrink_);
+    if (!is_finite(x.param)) x.param = 0.0f;  // DeepSpeed's answer to a step that overflowed.
+
+    const MomentOptions& moments = options_.moments;
+    const float grad = multi_tensor::with_decay(x.grad, options_.l2_decay, x.param);
+    first = fma(-moments.one_minus_beta1, grad, first) / (1.0f - moments.one_minus_beta1);
+    // Where it was zero, rounding may leave less, and the next step takes its root.
+    second = fma(-moments.one_minus_beta2 * grad, grad, second) / moments.beta2;
+    second = max_keeping_nan(second, 0.0f);
+  }
+};
+
+OPKILN_RULE_KERNEL(adam_rollback_float32, AdamRollback, Format<float>)
+OPKILN_RULE_KERNEL(adam_float32_copy_bfloat16, AdamRule<false>, WithCopy<BFloat16>)
+OPKILN_RULE_KERNEL(adam_float32_copy_float32, AdamRule<false>, WithCopy<float>)
+
+}  // namespace opkiln

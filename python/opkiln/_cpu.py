@@ -1,0 +1,18 @@
+"""The CPU as a device."""
+
+import functools
+
+from opkiln import _native
+
+
+class Cpu:
+    def __init__(self, instruction_set: str) -> None:
+        self.instruction_set = instruction_set
+        self._find = functools.cache(functools.partial(_native.cpu_kernel, instruction_set))
+
+    def kernel(self, family: str, name: str) -> _native.Kernel:
+        del family  # All of them are in the core library.
+        return self._find(name)
+
+
+BEST = Cpu(_native.cpu_instruction_sets()[0])

@@ -1,0 +1,54 @@
+"""The clock of the CPU under test."""
+
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from opkiln import _cpu
+
+
+class Host:
+    """Within its `with` block, torch has this many threads, and all contenders follow torch."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, threads: int, repeats: int) -> None:
+        self._threads, self._previous = threads, torch.get_num_threads()
+        self._repeats = max(repeats // 4, 1)  # A step here takes as long as many on a GPU.
+        self._bandwidth = 0.0
+
+    def __enter__(self) -> "Host":
+        torch.set_num_threads(self._threads)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        torch.set_num_threads(self._previous)
+
+    @property
+    def description(self) -> str:
+        models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        return (
+            f"CPU x{self._threads}: {self._threads} threads of {models[0] if models else 'a CPU'}, "
+            f"with {_cpu.BEST.instruction_set}; copies at {self.copy_bandwidth() / 1e9:,.1f} GB/s"
+        )
+
+    def seconds_in_a_loop(self, work: Callable[[], object]) -> list[float]:
+        samples = []
+        for _ in range(self._repeats):
+            start = time.perf_counter()
+            work()
+            samples.append(time.perf_counter() - start)
+        return samples
+
+    seconds_from_idle = seconds_in_a_loop  # Nothing is queued, so the two are one.
+
+    def copy_bandwidth(self) -> float:
+        if not self._bandwidth:
+            source, destination = torch.ones(2, 2**27, device=self.device)
+            seconds = statistics.median(self.seconds_in_a_loop(lambda: destination.copy_(source)))
+            self._bandwidth = 2 * source.nbytes / seconds
+        return self._bandwidth

@@ -1,0 +1,84 @@
+"""Times optimizers against each other, once each has shown that it takes the right step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from opkiln.bench._peers import Contender
+from opkiln.bench._report import BenchmarkError, Comparison, Timings
+from opkiln.bench._workloads import Shape
+
+_ROUNDS = 3  # The contenders take turns, as a shared host changes speed from second to second.
+
+Work = Callable[[], object]
+# From a parameter, its gradient and the norm of all gradients, in float64: its first change.
+FirstStep = Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]
+
+
+class Clock(Protocol):
+    device: torch.device
+
+    def seconds_in_a_loop(self, work: Work) -> list[float]: ...
+    def seconds_from_idle(self, work: Work) -> list[float]: ...
+    def copy_bandwidth(self) -> float: ...
+
+
+class Race(NamedTuple):
+    name: str
+    passes: int  # Over the parameters' bytes, that any implementation must make.
+    options: dict[str, float]
+    first_step: FirstStep
+    contenders: dict[str, Contender]  # opkiln's own interface comes first.
+
+
+def random_parameters(
+    shapes: Sequence[Shape], dtype: str, device: torch.device
+) -> list[torch.Tensor]:
+    torch.manual_seed(0)
+    params: list[torch.Tensor] = []
+    for shape in shapes:
+        values = torch.randn(shape, dtype=getattr(torch, dtype), device=device) * 0.02
+        params.append(torch.nn.Parameter(values))
+        params[-1].grad = torch.randn_like(values)
+    return params
+
+
+def _grads(params: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    return (param.grad for param in params if param.grad is not None)
+
+
+def _check_first_step(
+    name: str, race: Race, params: list[torch.Tensor], before: list[torch.Tensor]
+) -> None:
+    squares = [torch.linalg.vector_norm(grad, dtype=torch.float64) ** 2 for grad in _grads(params)]
+    norm = torch.stack(squares).sum().sqrt().item()
+    wrong = before[0].new_zeros((), dtype=torch.bool)
+    for param, grad, old in zip(params, _grads(params), before, strict=True):
+        change = race.first_step(old.double(), grad.double(), norm)
+        expected = old + change
+        tolerance = torch.finfo(param.dtype).eps * expected.abs() + change.abs().max() / 100
+        wrong |= ~((param - expected).abs() <= tolerance).all()
+    if wrong:
+        raise BenchmarkError(f"{name} took a wrong step, so its time would mean nothing.")
+
+
+@torch.no_grad()
+def run(clock: Clock, race: Race, title: str, shapes: Sequence[Shape], dtype: str) -> Comparison:
+    params = random_parameters(shapes, dtype, clock.device)
+    initial = [param.clone() for param in params]
+    timings = {name: Timings([], []) for name in race.contenders}
+    for turn, (name, contender) in enumerate([*race.contenders.items()] * _ROUNDS):
+        torch._foreach_copy_(params, initial)
+        torch.manual_seed(1)
+        for grad in _grads(params):  # Clipping changes them, and Lions disagree about zero.
+            grad.normal_().masked_fill_(grad == 0, 1.0)
+        optimizer = contender(params, **race.options)
+        optimizer.step()
+        if turn < len(race.contenders):
+            _check_first_step(name, race, params, initial)
+        timings[name].in_a_loop.extend(clock.seconds_in_a_loop(optimizer.step))
+        timings[name].from_idle.extend(clock.seconds_from_idle(optimizer.step))
+        del optimizer
+    least_seconds = race.passes * sum(param.nbytes for param in params) / clock.copy_bandwidth()
+    return Comparison(f"{race.name} {title} {dtype}", least_seconds, timings)

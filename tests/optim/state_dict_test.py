@@ -1,0 +1,175 @@
+"""Saving and resuming, here and across to torch."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+
+import opkiln.optim
+from tests.support import references
+from tests.support.training import (
+    assert_same_bits,
+    clones,
+    everything,
+    params_of,
+    random_params,
+    through_a_file,
+    train,
+)
+
+NAMES = list(references.BY_NAME)
+# Never rewrite one: each stands for what users of that release have on their disks.
+RELEASED = sorted(Path(__file__).with_name("state_dicts").glob("*.pt"))
+
+
+def trained(name, params, **options):
+    optimizer = getattr(opkiln.optim, name)(params, lr=0.05, **options)
+    train([optimizer], steps=3)
+    return optimizer
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {}),
+        (torch.float16, {"state_dtype": torch.float32}),
+        (torch.bfloat16, {"stochastic_rounding": True, "seed": 2**63 + 5}),
+        (torch.bfloat16, {"state_dtype": torch.float32, "max_grad_norm": 1.0, "maximize": True}),
+        (torch.float32, {"state_dtype": torch.bfloat16, "stochastic_rounding": True}),
+    ],
+    ids=str,
+)
+def test_resuming_gives_the_bits_of_not_stopping(put, name, dtype, options):
+    running = trained(name, random_params(put, dtype), **options)
+    resumed = getattr(opkiln.optim, name)(clones(params_of(running)))
+    saved = through_a_file(running.state_dict())
+    for entries in saved["state"].values():
+        entries.update({key: put(value) for key, value in entries.items()})
+    resumed.load_state_dict(saved)
+    train([running, resumed], steps=3)
+    assert_same_bits(resumed, running)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_deep_copy_carries_on(gpu, name):
+    running = trained(name, random_params(gpu.on_gpu, torch.bfloat16), stochastic_rounding=True)
+    copied = copy.deepcopy(running)
+    train([running, copied], steps=2)
+    assert_same_bits(copied, running)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Adam", {}),
+        ("AdamW", {"amsgrad": True}),
+        ("AdamW", {"fused": True}),
+        ("Adagrad", {"lr_decay": 0.1}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_state_dicts_pass_both_ways(gpu, name, options, ours_first):
+    classes = [getattr(opkiln.optim, name), getattr(torch.optim, name)]
+    first, second = classes if ours_first else reversed(classes)
+    saver = first(random_params(gpu.on_gpu), lr=0.05, **options)
+    train([saver], steps=3)
+    loader = second(clones(params_of(saver)))
+    loader.load_state_dict(through_a_file(saver.state_dict()))
+    train([saver, loader], steps=3)
+
+    torch.testing.assert_close(params_of(loader), params_of(saver))
+    saved, loaded = saver.state_dict(), loader.state_dict()
+    torch.testing.assert_close(loaded["state"], saved["state"], check_device=False)
+    assert loaded["param_groups"][0].items() >= saved["param_groups"][0].items()
+
+
+def test_options_that_torch_does_not_save_are_kept(gpu):
+    theirs = torch.optim.AdamW(random_params(gpu.on_gpu, torch.bfloat16))
+    train([theirs], steps=1)
+    ours = opkiln.optim.AdamW(params_of(theirs), state_dtype=torch.float32, max_grad_norm=2.0)
+    ours.load_state_dict(theirs.state_dict())
+    assert torch.equal(everything(ours, "exp_avg"), everything(theirs, "exp_avg"))
+    ours.step()
+    assert ours.param_groups[0]["max_grad_norm"] == 2.0
+    assert {entries["exp_avg"].dtype for entries in ours.state.values()} == {torch.float32}
+
+
+def test_state_takes_its_parameters_layout_and_hooks_see_it(gpu):
+    saver = trained("Lion", random_params(gpu.on_gpu, shapes=[(2, 3, 4, 5)]))
+    param = params_of(saver)[0].detach().contiguous(memory_format=torch.channels_last)
+    loader, seen = opkiln.optim.Lion([param]), []
+    loader.register_load_state_dict_pre_hook(lambda _, wrapped: wrapped["inner"])
+    loader.register_load_state_dict_post_hook(lambda it: seen.append(it.state[param]["exp_avg"]))
+    loader.load_state_dict({"inner": saver.state_dict()})
+    assert seen[0].stride() == param.stride()
+    assert torch.equal(everything(loader, "exp_avg"), everything(saver, "exp_avg"))
+
+
+def last(saved):
+    return saved["state"][5]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda s: s.pop("state"), "has state and param_groups"),
+        (lambda s: s["param_groups"][0]["params"].pop(), r"have \[5\] parameters"),
+        (lambda s: s["param_groups"].append(s["param_groups"][0]), r"have \[6, 6\] parameters"),
+        (lambda s: s["param_groups"][0].update(amsgrad=True), "lacks max_exp_avg_sq"),
+        (lambda s: s["param_groups"][0].update(state_dtype=torch.half), "state_dtype must be"),
+        (lambda s: s["param_groups"][0].update(betas=(0.9, 1.5)), "beta2 must be"),
+        (lambda s: s["state"].update({9: last(s)}), r"parameters \[9\], which no group lists"),
+        (lambda s: last(s).pop("exp_avg_sq"), r"\[5\] lacks exp_avg_sq"),
+        (lambda s: last(s).update(exp_avg=torch.ones(600)), r"exp_avg of .*\[5\] has the shape"),
+        (lambda s: last(s).update(exp_avg=last(s)["exp_avg"].char()), "floats, not torch.int8"),
+        (lambda s: last(s).update(exp_avg=None), "floats, not NoneType"),
+        (lambda s: last(s).update(exp_avg=last(s)["exp_avg"].to("meta")), "hold its values"),
+        (lambda s: last(s).update(step=-1), "must be a count"),
+        (lambda s: last(s).update(step=torch.ones(2)), "must be a count"),
+    ],
+)
+def test_a_state_dict_that_does_not_fit_changes_nothing(gpu, spoil, message):
+    optimizer = trained("AdamW", random_params(gpu.on_gpu))
+    untouched = copy.deepcopy(optimizer)
+    saved = through_a_file(trained("AdamW", random_params(gpu.on_gpu), eps=0.5).state_dict())
+    spoil(saved)
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(saved)
+    train([optimizer, untouched], steps=1)
+    assert_same_bits(optimizer, untouched)
+
+
+@pytest.mark.launches_nothing
+@pytest.mark.parametrize("ours", NAMES[1:])
+def test_another_rules_state_dict_is_refused(gpu, ours):
+    params = random_params(gpu.on_gpu)
+    others = [getattr(opkiln.optim, name) for name in NAMES[1:] if name != ours]
+    for other in [*others, torch.optim.SGD, torch.optim.RMSprop]:
+        with pytest.raises(ValueError, match="another kind of optimizer"):
+            getattr(opkiln.optim, ours)(params).load_state_dict(other(params).state_dict())
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
+def test_what_a_release_saved_opens_whole_and_carries_on(gpu, path, name):
+    case = torch.load(path, weights_only=True)[name]
+    groups = [[gpu.on_gpu(param) for param in group] for group in case["params"]]
+    optimizer = getattr(opkiln.optim, name)([{"params": group} for group in groups])
+    optimizer.load_state_dict(case["state_dict"])
+    loaded = optimizer.state_dict()
+    torch.testing.assert_close(
+        loaded["state"], case["state_dict"]["state"], rtol=0, atol=0, check_device=False
+    )
+    for group, saved in zip(
+        loaded["param_groups"], case["state_dict"]["param_groups"], strict=True
+    ):
+        assert group.items() >= saved.items()
+
+    for param, grad in zip(params_of(optimizer), case["grads"], strict=True):
+        param.grad = gpu.on_gpu(grad)
+    optimizer.step()
+    # The tolerance is below bfloat16's last place, so the random bits must be the same too.
+    torch.testing.assert_close(everything(optimizer), case["next"], rtol=1e-6, atol=1e-6)
