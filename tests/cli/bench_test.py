@@ -83,7 +83,7 @@ def test_a_peer_that_cannot_be_built_is_named_and_the_rest_compared(tiny):
     assert list(comparison.timings) == ["opkiln.optim", "torch fused", "DeepSpeed on opkiln"]
     assert comparison.least_seconds == 7 * 2 * 1000
     assert notes[0].startswith("DeepSpeed could not build its own fused_adam")
-    assert [launch.kernel for launch in tiny.launches].count("adam_bfloat16") == 3 * (4 + 3)
+    assert [launch.kernel for launch in tiny.launches].count("adam_bfloat16") == 2 * 3 * 3
 
 
 @pytest.mark.parametrize(

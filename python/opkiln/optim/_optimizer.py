@@ -54,6 +54,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise
 
     @torch._disable_dynamo
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, with each group's `state_dtype` by name."""
+        with self.register_state_dict_post_hook(_state_dict.name_dtypes, prepend=True):
+            return super().state_dict()
+
+    @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads what `state_dict` returned, here or from torch's optimizer of the same rule.
 

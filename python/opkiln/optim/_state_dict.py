@@ -1,4 +1,4 @@
-"""Checks a saved state dict against an optimizer, and converts it without touching either."""
+"""The saved form of an optimizer. Loading checks and converts it, without touching either."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,14 @@ from opkiln.optim._options import Group
 
 # Each rule has a different set of these, even where it names its state like another.
 _TELLING_OPTIONS = {"betas", "eps", "initial_accumulator_value", "max_coeff"}
+
+# torch.distributed.checkpoint loads a torch.dtype as None, so one is saved by name.
+_DTYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
+
+
+def name_dtypes(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    for group in saved["param_groups"]:
+        group["state_dtype"] = _DTYPE_NAMES.get(group["state_dtype"])
 
 
 def fitted_groups(
@@ -35,6 +43,9 @@ def fitted_groups(
             )
         present = {key: group[key] for key in defaults if key in group}
         fitted.append(present | dict(saved_group) | {"params": group["params"]})
+        for dtype, name in _DTYPE_NAMES.items():
+            if fitted[-1]["state_dtype"] == name:
+                fitted[-1]["state_dtype"] = dtype
     return fitted
 
 
