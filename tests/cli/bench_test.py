@@ -7,7 +7,7 @@ import torch
 import torch.utils.cpp_extension
 
 import opkiln.optim
-from opkiln.bench import _gpu, _host, _optimizers, _report, _scaling, _settings, _workloads
+from opkiln.bench import _gpu, _optimizers, _report, _scaling, _settings, _workloads
 from opkiln.cli._main import main
 from tests.mock_device.session import mock_gpus
 
@@ -104,7 +104,6 @@ def test_every_contender_passes_its_check(tiny, name, kernel, rows):
 
 def test_the_cpu_needs_no_gpu_and_gets_its_threads_back(monkeypatch):
     monkeypatch.setattr(_workloads, "OFFLOADED", [(1000,)])
-    monkeypatch.setattr(_host.Host, "copy_bandwidth", lambda self: 1e9)
     monkeypatch.setattr(torch.utils.cpp_extension, "load", None)
     before = torch.get_num_threads()
     chosen = _settings.Settings([], ["float32"], threads=[before + 1], repeats=1)

@@ -137,6 +137,19 @@ def test_each_gpu_gets_whichever_op_can_run_on_it(machine, compiler, monkeypatch
     assert len(compiler.calls) == 1
 
 
+def test_fused_lambs_gathered_calls_do_too(machine, monkeypatch):
+    narrow_to(monkeypatch, "gfx1030")
+    own = SimpleNamespace(lamb=lambda *args: torch.tensor([42.0]))
+    monkeypatch.setattr(deepspeed.ops.op_builder.FusedLambBuilder, "jit_load", lambda *_: own)
+    params = [memory.put(torch.ones(3), device) for device in (1, 0)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer = deepspeed.ops.lamb.FusedLamb(params, lr=0.1)
+    optimizer.step()
+    assert optimizer.get_lamb_coeffs() == pytest.approx([0.1**0.5, 42], rel=1e-5)
+    assert_all(params[0], 1 - 0.1 * 0.1**0.5)
+
+
 def test_code_that_the_runtime_will_not_load(machine, compiler, capsys):
     op = FusedAdamBuilder().load()
     machine.fail_next("hipModuleLoadData", 200)

@@ -7,10 +7,13 @@ import torch
 import torch.utils.cpp_extension
 import transformers
 from deepspeed.ops.adam import FusedAdam
+from deepspeed.ops.lamb import FusedLamb
 
 import opkiln.deepspeed
 from examples import finetune_gpt2
+from tests.support import references
 from tests.support.adam import AFTER_ONE_STEP, DTYPES, assert_all, ones_with_grad
+from tests.support.training import clones, everything, random_params, train
 
 TINY = {"n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 512, "n_positions": 64}
 
@@ -51,6 +54,20 @@ def test_fused_adam_follows_torch(gpu, adam_w_mode, reference):
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_fused_lamb_steps_all_its_tensors_together_and_keeps_each_ratio(gpu, monkeypatch):
+    params = random_params(gpu.on_gpu) + random_params(gpu.on_host)
+    ours, exact = (
+        make([{"params": each[::2]}, {"params": each[1::2], "lr": 0.2}], lr=0.1, weight_decay=0.1)
+        for make, each in ((FusedLamb, params), (references.Lamb, clones(params, torch.float64)))
+    )
+    monkeypatch.setattr(ours.fused_lamb_cuda, "lamb", None)
+    after_step = []
+    ours.register_step_post_hook(lambda *_: after_step.append(everything(ours)))
+    train([ours, exact], steps=3)
+    torch.testing.assert_close(after_step[-1], everything(exact), rtol=1e-6, atol=1e-6)
+    assert ours.get_lamb_coeffs() == pytest.approx(exact.ratios, rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The clock of the CPU under test."""
 
 import re
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +18,6 @@ class Host:
     def __init__(self, threads: int, repeats: int) -> None:
         self._threads, self._previous = threads, torch.get_num_threads()
         self._repeats = max(repeats // 4, 1)  # A step here takes as long as many on a GPU.
-        self._bandwidth = 0.0
 
     def __enter__(self) -> "Host":
         torch.set_num_threads(self._threads)
@@ -33,7 +31,7 @@ class Host:
         models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         return (
             f"CPU x{self._threads}: {self._threads} threads of {models[0] if models else 'a CPU'}, "
-            f"with {_cpu.BEST.instruction_set}; copies at {self.copy_bandwidth() / 1e9:,.1f} GB/s"
+            f"with {_cpu.BEST.instruction_set}"
         )
 
     def seconds_in_a_loop(self, work: Callable[[], object]) -> list[float]:
@@ -46,9 +44,5 @@ class Host:
 
     seconds_from_idle = seconds_in_a_loop  # Nothing is queued, so the two are one.
 
-    def copy_bandwidth(self) -> float:
-        if not self._bandwidth:
-            source, destination = torch.ones(2, 2**27, device=self.device)
-            seconds = statistics.median(self.seconds_in_a_loop(lambda: destination.copy_(source)))
-            self._bandwidth = 2 * source.nbytes / seconds
-        return self._bandwidth
+    def copy_bandwidth(self) -> None:
+        """torch's copy is no limit here: an update moves its bytes faster."""

@@ -21,7 +21,7 @@ class Clock(Protocol):
 
     def seconds_in_a_loop(self, work: Work) -> list[float]: ...
     def seconds_from_idle(self, work: Work) -> list[float]: ...
-    def copy_bandwidth(self) -> float: ...
+    def copy_bandwidth(self) -> float | None: ...
 
 
 class Race(NamedTuple):
@@ -40,7 +40,8 @@ def random_parameters(
     for shape in shapes:
         values = torch.randn(shape, dtype=getattr(torch, dtype), device=device) * 0.02
         params.append(torch.nn.Parameter(values))
-        params[-1].grad = torch.randn_like(values)
+        grad = torch.randn_like(values)
+        params[-1].grad = grad.masked_fill_(grad == 0, 1.0)  # Lions disagree about zero.
     return params
 
 
@@ -70,9 +71,6 @@ def run(clock: Clock, race: Race, title: str, shapes: Sequence[Shape], dtype: st
     timings = {name: Timings([], []) for name in race.contenders}
     for turn, (name, contender) in enumerate([*race.contenders.items()] * _ROUNDS):
         torch._foreach_copy_(params, initial)
-        torch.manual_seed(1)
-        for grad in _grads(params):  # Clipping changes them, and Lions disagree about zero.
-            grad.normal_().masked_fill_(grad == 0, 1.0)
         optimizer = contender(params, **race.options)
         optimizer.step()
         if turn < len(race.contenders):
@@ -80,5 +78,6 @@ def run(clock: Clock, race: Race, title: str, shapes: Sequence[Shape], dtype: st
         timings[name].in_a_loop.extend(clock.seconds_in_a_loop(optimizer.step))
         timings[name].from_idle.extend(clock.seconds_from_idle(optimizer.step))
         del optimizer
-    least_seconds = race.passes * sum(param.nbytes for param in params) / clock.copy_bandwidth()
+    limit = clock.copy_bandwidth()
+    least_seconds = limit and race.passes * sum(param.nbytes for param in params) / limit
     return Comparison(f"{race.name} {title} {dtype}", least_seconds, timings)

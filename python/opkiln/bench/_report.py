@@ -19,7 +19,7 @@ class Comparison(NamedTuple):
     """One piece of work, done by each contender."""
 
     work: str
-    least_seconds: float  # To copy as many bytes as any implementation must read and write.
+    least_seconds: float | None  # To copy as many bytes as any implementation must read and write.
     timings: dict[str, Timings]  # opkiln's own interface comes first.
 
 
@@ -36,8 +36,8 @@ def rows(comparison: Comparison) -> str:
         cells = []
         for samples, our_samples in zip(timings, ours, strict=True):
             seconds = statistics.median(samples)
-            share = comparison.least_seconds / seconds
+            share = f"{comparison.least_seconds / seconds:.1%}" if comparison.least_seconds else "-"
             ratio = seconds / statistics.median(our_samples)
-            cells += [f"{seconds * 1e3:.2f}", f"{share:.1%}", f"{ratio:.2f}x"]
+            cells += [f"{seconds * 1e3:.2f}", share, f"{ratio:.2f}x"]
         lines.append(_ROW.format(comparison.work, contender, *cells))
     return "\n".join(lines)

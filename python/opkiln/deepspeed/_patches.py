@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from opkiln import _catalog
-from opkiln.deepspeed import _client_optimizers, _serving
+from opkiln.deepspeed import _client_optimizers, _gathered_lamb, _serving
 
 _BUILDERS = "deepspeed.ops.op_builder"
 # Whenever this counts as compatible, all training on the CPU compiles it.
@@ -125,6 +125,7 @@ BY_MODULE = {
     f"{_BUILDERS}.all_ops": _list_supplied_builders,
     # If DeepSpeed was imported first, these have taken the stand-ins already.
     **{op.front_end: _supply_builders for op in _catalog.OPS},
+    "deepspeed.ops.lamb": _gathered_lamb.patch,
     "deepspeed.runtime.engine": _client_optimizers.patch_engine,
     "accelerate.utils.deepspeed": _client_optimizers.patch_accelerate,
 }
