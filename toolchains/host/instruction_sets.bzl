@@ -13,13 +13,16 @@ _INSTRUCTION_SETS = {
 }
 
 def cpu_libraries(name, src, library, **kwargs):
-    """Declares `<name>.<instruction set>`, and returns those labels.
+    """Declares `<name>.<instruction set>`.
 
     Args:
       name: The stem of their names.
       src: The kernel source.
       library: The `cc_library` of the headers that `src` includes.
       **kwargs: For every rule.
+
+    Returns:
+      Their labels.
     """
     kernel_source(name, src, library, **kwargs)
     macros = target_macros(wave_size = 1, capabilities = [])

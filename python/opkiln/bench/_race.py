@@ -1,6 +1,6 @@
 """Times optimizers against each other, once each has shown that it takes the right step."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -45,17 +45,20 @@ def random_parameters(
     return params
 
 
-def _grads(params: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
-    return (param.grad for param in params if param.grad is not None)
+def _pieces(tensors: Iterable[torch.Tensor | None]) -> Iterator[torch.Tensor]:
+    """On the CPU, where only elementwise rules race, large temporaries cost seconds of faults."""
+    for tensor in tensors:
+        assert tensor is not None
+        yield from tensor.flatten().split(2**19) if tensor.is_cpu else [tensor]
 
 
 def _check_first_step(
     name: str, race: Race, params: list[torch.Tensor], before: list[torch.Tensor]
 ) -> None:
-    squares = [torch.linalg.vector_norm(grad, dtype=torch.float64) ** 2 for grad in _grads(params)]
-    norm = torch.stack(squares).sum().sqrt().item()
+    grads = list(_pieces(param.grad for param in params))
+    norm = torch.stack([grad.double().norm() for grad in grads]).norm().item()
     wrong = before[0].new_zeros((), dtype=torch.bool)
-    for param, grad, old in zip(params, _grads(params), before, strict=True):
+    for param, grad, old in zip(_pieces(params), grads, _pieces(before), strict=True):
         change = race.first_step(old.double(), grad.double(), norm)
         expected = old + change
         tolerance = torch.finfo(param.dtype).eps * expected.abs() + change.abs().max() / 100

@@ -26,7 +26,7 @@ PARAMETERS = {"large": _gpt2_large(), "many-small": _PROTEIN_MODEL_BLOCK * 500}
 
 OFFLOADED: list[Shape] = [(2**27,)]  # ZeRO gives a CPU optimizer one flat tensor for each group.
 
-TENFOLD = {
+TENFOLD: dict[str, tuple[list[Shape], list[Shape]]] = {
     "450 to 4,500 small tensors": (_PROTEIN_MODEL_BLOCK * 50, PARAMETERS["many-small"]),
     "4,500 to 45,000 small tensors": (PARAMETERS["many-small"], _PROTEIN_MODEL_BLOCK * 5000),
     "a tenth of each large tensor to all of it": (

@@ -10,7 +10,7 @@ import math
 import os
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -70,7 +70,7 @@ def _worker(handle: int) -> _Worker:
     return _workers[handle]
 
 
-def _acquire(semaphore: _Semaphore, seconds: float) -> bool:
+def _acquire(semaphore: "ctypes.Array[ctypes.c_int64]", seconds: float) -> bool:
     fraction, whole = math.modf(time.time() + min(max(seconds, 0.0), 1e9))
     deadline = (ctypes.c_int64 * 2)(int(whole), int(fraction * 1e9))
     while _libc.sem_timedwait(semaphore, deadline) != 0:
@@ -98,7 +98,7 @@ def _step(worker: _Worker, command: _Command) -> None:
         param, *others = group.buffers[command.buffer]
         copies = [] if group.stale is None else [group.stale]
         in_one_pass = all(each.dtype == torch.float32 for each in (param, *others))
-        arguments = worker.optimizer_id, command.step, *numbers, param, *others
+        arguments: tuple[Any, ...] = worker.optimizer_id, command.step, *numbers, param, *others
         _cpu_adam_steps.run(_adam.ADAM_WITH_COPY, 1.0, *arguments, *copies * in_one_pass)
         for copy in copies * (not in_one_pass):
             copy.copy_(param.detach())

@@ -78,7 +78,7 @@ class Job:
         """Returns the kernels' StepOptions, and the address of the flag that skips the step."""
         lr, device_lr = step.lr, 0
         if isinstance(lr, torch.Tensor) and self.update.placement(lr) is not None:
-            lr, device_lr = 0.0, self._address_of("lr", lr)
+            device_lr, lr = self._address_of("lr", lr), 0.0
         skip = self._address_of("found_inf", step.skip)
         numbers = float(lr), step.number, step.grad_factor, step.max_grad_norm, step.rounding_seed
         scale = self._address_of("grad_scale", step.grad_scale)
