@@ -1,0 +1,93 @@
+"""Workflows of several processes, with the wheel as pip installs it. Nobody calls enable().
+
+These processes have no mock, so every op runs opkiln's code for the CPU.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import processes
+from tests.workflows import problem, references
+
+ROOT = Path(__file__).parents[2]
+SCRIPTS = Path(__file__).parent / "scripts"
+ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    path = tmp_path_factory.mktemp("environment")
+    venv.create(path, symlinks=True)
+    (wheel,) = (ROOT / "tests" / "whole_wheel").glob("*.whl")
+    pip = [sys.executable, "-m", "pip", f"--python={path}", "install", "--no-index", "--no-deps"]
+    subprocess.run([*pip, "--ignore-installed", wheel], check=True)
+    common = {
+        "PYTHONPATH": f"{ROOT}:{processes.runfile('*pypi/site-packages')}",
+        "DS_ACCELERATOR": "cpu",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+    def run(*arguments, **env):
+        child = subprocess.run(
+            [path / "bin" / "python", *arguments],
+            env=os.environ | common | env,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert child.returncode == 0, child.stdout + child.stderr
+
+    return run
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        # Without a host file that is missing, it would read this machine's own.
+        pytest.param(["deepspeed.launcher.runner", "--hostfile=none"], id="deepspeed"),
+        pytest.param(["torch.distributed.run", "--nproc_per_node=2"], id="torchrun"),
+    ],
+)
+def test_two_ranks_follow_torch_on_the_mean_of_their_gradients(python, tmp_path, launcher):
+    address = ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    # The CPU accelerator counts LOCAL_SIZE devices, and DeepSpeed starts a rank on each.
+    env = {"LOCAL_SIZE": "2", "CUDA_VISIBLE_DEVICES": ""}
+    python("-m", *launcher, *address, SCRIPTS / "two_ranks.py", tmp_path, **env)
+
+    expected = references.trained("AdamW", problem.batches(0), problem.batches(1), clip=1.0)
+    functions = {"plain": "fused_adam.multi_tensor_adam", "offloaded": "cpu_adam.adam_update"}
+    for rank in range(2):
+        results = torch.load(tmp_path / f"{rank}.pt")
+        for name, function in functions.items():
+            weights, calls = results[name]
+            assert function in calls
+            problem.assert_close(weights, expected)
+
+
+def test_zenflow_steps_in_a_process_of_its_own(python, tmp_path):
+    python(SCRIPTS / "zenflow.py", tmp_path / "result.pt", **ONE_RANK)
+    weights, copies, calls = torch.load(tmp_path / "result.pt")
+    assert {"cpu_adam.zenflow_adam_submit", "cpu_adam.zenflow_adam_wait"} <= set(calls)
+    problem.assert_identical(copies, weights)
+    problem.assert_close(weights, references.trained_with_alternating_moments())
+
+
+@pytest.mark.parametrize("order", ["accelerate deepspeed", "deepspeed accelerate"])
+def test_accelerate_keeps_our_optimizer_whichever_is_imported_first(python, tmp_path, order):
+    python(SCRIPTS / "import_order.py", tmp_path / "result.pt", *order.split(), **ONE_RANK)
+    weights, is_ours = torch.load(tmp_path / "result.pt")
+    assert is_ours
+    problem.assert_close(weights, references.trained("Lion"))
