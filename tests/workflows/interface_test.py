@@ -1,0 +1,82 @@
+"""Every call that a release's Python makes on a served op fits opkiln's function."""
+
+import importlib
+import inspect
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+
+from opkiln._catalog import OPS
+from tests.support import processes
+from tests.workflows import call_sites
+
+REPOSITORIES = {"0.14.5": "deepspeed_0_14_5", "0.17.5": "deepspeed_0_17_5", "0.20.3": "pypi"}
+
+# By release, each `op.function` that does not fit, and why it may stay so.
+KNOWN_GAPS: dict[str, dict[str, str]] = {version: {} for version in REPOSITORIES}
+
+
+def fits(call, adapter):
+    if call.function not in adapter.__all__ or call.positional is None or None in call.keywords:
+        return False
+    signature = inspect.signature(getattr(adapter, call.function))
+    try:
+        signature.bind(*range(call.positional), **dict.fromkeys(call.keywords))
+    except TypeError:
+        return False
+    return True
+
+
+def gaps(calls, adapters):
+    served = [call for call in calls if call.op in adapters]
+    return {f"{call.op}.{call.function}" for call in served if not fits(call, adapters[call.op])}
+
+
+@pytest.mark.parametrize("version", REPOSITORIES)
+def test_the_gaps_are_those_listed(version):
+    packages = processes.runfile(f"*{REPOSITORIES[version]}/site-packages")
+    assert (packages / f"deepspeed-{version}.dist-info").exists()
+    release = call_sites.Release(packages / "deepspeed")
+    adapters = {op.deepspeed_name: importlib.import_module(op.adapter) for op in OPS}
+
+    calls = release.calls()
+    assert {call.op for call in calls} >= set(adapters)
+    assert [place for op, place in release.unfollowed() if op in adapters] == []
+    assert gaps(calls, adapters) == set(KNOWN_GAPS[version])
+
+
+def test_calls_are_followed_and_each_kind_of_gap_is_found(tmp_path):
+    files = {
+        "op_builder/all.py": """
+            class OursBuilder:
+                NAME = "ours"
+            class OtherBuilder:
+                NAME = "other"
+            """,
+        "ours/front.py": """
+            op = OursBuilder().load()
+            self.native = op
+            self.kept = op.applied
+            multi_tensor_applier(self.kept, 1, 2)
+            op.right(1, second=2)
+            op.short(1)
+            op.renamed(1, other=2)
+            op.unpacked(*arguments)
+            """,
+        "ours/subclass.py": "engine.optimizer.native.absent()",
+        "other/front.py": "self.native = OtherBuilder().load()",
+        "other/user.py": "engine.native.not_ours()\nbuilder = OursBuilder()",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(textwrap.dedent(text))
+    functions = dict.fromkeys(["right", "short", "renamed", "unpacked"], lambda first, second: None)
+    functions["applied"] = lambda chunk_size, first, second: None
+    adapters = {"ours": SimpleNamespace(__all__=list(functions), **functions)}
+
+    release = call_sites.Release(tmp_path)
+    calls = release.calls()
+    assert {call.function for call in calls if call.op == "ours"} == {*functions, "absent"}
+    assert gaps(calls, adapters) == {"ours.short", "ours.renamed", "ours.unpacked", "ours.absent"}
+    assert release.unfollowed() == {("ours", "user.py:2")}
