@@ -36,7 +36,7 @@ OPKILN_DEVICE void run_block(const Arguments<typename Rule::Options>& arguments)
 
 }  // namespace opkiln::multi_tensor
 
-// Python finds a kernel by its name: see `kernel_name` in opkiln/ops/_formats.py.
+// Python finds a kernel by its name: see `kernel_names` in opkiln/ops/_formats.py.
 #define OPKILN_RULE_KERNEL(name, Rule, ...)                                             \
   OPKILN_KERNEL(name, multi_tensor::kThreads, multi_tensor::Arguments<Rule::Options>) { \
     multi_tensor::run_block<Rule, multi_tensor::__VA_ARGS__>(arguments);                \

@@ -10,10 +10,11 @@ from deepspeed.ops.adam import FusedAdam
 from deepspeed.ops.lamb import FusedLamb
 
 import opkiln.deepspeed
+import opkiln.optim
 from examples import finetune_gpt2
 from tests.support import references
 from tests.support.adam import AFTER_ONE_STEP, DTYPES, assert_all, ones_with_grad
-from tests.support.training import clones, everything, random_params, train
+from tests.support.training import clones, everything, params_of, random_params, train
 
 TINY = {"n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 512, "n_positions": 64}
 
@@ -54,6 +55,17 @@ def test_fused_adam_follows_torch(gpu, adam_w_mode, reference):
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(("theirs", "name"), [(FusedAdam, "AdamW"), (FusedLamb, "Lamb")])
+def test_opkilns_optimizer_carries_on_from_deepspeeds_state_dict(gpu, theirs, name):
+    saver = theirs(random_params(gpu.on_gpu), lr=0.1, weight_decay=0.1)
+    train([saver], steps=10)
+    loader = getattr(opkiln.optim, name)(clones(params_of(saver)), max_grad_norm=1e6)
+    loader.load_state_dict(copy.deepcopy(saver.state_dict()))
+    train([saver, loader], steps=2)
+    assert torch.equal(everything(loader), everything(saver))
+    assert loader.param_groups[0]["max_grad_norm"] == 1e6
 
 
 def test_fused_lamb_steps_all_its_tensors_together_and_keeps_each_ratio(gpu, monkeypatch):

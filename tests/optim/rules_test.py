@@ -175,6 +175,17 @@ def test_a_compiled_model_and_training_step(gpu):
     torch.testing.assert_close(everything(ours), everything(theirs), rtol=1e-5, atol=1e-6)
 
 
+def test_fused_false_leaves_unscaling_to_the_scaler_as_lightnings_clipping_needs(gpu):
+    (param,) = random_params(gpu.on_gpu, shapes=[(3,)])
+    optimizer, scaler = (
+        opkiln.optim.AdamW([param], fused=False),
+        torch.amp.GradScaler(param.device.type),
+    )
+    scaler.scale(param.sum()).backward()
+    scaler.step(optimizer)
+    assert_all(param.grad, 1.0)
+
+
 def test_lion_leaves_a_zero_alone_and_shows_a_nan(put):
     param = put(torch.tensor([1.0, 1.0, 1.0, 1.0, -math.inf]))
     param.grad = put(torch.tensor([0.0, -0.0, 1e-30, math.nan, 1.0]))
@@ -228,7 +239,7 @@ def test_arguments_are_torchs(gpu, name):
         ({"max_grad_norm": -1}, "max_grad_norm must be"),
         ({"max_grad_norm": math.nan}, "max_grad_norm must be"),
         ({"state_dtype": torch.float16}, "underflows"),
-        ({"state_dtype": "bfloat16"}, "state_dtype must be"),
+        ({"state_dtype": "bf16"}, "state_dtype must be"),
         ({"seed": -1}, "seed must be"),
     ],
     ids=str,

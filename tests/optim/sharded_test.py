@@ -6,6 +6,7 @@ import datetime
 import pytest
 import torch
 import torch.distributed.checkpoint as checkpoint
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -110,6 +111,8 @@ def each_element_counts_once_in_the_norms(folder):
     values, grads = torch.randn(2, len(layouts), 7, 5)
     params, plain = spread(values, grads, mesh, layouts), spread(values, grads, mesh, [None] * 4)
     params[2].grad = DTensor.from_local(grads[2] / 2, mesh, [Partial(), Replicate()])
+    pending = AsyncCollectiveTensor(params[1].grad.to_local())
+    params[1].grad._local_tensor = pending
     opkiln.optim.Lamb(params, lr=0.1, eps=0.01, max_grad_norm=1.0).step()
     torch.nn.utils.clip_grad_norm_(plain, 1.0)
     references.Lamb(plain, lr=0.1, eps=0.01).step()

@@ -1,8 +1,10 @@
 """Saving and resuming, here and across to torch."""
 
 import copy
+import pickle
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
@@ -108,6 +110,44 @@ def test_state_takes_its_parameters_layout_and_hooks_see_it(gpu):
     assert torch.equal(everything(loader, "exp_avg"), everything(saver, "exp_avg"))
 
 
+def keys_as_strings(running, resumed):
+    saved = through_a_file(running.state_dict())
+    resumed.load_state_dict(saved | {"state": {str(k): v for k, v in saved["state"].items()}})
+
+
+def groups_copied_in(running, resumed):
+    saved = through_a_file(running.state_dict())
+    resumed.load_state_dict(saved)
+    resumed.param_groups[0]["state_dtype"] = saved["param_groups"][0]["state_dtype"]
+
+
+def option_changed_midway(running, resumed):
+    running.param_groups[0]["state_dtype"] = torch.bfloat16
+    resumed.load_state_dict(through_a_file(running.state_dict()))
+
+
+@pytest.mark.parametrize("resume", [keys_as_strings, groups_copied_in, option_changed_midway])
+def test_the_ways_of_other_checkpointers(gpu, resume):
+    options = {
+        "max_grad_norm": numpy.float32(1),
+        "seed": numpy.int64(3),
+        "state_dtype": torch.float32,
+    }
+    running = trained("AdamW", random_params(gpu.on_gpu, torch.bfloat16), **options)
+    resumed = opkiln.optim.AdamW(clones(params_of(running)))
+    resume(running, resumed)
+    train([running, resumed], steps=2)
+    assert_same_bits(resumed, running)
+
+
+def test_a_pickle_grows_in_proportion(gpu):
+    small, large = (
+        len(pickle.dumps(trained("Lion", random_params(gpu.on_gpu, shapes=[()] * n)).state_dict()))
+        for n in (128, 1280)
+    )
+    assert large < 11 * small
+
+
 def last(saved):
     return saved["state"][5]
 
@@ -127,6 +167,10 @@ def last(saved):
         (lambda s: last(s).update(exp_avg=last(s)["exp_avg"].char()), "floats, not torch.int8"),
         (lambda s: last(s).update(exp_avg=None), "floats, not NoneType"),
         (lambda s: last(s).update(exp_avg=last(s)["exp_avg"].to("meta")), "hold its values"),
+        (lambda s: s["param_groups"][0].update(lr=None), "saved lr must be a number"),
+        (lambda s: s["param_groups"][0].update(eps=float("nan")), "saved eps must be a number"),
+        (lambda s: s["param_groups"][0].update(decoupled_weight_decay=False), "is Adam's"),
+        (lambda s: s["state"].update({"x": s["state"].pop(5)}), "which no group lists"),
         (lambda s: last(s).update(step=-1), "must be a count"),
         (lambda s: last(s).update(step=torch.ones(2)), "must be a count"),
     ],
@@ -147,7 +191,13 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(gpu, spoil, message):
 def test_another_rules_state_dict_is_refused(gpu, ours):
     params = random_params(gpu.on_gpu)
     others = [getattr(opkiln.optim, name) for name in NAMES[1:] if name != ours]
-    for other in [*others, torch.optim.SGD, torch.optim.RMSprop]:
+    for other in [
+        *others,
+        torch.optim.SGD,
+        torch.optim.RMSprop,
+        torch.optim.NAdam,
+        torch.optim.RAdam,
+    ]:
         with pytest.raises(ValueError, match="another kind of optimizer"):
             getattr(opkiln.optim, ours)(params).load_state_dict(other(params).state_dict())
 

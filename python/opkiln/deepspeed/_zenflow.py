@@ -40,11 +40,8 @@ class _Control(ctypes.Structure):
         ("pending", _Semaphore),
         ("done", _Semaphore),
         ("groups", ctypes.c_int64),
-        (
-            "submitted",
-            ctypes.c_int64,
-        ),  # Only the trainer writes this, and only the worker the next.
-        ("finished", ctypes.c_int64),
+        ("submitted", ctypes.c_int64),  # Only the trainer writes this,
+        ("finished", ctypes.c_int64),  # and only the worker this.
         ("commands", _Command * _QUEUE_LENGTH),
     )
 
@@ -96,12 +93,15 @@ def _send(control: _Control, buffer: int, step: int, numbers: Sequence[Sequence[
 def _step(worker: _Worker, command: _Command) -> None:
     for group, numbers in zip(worker.groups, command.numbers, strict=False):
         param, *others = group.buffers[command.buffer]
-        copies = [] if group.stale is None else [group.stale]
-        in_one_pass = all(each.dtype == torch.float32 for each in (param, *others))
         arguments: tuple[Any, ...] = worker.optimizer_id, command.step, *numbers, param, *others
-        _cpu_adam_steps.run(_adam.ADAM_WITH_COPY, 1.0, *arguments, *copies * in_one_pass)
-        for copy in copies * (not in_one_pass):
-            copy.copy_(param.detach())
+        if group.stale is not None and all(
+            each.dtype == torch.float32 for each in (param, *others)
+        ):
+            _cpu_adam_steps.run(_adam.ADAM_WITH_COPY, 1.0, *arguments, group.stale)
+            continue
+        _cpu_adam_steps.run(_adam.ADAM, 1.0, *arguments)
+        if group.stale is not None:
+            group.stale.copy_(param.detach())
 
 
 def zenflow_adam_create(optimizer_id: int, cores: Sequence[int]) -> int:

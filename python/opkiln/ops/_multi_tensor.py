@@ -62,10 +62,11 @@ def _plan(batcher: _native.Batcher, update: Update, copies: list[_Copy]) -> list
     return list(jobs.values())
 
 
-def _order(jobs: list[Job]) -> None:
-    """Puts the GPUs first, so that they work while the host does."""
-    jobs.sort(key=lambda job: job.place is None)
-    for place in {job.place for job in jobs} if jobs[-1].place is None else ():
+def _refuse_capture_of_host_work(jobs: Sequence[Job]) -> None:
+    places = {job.place for job in jobs}
+    if None not in places:
+        return
+    for place in places:
         if place is not None and place.device.driver.is_capturing(place.ordinal, place.stream):
             raise ValueError(
                 "A graph cannot replay the update of CPU parameters; give them an optimizer of "
@@ -87,8 +88,8 @@ def run(updates: Sequence[Update]) -> list[Job]:
         batcher.add_extent(span.begin, span.end - span.begin, each.written)
     if batcher.has_overlap():  # Views with gaps may yet pass through each other.
         _checks.check_apart(updates)
-    if len(jobs) > 1:
-        _order(jobs)
+    _refuse_capture_of_host_work(jobs)
+    jobs.sort(key=lambda job: job.place is None)  # The GPUs first, to work while the host does.
 
     clips = jobs and jobs[0].update.step.max_grad_norm is not None
     grad_squares = _grad_norm.squared(jobs) if clips else None

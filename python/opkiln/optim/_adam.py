@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 import torch
 from torch.optim.optimizer import ParamsT
 
@@ -111,3 +113,10 @@ class AdamW(_AdamStep, torch.optim.AdamW):
             fused=fused,
         )
         self._add_extras(Extras(max_grad_norm, state_dtype, stochastic_rounding, seed))
+
+    def _check_saved_rule(self, groups: Sequence[Group]) -> None:
+        if any(g["weight_decay"] and not g.get("decoupled_weight_decay", True) for g in groups):
+            raise ValueError(
+                "The state dict is Adam's, whose weight decay is not AdamW's. Load it into Adam, "
+                "or set decoupled_weight_decay in its groups to change the rule."
+            )

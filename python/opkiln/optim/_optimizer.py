@@ -30,25 +30,31 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _initial_state(self, group: Group) -> float:
         return 0.0
 
+    def _check_saved_rule(self, groups: Sequence[Group]) -> None:
+        """Raises if this class would step otherwise than the optimizer that saved these groups."""
+
     def _add_extras(self, extras: Extras) -> None:
         self.defaults.update(extras._asdict())
         for group in self.param_groups:
             group.update(self.defaults | group)
         self._check_groups(self.param_groups)
+        if self.defaults.get("fused") is False:  # Lightning will not clip for one that unscales.
+            self._step_supports_amp_scaling = False
 
     def _check_groups(self, groups: Sequence[Group]) -> None:
         for group in groups:
-            _options.check(group)
+            _options.normalize(group)
             self._rule_options(group)
         if _options.max_grad_norm(groups) or self._rule(groups[0]).measuring_kernel:
             _shards.refuse_flattened(type(self).__name__, groups)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
-        if "seed" not in self.defaults:  # Still in torch's constructor.
+        is_constructed = self.defaults.keys() >= set(Extras._fields)
+        if not is_constructed:
             return
         try:
-            self._check_groups(self.param_groups)
+            self._check_groups(self.param_groups[:1] + self.param_groups[-1:])
         except Exception:
             self.param_groups.pop()
             raise
@@ -63,7 +69,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads what `state_dict` returned, here or from torch's optimizer of the same rule.
 
-        Options that it lacks keep their present values, and state keeps the group's `state_dtype`.
+        Options that it lacks keep their present values, and state is not cast as torch casts it.
         If it does not fit, this raises ValueError and changes nothing.
         """
         state: dict[Any, Any] = {}
@@ -71,6 +77,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         def withhold_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             groups = _state_dict.fitted_groups(saved, self.param_groups, self.defaults)
             self._check_groups(groups)
+            self._check_saved_rule(groups)
             keys = [self._rule(group).state for group in groups]
             state.update(_state_dict.fitted_state(saved, groups, keys))
             for group, each in zip(groups, saved["param_groups"], strict=True):
@@ -115,14 +122,16 @@ class FusedOptimizer(torch.optim.Optimizer):
         walker = _native.StateWalker(_tensor_reader.READER, self.state)
         updates: list[Update] = []
         wrappers: list[list[torch.Tensor]] = []
+        for group in self.param_groups:
+            _options.normalize(group)
+        max_grad_norm = _options.max_grad_norm(self.param_groups)
         for index, group in enumerate(self.param_groups):
-            _options.check(group)
             columns = walker.columns(list(group["params"]), [*self._rule(group).state, "step"])
             if columns is None:
                 return False
             if not columns[PARAM]:
                 continue
-            update = self._update(index, columns)
+            update = self._update(index, columns, max_grad_norm)
             if _shards.has_dtensors(columns[PARAM]):
                 updates += _shards.local_updates(update)
                 wrappers.append(columns[PARAM])
@@ -136,7 +145,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             _tensor_reader.mark_written(wrappers)
         return True
 
-    def _update(self, group_index: int, columns: list[list[torch.Tensor]]) -> Update:
+    def _update(
+        self, group_index: int, columns: list[list[torch.Tensor]], max_grad_norm: float | None
+    ) -> Update:
         """`columns` holds parameters, gradients, the rule's state, and step counts."""
         group = self.param_groups[group_index]
         step = Step(
@@ -144,7 +155,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             grad_factor=-1.0 if group.get("maximize") else 1.0,
             grad_scale=getattr(self, "grad_scale", None),
             skip=getattr(self, "found_inf", None),
-            max_grad_norm=_options.max_grad_norm(self.param_groups),
+            max_grad_norm=max_grad_norm,
             rounding_seed=_options.rounding_seed(group, group_index),
         )
         origins = None

@@ -1,11 +1,15 @@
 """The options that all of opkiln's optimizers add to a parameter group."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 Group = dict[str, Any]
+
+# torch.distributed.checkpoint loads a torch.dtype as None, so one is saved by name.
+DTYPE_NAMES = {None: None, torch.float32: "float32", torch.bfloat16: "bfloat16"}
 
 
 class Extras(NamedTuple):
@@ -15,27 +19,35 @@ class Extras(NamedTuple):
     seed: int
 
 
-def check(group: Group) -> None:
+def _chosen_dtype(group: Group) -> torch.dtype | None:
+    """DeepSpeed's universal checkpoints copy the saved name straight into the group."""
+    chosen = group["state_dtype"]
+    for dtype, name in DTYPE_NAMES.items():
+        if chosen in (dtype, name):
+            return dtype
+    problem = f"state_dtype must be torch.float32, torch.bfloat16 or None, not {chosen!r}"
+    if chosen == torch.float16:
+        raise ValueError(f"{problem}: in float16, the square of a small gradient underflows.")
+    raise ValueError(f"{problem}.")
+
+
+def normalize(group: Group) -> None:
+    """Checks the options, and gives them plain types, which `torch.load` can read back safely."""
     if group.get("differentiable"):
         raise ValueError(
             "differentiable=True needs torch.optim: autograd cannot see into a kernel."
         )
-    limit = group["max_grad_norm"]
-    if limit is not None and not (isinstance(limit, int | float) and limit >= 0):
+    limit, seed = group["max_grad_norm"], group["seed"]
+    if limit is not None and not (isinstance(limit, numbers.Real) and float(limit) >= 0):
         raise ValueError(f"max_grad_norm must be a positive number or None, not {limit!r}.")
-    dtype = group["state_dtype"]
-    if dtype not in (None, torch.float32, torch.bfloat16):
-        reason = ": in float16, the square of a small gradient underflows" * (dtype == torch.half)
-        raise ValueError(
-            f"state_dtype must be torch.float32, torch.bfloat16 or None, not {dtype!r}{reason}."
-        )
-    seed = group["seed"]
-    if not (isinstance(seed, int) and 0 <= seed < 2**64):
+    if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**64):
         raise ValueError(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r}.")
+    group["state_dtype"], group["seed"] = _chosen_dtype(group), int(seed)
+    group["max_grad_norm"] = None if limit is None else float(limit)
 
 
-def check_not_negative(numbers: Group) -> None:
-    for name, value in numbers.items():
+def check_not_negative(options: Group) -> None:
+    for name, value in options.items():
         if isinstance(value, torch.Tensor) and value.numel() != 1:
             raise ValueError(f"{name} must have one element, not {value.numel()}.")
         if not value >= 0:
@@ -62,7 +74,11 @@ def rounding_seed(group: Group, group_index: int) -> int | None:
 
 
 def state_dtype(group: Group, name: str, param: torch.Tensor) -> torch.dtype:
-    dtype: torch.dtype = group["state_dtype"] or param.dtype
+    dtype: torch.dtype = _chosen_dtype(group) or param.dtype
     if (param.dtype, dtype) == (torch.float16, torch.bfloat16):
         raise TypeError(f"{name} is float16, so its state_dtype must be torch.float32 or None.")
     return dtype
+
+
+def state_dtype_name(group: Group) -> str | None:
+    return DTYPE_NAMES[_chosen_dtype(group)]

@@ -30,7 +30,10 @@ def has_dtensors(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def local(tensor: Any) -> torch.Tensor:
-    result: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    if is_dtensor(tensor):
+        tensor = tensor._local_tensor
+    is_pending = type(tensor).__name__ == "AsyncCollectiveTensor"
+    result: torch.Tensor = tensor.wait() if is_pending else tensor
     return result
 
 
@@ -84,7 +87,6 @@ def _localize(update: Update, row: int) -> None:
         if column == GRAD and is_dtensor(tensor) and not is_spread_like(tensor, param):
             # Tensor parallelism leaves some gradients as partial sums.
             tensor = tensor.detach().redistribute(param.device_mesh, param.placements)
-            tensor = tensor._local_tensor + 0  # The addition waits for the collective.
         elif not is_spread_like(tensor, param):
             raise TypeError(
                 f"{update.name(column, row)} must be spread over the ranks as its parameter is; "

@@ -17,6 +17,7 @@ from opkiln.optim._options import Group
 
 _Result = TypeVar("_Result")
 _Entries = dict[str, Any]
+_COUNTS_IN_A_BLOCK = 128
 
 
 class Wanted(NamedTuple):
@@ -58,19 +59,25 @@ def _need(name: str, param: torch.Tensor, entries: _Entries, wanted: Wanted) -> 
     return _Need(param, {}, dtype, float(_shards.local(entries["step"])))
 
 
+def _new_counts(needs: Sequence[_Need]) -> Iterator[torch.Tensor]:
+    """Apart, each would take 512 bytes of a GPU. In one tensor, each would pickle them all."""
+    for start in range(0, len(needs), _COUNTS_IN_A_BLOCK):
+        values = [need.step_count for need in needs[start : start + _COUNTS_IN_A_BLOCK]]
+        counts = _shards.local(needs[0].param).new_zeros(len(values), dtype=torch.float32)
+        if any(values):
+            counts.copy_(torch.tensor(values, dtype=torch.float32, device="cpu"))
+        yield from counts.unbind()
+
+
 def _allocate(needs: Sequence[_Need]) -> list[_Entries]:
-    """The needs are of one device. Apart, each count would take 512 bytes of a GPU."""
-    counts = _shards.local(needs[0].param).new_zeros(len(needs), dtype=torch.float32)
-    if any(need.step_count for need in needs):
-        values = [need.step_count for need in needs]
-        counts.copy_(torch.tensor(values, dtype=torch.float32, device="cpu"))
+    """The needs are of one device."""
     return [
         {"step": count}
         | {
             key: torch.full_like(need.param, value, dtype=need.dtype)
             for key, value in need.missing.items()
         }
-        for need, count in zip(needs, counts.unbind(), strict=True)
+        for need, count in zip(needs, _new_counts(needs), strict=True)
     ]
 
 
