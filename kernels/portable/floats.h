@@ -17,6 +17,12 @@ OPKILN_DEVICE float widen(float x) { return x; }
 OPKILN_DEVICE float widen(Half x) { return vendor::widen_fp16(x.bits); }
 OPKILN_DEVICE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 
+// Returns the top half of `rounded`. A NaN's payload could have carried all the way into the sign,
+// and left a zero. Setting every bit costs a CPU's vectors less than choosing would.
+OPKILN_DEVICE BFloat16 truncate_keeping_nan(float x, uint32_t rounded) {
+  return {static_cast<uint16_t>((rounded | (0u - (x != x))) >> 16)};
+}
+
 // Rounds to nearest, ties to even.
 template <typename T>
 OPKILN_DEVICE T round_to(float x);
@@ -37,16 +43,14 @@ OPKILN_DEVICE BFloat16 round_to(float x) {
   return {vendor::round_to_bf16(x)};
 #else
   // Just under half a unit, plus the last kept bit, carries exactly when rounding goes up.
-  // A NaN's payload could carry all the way into the sign, and leave a zero.
   const uint32_t bits = bit_cast<uint32_t>(x);
-  const uint32_t rounded = bits + 0x7fff + ((bits >> 16) & 1);
-  return {static_cast<uint16_t>(x != x ? 0x7fff : rounded >> 16)};
+  return truncate_keeping_nan(x, bits + 0x7fff + ((bits >> 16) & 1));
 #endif
 }
 
 // Rounds away from zero with the probability that makes the mean exact. `noise` is below 2^16.
 OPKILN_DEVICE BFloat16 round_stochastically(float x, uint32_t noise) {
-  return {static_cast<uint16_t>(x != x ? 0x7fff : (bit_cast<uint32_t>(x) + noise) >> 16)};
+  return truncate_keeping_nan(x, bit_cast<uint32_t>(x) + noise);
 }
 
 }  // namespace opkiln
