@@ -13,10 +13,10 @@ class LionRule : public multi_tensor::Rule<1> {
   OPKILN_DEVICE void update(Element& x) const {
     float& momentum = x.state[0];
     const float blend = multi_tensor::moving_average(momentum, x.grad, options_.one_minus_beta1);
+    momentum = multi_tensor::moving_average(momentum, x.grad, options_.one_minus_beta2);
     // Zero stays zero, or an unused embedding row would drift. NaN stays NaN, and so gets noticed.
     const float sign = blend > 0.0f ? 1.0f : blend < 0.0f ? -1.0f : blend;
     x.param = fma(-lr_, sign, multi_tensor::shrunk(x.param, shrink_));
-    momentum = multi_tensor::moving_average(momentum, x.grad, options_.one_minus_beta2);
   }
 
  private:
