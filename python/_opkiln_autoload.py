@@ -17,12 +17,13 @@ class _DeepSpeedWatcher:
         if name != "deepspeed" or self._seen:
             return
         self._seen = True
-        if os.environ.get("OPKILN_DEEPSPEED", "").strip().lower() in ("0", "false", "no", "off"):
-            return
         try:
-            from opkiln.deepspeed import enable
+            from opkiln._requirements import is_hook_turned_off
 
-            enable()
+            if not is_hook_turned_off(os.environ):
+                from opkiln.deepspeed import enable
+
+                enable()
         except Exception as error:  # DeepSpeed must import whatever state opkiln is in.
             print(f"opkiln: not serving DeepSpeed: {error!r}", file=sys.stderr)
 

@@ -1,4 +1,7 @@
-"""The list of ops. Modules are named, not imported, so that reading it needs no torch."""
+"""The list of ops, which the hook, the report, the self-test and the benchmark all read.
+
+Modules are named, not imported, so that reading it needs no torch.
+"""
 
 from typing import NamedTuple
 
@@ -7,7 +10,12 @@ class Op(NamedTuple):
     deepspeed_name: str  # The NAME of DeepSpeed's builder.
     builder: str  # That builder's class.
     front_end: str  # DeepSpeed's module that loads the op.
-    families: tuple[str, ...] = ()  # The kernel families that a GPU needs. None for a CPU op.
+    family: str  # Of its kernels.
+    gpu_families: tuple[str, ...] = ()  # All that it needs on a GPU. None, if it is for the CPU.
+    benchmarks: tuple[str, ...] = ()
+    # Its module in both `selftest` and `bench`. The first has a function named for the op and one
+    # for the family, and the second one for each benchmark.
+    topic: str = "optimizers"
 
     @property
     def adapter(self) -> str:
@@ -17,23 +25,47 @@ class Op(NamedTuple):
     @property
     def keeps_state(self) -> bool:
         """If so, its functions cannot be mixed with DeepSpeed's, which would not know its ids."""
-        return not self.families
+        return not self.gpu_families
 
 
 OPS = (
-    Op("fused_adam", "FusedAdamBuilder", "deepspeed.ops.adam.fused_adam", ("adam",)),
-    Op("fused_lamb", "FusedLambBuilder", "deepspeed.ops.lamb.fused_lamb", ("lamb", "multi_tensor")),
-    Op("fused_lion", "FusedLionBuilder", "deepspeed.ops.lion.fused_lion", ("lion",)),
-    Op("cpu_adam", "CPUAdamBuilder", "deepspeed.ops.adam.cpu_adam"),
-    Op("cpu_adagrad", "CPUAdagradBuilder", "deepspeed.ops.adagrad.cpu_adagrad"),
-    Op("cpu_lion", "CPULionBuilder", "deepspeed.ops.lion.cpu_lion"),
-)
-
-# The parts of `opkiln bench`, and the module that has a function of each one's name.
-BENCHMARKS = {
-    **dict.fromkeys(
-        ("adamw", "clip", "stochastic", "lion", "adagrad", "lamb", "cpu-adamw"),
-        "opkiln.bench._optimizers",
+    Op(
+        "fused_adam",
+        "FusedAdamBuilder",
+        "deepspeed.ops.adam.fused_adam",
+        "adam",
+        gpu_families=("adam",),
+        benchmarks=("adamw", "clip", "stochastic", "scaling"),
     ),
-    "scaling": "opkiln.bench._scaling",
-}
+    Op(
+        "fused_lamb",
+        "FusedLambBuilder",
+        "deepspeed.ops.lamb.fused_lamb",
+        "lamb",
+        gpu_families=("lamb", "multi_tensor"),
+        benchmarks=("lamb",),
+    ),
+    Op(
+        "fused_lion",
+        "FusedLionBuilder",
+        "deepspeed.ops.lion.fused_lion",
+        "lion",
+        gpu_families=("lion",),
+        benchmarks=("lion",),
+    ),
+    Op(
+        "cpu_adam",
+        "CPUAdamBuilder",
+        "deepspeed.ops.adam.cpu_adam",
+        "adam",
+        benchmarks=("cpu-adamw",),
+    ),
+    Op(
+        "cpu_adagrad",
+        "CPUAdagradBuilder",
+        "deepspeed.ops.adagrad.cpu_adagrad",
+        "adagrad",
+        benchmarks=("adagrad",),
+    ),
+    Op("cpu_lion", "CPULionBuilder", "deepspeed.ops.lion.cpu_lion", "lion"),
+)

@@ -3,8 +3,9 @@
 import functools
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _DIRECTORY = Path(__file__).parent / "_code"
 
@@ -36,9 +37,12 @@ class Manifest(NamedTuple):
 def manifest() -> Manifest:
     path = _DIRECTORY / "manifest.json"
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        return _parse(json.loads(path.read_bytes()))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise _damaged(path) from error
+
+
+def _parse(content: dict[str, Any]) -> Manifest:
     return Manifest(
         content["version"],
         {name: Architecture(**row) for name, row in content["architectures"].items()},
@@ -53,7 +57,7 @@ def _damaged(path: Path) -> NoCodeError:
     return NoCodeError(f"{path} is missing or damaged. Reinstall opkiln.")
 
 
-def _runnable_on(gpu: str) -> list[str]:
+def runnable_on(gpu: str) -> list[str]:
     """Returns the architectures whose code the GPU runs, best first."""
     candidates = [gpu]
     if gpu.startswith("sm_"):  # A cubin also runs on later minor versions of its major one.
@@ -62,9 +66,17 @@ def _runnable_on(gpu: str) -> list[str]:
     return [name for name in candidates if name in manifest().architectures]
 
 
+def build_command(gpus: Sequence[str]) -> str:
+    """The GPUs are of one vendor, and opkiln can be built for at least one."""
+    names = sorted({name for gpu in gpus for name in runnable_on(gpu)[:1]})
+    row = manifest().architectures[names[0]]
+    values = ",".join(name.removeprefix("sm_") for name in names)
+    return f"tools/bazel build //:wheel --config={row.vendor} --{row.flag}={values}"
+
+
 def select(family: str, gpu: str) -> CodeObject:
     built = manifest().families.get(family, {})
-    candidates = _runnable_on(gpu)
+    candidates = runnable_on(gpu)
     for name in candidates:
         if name in built:
             return built[name]
@@ -72,11 +84,7 @@ def select(family: str, gpu: str) -> CodeObject:
     problem = f"opkiln {manifest().version} has no {family} kernels for {gpu}"
     if not candidates:
         raise NoCodeError(f"{problem}, and cannot be built for that architecture.")
-    target = manifest().architectures[candidates[0]]
-    raise NoCodeError(
-        f"{problem}. Build a wheel that has them with `tools/bazel build //:wheel "
-        f"--config={target.vendor} --{target.flag}={candidates[0].removeprefix('sm_')}`."
-    )
+    raise NoCodeError(f"{problem}. Build a wheel that has them with `{build_command([gpu])}`.")
 
 
 def read(code: CodeObject) -> bytes:

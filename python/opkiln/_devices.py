@@ -26,7 +26,7 @@ class Device:
         if (family, name) not in self._kernels:
             try:
                 with self._loading:
-                    self._kernels[family, name] = self._module(family).kernel(name)
+                    self._kernels[family, name] = self.module(family).kernel(name)
             except _native.DriverError as error:
                 raise _code_objects.NoCodeError(
                     f"GPU {self.index} ({self.architecture}) did not load opkiln's {family} "
@@ -34,7 +34,7 @@ class Device:
                 ) from error
         return self._kernels[family, name]
 
-    def _module(self, family: str) -> _native.Module:
+    def module(self, family: str) -> _native.Module:
         if family not in self._modules:
             image = _code_objects.read(_code_objects.select(family, self.architecture))
             self._modules[family] = self.driver.load(self.index, image)

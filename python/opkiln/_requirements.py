@@ -1,8 +1,14 @@
-"""Checks for torch, which the wheel leaves to the user: pip would pick NVIDIA's build for all."""
+"""What opkiln needs around it, and the switches that turn it off."""
 
 import re
+from collections.abc import Mapping
 
-_OLDEST_TORCH = (2, 4)
+OLDEST_TORCH = (2, 4)
+OLDEST_DEEPSPEED = (0, 14)
+OLDEST_ROCM = (5, 7)  # It launches version 5 code objects.
+OLDEST_CUDA_DRIVER = (12, 0)  # It loads the cubins of any CUDA 12.
+TESTED_DEEPSPEED = ("0.14.5", "0.17.5", "0.20.3")
+
 _HOW_TO_INSTALL = (
     "Install the build that suits your GPU. `pip install torch` gives NVIDIA's; for AMD, choose "
     "ROCm at https://pytorch.org/get-started/locally/ and run the command shown there."
@@ -14,16 +20,28 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
+def dotted(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))
+
+
+def is_hook_turned_off(variables: Mapping[str, str]) -> bool:
+    return variables.get("OPKILN_DEEPSPEED", "").strip().lower() in ("0", "false", "no", "off")
+
+
+def skipped_ops(variables: Mapping[str, str]) -> list[str]:
+    return re.findall(r"\w+", variables.get("OPKILN_DEEPSPEED_SKIP", "").lower())
+
+
 def require_torch() -> None:
+    """The wheel leaves torch to the user, as pip would pick NVIDIA's build for everyone."""
     try:
         import torch
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
         raise ModuleNotFoundError(f"opkiln needs torch. {_HOW_TO_INSTALL}", name="torch") from None
-    if release(torch.__version__) < _OLDEST_TORCH:
+    if release(torch.__version__) < OLDEST_TORCH:
         raise ImportError(
-            "opkiln needs torch {}.{} or newer, not {}. {}".format(
-                *_OLDEST_TORCH, torch.__version__, _HOW_TO_INSTALL
-            )
+            f"opkiln needs torch {dotted(OLDEST_TORCH)} or newer, not {torch.__version__}. "
+            + _HOW_TO_INSTALL
         )

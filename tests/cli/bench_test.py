@@ -1,4 +1,5 @@
-import re
+import importlib.util
+import json
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import torch
 import torch.utils.cpp_extension
 
 import opkiln.optim
-from opkiln.bench import _gpu, _optimizers, _report, _scaling, _settings, _workloads
+from opkiln.bench import _gpu, _optimizers, _results, _settings, _workloads
 from opkiln.cli._main import main
 from tests.mock_device.session import mock_gpus
 
@@ -32,42 +33,17 @@ class StoppedClock:
 
 
 def settings(*dtypes):
-    result = _settings.Settings(["tiny"], dtypes, threads=[2], repeats=1)
+    result = _settings.Settings({"tiny": [(10, 30), (700,)]}, {}, dtypes, threads=[2], repeats=1)
     result.gpu = StoppedClock()
     return result
 
 
 @pytest.fixture
 def tiny(monkeypatch):
-    monkeypatch.setitem(_workloads.PARAMETERS, "tiny", [(10, 30), (700,)])
     monkeypatch.setattr(_optimizers, "_first_call_seconds", lambda: 1.0)
     monkeypatch.setattr(torch.utils.cpp_extension, "load", None)
     with mock_gpus("gfx1100") as machine:
         yield machine
-
-
-@pytest.mark.parametrize(
-    ("arguments", "status", "message"),
-    [
-        ([], 2, "usage: opkiln COMMAND"),
-        (["benhc"], 2, "no command 'benhc'"),
-        (["bench", "--help"], 0, "--workloads"),
-        (["bench", "large"], 1, "takes only flags"),
-        (["bench", "--workloads=huge"], 1, "large, many-small"),
-        (["bench", "--dtypes="], 1, "float32, bfloat16"),
-        (["bench", "--repeats=0"], 1, "positive"),
-        (["bench", "--only=sgd"], 1, "adamw, clip"),
-        (["bench", "--threads=2,none"], 1, "whole numbers"),
-        (["bench"], 1, "sees no GPU"),
-    ],
-    ids=str,
-)
-def test_command_line(arguments, status, message):
-    command = [sys.executable, "-m", "opkiln", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == status
-    assert message in result.stdout + result.stderr
-    assert "Traceback" not in result.stderr
 
 
 def test_the_workloads():
@@ -80,9 +56,13 @@ def test_the_workloads():
 
 def test_a_peer_that_cannot_be_built_is_named_and_the_rest_compared(tiny):
     comparison, *notes = _optimizers.adamw(settings("bfloat16"))
-    assert list(comparison.timings) == ["opkiln.optim", "torch fused", "DeepSpeed on opkiln"]
-    assert comparison.least_seconds == 7 * 2 * 1000
-    assert notes[0].startswith("DeepSpeed could not build its own fused_adam")
+    assert [timing.contender for timing in comparison.timings] == [
+        "opkiln.optim",
+        "torch fused",
+        "DeepSpeed on opkiln",
+    ]
+    assert comparison.limit == 7 * 2 * 1000 * 1e3
+    assert notes[1].startswith("DeepSpeed could not build its own fused_adam")
     assert [launch.kernel for launch in tiny.launches].count("adam_bfloat16") == 2 * 3 * 3
 
 
@@ -98,59 +78,133 @@ def test_a_peer_that_cannot_be_built_is_named_and_the_rest_compared(tiny):
 )
 def test_every_contender_passes_its_check(tiny, name, kernel, rows):
     results = getattr(_optimizers, name)(settings("float32", "bfloat16"))
-    assert sum(isinstance(result, _report.Comparison) for result in results) == rows
+    assert sum(isinstance(result, _results.Comparison) for result in results) == rows
     assert kernel in {launch.kernel for launch in tiny.launches}
-
-
-def test_the_cpu_needs_no_gpu_and_gets_its_threads_back(monkeypatch):
-    monkeypatch.setattr(_workloads, "OFFLOADED", [(1000,)])
-    monkeypatch.setattr(torch.utils.cpp_extension, "load", None)
-    before = torch.get_num_threads()
-    chosen = _settings.Settings([], ["float32"], threads=[before + 1], repeats=1)
-    comparison, description, _ = _optimizers.cpu_adamw(chosen)
-    assert list(comparison.timings) == ["opkiln.optim", "torch fused", "DeepSpeed on opkiln"]
-    assert re.search(rf"{before + 1} threads of .* with (avx512|avx2|baseline)", description)
-    assert torch.get_num_threads() == before
 
 
 def test_scaling_compares_two_models(tiny, monkeypatch):
     monkeypatch.setattr(_workloads, "TENFOLD", {"growth": ([(3,)], [(30,)])})
-    lines = list(_scaling.scaling(settings()))
+    lines = list(_optimizers.scaling(settings()))
     assert len(lines) == 5
     assert lines[-1] == "LAMB, growth: 1000.00 to 1000.00 ms, 1.0x; temporaries of 0 to 0 bytes"
 
 
 def test_a_wrong_result_is_not_timed(tiny, monkeypatch):
     monkeypatch.setattr(opkiln.optim.AdamW, "_try_step", lambda self: True)
-    with pytest.raises(_report.BenchmarkError, match=r"opkiln\.optim took a wrong step"):
+    with pytest.raises(_results.BenchmarkError, match=r"opkiln\.optim took a wrong step"):
         list(_optimizers.adamw(settings("bfloat16")))
 
 
-def test_the_command_prints_rows_as_they_come_and_explains_a_full_gpu(monkeypatch, capsys):
-    def run(settings):
-        yield _report.Comparison("first", 0.0005, {"ours": _report.Timings([0.001], [0.001])})
+def bench(monkeypatch, capfd, *arguments):
+    monkeypatch.setattr(sys, "argv", ["opkiln", "bench", *map(str, arguments)])
+    with pytest.raises(SystemExit) as ending:
+        main()
+    return ending.value.code, *capfd.readouterr()
+
+
+def test_with_no_gpu_the_cpu_is_timed_and_the_json_is_all_that_is_printed(tmp_path):
+    code = "import torch.utils.cpp_extension as c; c.load = None; import opkiln.__main__"
+    flags = ["--shapes=30X20:2, 7", "--dtypes=float32", "--threads=3", "--repeats=1"]
+    chart = tmp_path / "a chart $(x).svg"
+    child = subprocess.run(
+        [sys.executable, "-c", code, "bench", *flags, "--json", f"--chart={chart}"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    results = json.loads(child.stdout)
+    (comparison,) = results["comparisons"]
+    assert [each["contender"] for each in comparison["timings"]] == [
+        "opkiln.optim",
+        "torch fused",
+        "DeepSpeed on opkiln",
+    ]
+    assert results["notes"][0] == "torch sees no GPU, so only the CPU was timed."
+    assert "s] CPU AdamW 3 threads float32\n" in child.stderr
+    assert "CPU AdamW 3 threads float32" in chart.read_text()
+
+
+def test_a_peer_that_is_not_installed_is_named(tiny, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    *_, note = _optimizers.lion(settings("float32"))
+    assert note == "DeepSpeed is not installed, so it is not among the peers."
+
+
+def test_rows_are_kept_when_the_memory_fills(monkeypatch, capfd):
+    def adamw(settings):
+        yield _results.Comparison("first", 0.5, [_results.Timing("opkiln", 1.0, 2.0)])
         raise torch.cuda.OutOfMemoryError
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Some Card")
     monkeypatch.setattr(_gpu.Gpu, "copy_bandwidth", lambda self: 2e12)
-    monkeypatch.setattr(_optimizers, "adamw", run)
-    monkeypatch.setattr(sys, "argv", ["opkiln", "bench"])
-    with pytest.raises(SystemExit, match="memory is full"):
-        main()
-    assert re.search(
-        r"(?s)Some Card.*2,000 GB/s.*first +ours +1.00 +50.0%", capsys.readouterr().out
+    monkeypatch.setattr(_optimizers, "adamw", adamw)
+    status, out, err = bench(monkeypatch, capfd, "--json")
+    results = json.loads(out)
+    assert (status, len(results["comparisons"]), results["notes"]) == (
+        1,
+        1,
+        ["The run stopped early."],
     )
+    assert results["machine"][0] == "Some Card, which copies at 2,000 GB/s"
+    assert "memory is full" in err
 
 
-def test_the_table():
-    timings = {
-        "ours": _report.Timings([0.001, 0.001, 9.0], [0.002]),
-        "theirs": _report.Timings([0.004], [0.005]),
-    }
-    comparison = _report.Comparison("work", 0.0005, timings)
-    rows = [line.split() for line in _report.rows(comparison).splitlines()]
-    assert rows == [
-        ["work", "ours", "1.00", "50.0%", "1.00x", "2.00", "25.0%", "1.00x"],
-        ["work", "theirs", "4.00", "12.5%", "4.00x", "5.00", "10.0%", "2.50x"],
+TIMINGS = [
+    ("opkiln.optim", 1.0, 2.0),
+    ("slow", 8.0, None),
+    ("fast", 4.0, 5.0),
+    ("DeepSpeed on opkiln", 2.0, 3.0),
+]
+SAVED = _results.Results(
+    "opkiln bench",
+    ["A card"],
+    [_results.Comparison("$work", 0.5, [_results.Timing(*each) for each in TIMINGS])],
+    ["A note."],
+).to_json()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_saved_results_give_the_table_and_the_chart(monkeypatch, capfd, tmp_path, encoding):
+    (tmp_path / "saved.json").write_text(SAVED, encoding)
+    status, out, _ = bench(
+        monkeypatch, capfd, f"--load={tmp_path}/saved.json", f"--chart={tmp_path}/chart.svg"
+    )
+    assert status == 0
+    assert [[cell.strip() for cell in line.split("|")[2:-1]] for line in out.splitlines()[4:8]] == [
+        ["opkiln.optim", "1.00", "50.0%", "4.00x", "2.00"],
+        ["slow", "8.00", "6.2%", "0.50x", "-"],
+        ["fast", "4.00", "12.5%", "1.00x", "5.00"],
+        ["DeepSpeed on opkiln", "2.00", "25.0%", "2.00x", "3.00"],
     ]
+    assert "4.00x: 1.0 ms, against 4.0 for fast" in (tmp_path / "chart.svg").read_text()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["chart.svg", "saved.json"]
+
+
+@pytest.mark.parametrize(
+    ("content", "chart", "message"),
+    [
+        ("", "a.svg", "is not the output of"),
+        ("[" * 100_000, "a.svg", "is not the output of"),
+        ('{"format": 1, "rows": []}', "a.svg", "it lacks 'command'"),
+        (SAVED.replace('"format": 1', '"format": 2'), "a.svg", "its format is 2"),
+        (SAVED.replace("8.0", "0"), "a.svg", "0 is no time"),
+        (SAVED, "a.txt", "must end in one of"),
+        (SAVED, "nowhere/a.svg", "cannot be written"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_files_are_refused(monkeypatch, capfd, tmp_path, content, chart, message):
+    (tmp_path / "saved.json").write_text(content)
+    status, _, err = bench(
+        monkeypatch, capfd, f"--load={tmp_path}/saved.json", f"--chart={tmp_path / chart}"
+    )
+    assert status == 1
+    assert message in err
+    assert [path.name for path in tmp_path.iterdir()] == ["saved.json"]
+
+
+def test_asking_for_the_gpu_without_one(monkeypatch, capfd):
+    status, out, err = bench(monkeypatch, capfd, "--ops=adamw", "--json")
+    assert (status, out) == (1, "")
+    assert "sees no GPU" in err

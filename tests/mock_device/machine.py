@@ -71,6 +71,9 @@ class Machine:
 
     def __init__(self, gpus: Sequence[str], seed: int = 0) -> None:
         self.gpus = list(gpus)
+        self.cards = [f"Mock card {index}" for index in range(len(gpus))]
+        self.pci_addresses = [f"0000:{index + 1:02x}:00.0" for index in range(len(gpus))]
+        self.runtime_version = (12, 9) if any("sm_" in gpu for gpu in gpus) else (7, 2)
         self.thread = _PerThread()
         self.calls: list[str] = []
         self.modules: dict[int, Module] = {}

@@ -34,6 +34,10 @@ def _put_pointer(address: int, value: int) -> None:
     ctypes.c_size_t.from_address(address).value = value
 
 
+def _put_text(address: int, size: int, text: str) -> None:
+    (ctypes.c_char * _int(size)).from_address(address).value = text.encode()
+
+
 class Runtime:
     vendor: str
     library: Path
@@ -71,6 +75,12 @@ class Runtime:
 
     def _count_devices(self, count: int) -> None:
         _put_int(count, self._machine.count_devices())
+
+    def _get_name(self, text: int, size: int, device: int) -> None:
+        _put_text(text, size, self._machine.cards[_int(device)])
+
+    def _get_pci_address(self, text: int, size: int, device: int) -> None:
+        _put_text(text, size, self._machine.pci_addresses[_int(device)])
 
     def _load_module(self, module: int, image: int) -> None:
         _put_pointer(module, self._machine.load_module(self._current_device(), image))
@@ -123,6 +133,8 @@ class Hip(Runtime):
 
     hipInit = Runtime._init
     hipGetDeviceCount = Runtime._count_devices
+    hipDeviceGetName = Runtime._get_name
+    hipDeviceGetPCIBusId = Runtime._get_pci_address
     hipModuleLoadData = Runtime._load_module
     hipModuleGetFunction = Runtime._find_kernel
     hipModuleLaunchKernel = Runtime._launch
@@ -143,6 +155,10 @@ class Hip(Runtime):
 
     def hipGetDevicePropertiesR0600(self, properties: int, device: int) -> None:
         self._properties(properties, device, size=1472, name_offset=1160)
+
+    def hipRuntimeGetVersion(self, version: int) -> None:
+        major, minor = self._machine.runtime_version
+        _put_int(version, major * 10_000_000 + minor * 100_000 + 42134)
 
     def hipGetDevice(self, device: int) -> None:
         _put_int(device, self._machine.thread.device)
@@ -166,6 +182,8 @@ class Cuda(Runtime):
 
     cuInit = Runtime._init
     cuDeviceGetCount = Runtime._count_devices
+    cuDeviceGetName = Runtime._get_name
+    cuDeviceGetPCIBusId = Runtime._get_pci_address
     cuModuleLoadData = Runtime._load_module
     cuModuleGetFunction = Runtime._find_kernel
     cuLaunchKernel = Runtime._launch
@@ -177,6 +195,10 @@ class Cuda(Runtime):
         if not self._machine.thread.contexts:
             raise Refusal(INVALID_CONTEXT, "this thread has no context")
         return self._machine.thread.contexts[-1] - _CONTEXT_OF_DEVICE_0
+
+    def cuDriverGetVersion(self, version: int) -> None:
+        major, minor = self._machine.runtime_version
+        _put_int(version, major * 1000 + minor * 10)
 
     def cuDeviceGet(self, device: int, ordinal: int) -> None:
         self._machine.gpu(_int(ordinal))

@@ -36,7 +36,7 @@ def test_torch_is_only_an_extra():
     metadata = Metadata.from_email(WHEEL.read(f"{INFO}/METADATA"))
     assert metadata.version == VERSION
     assert [each.name for each in metadata.requires_dist if each.marker is None] == ["absl-py"]
-    assert metadata.provides_extra == ["torch"]
+    assert metadata.provides_extra == ["chart", "torch"]
     assert metadata.description_content_type == "text/markdown"
 
 

@@ -132,7 +132,7 @@ def opkiln_wheel(name, every_architecture = False, **kwargs):
         console_scripts = {"opkiln": "opkiln.cli._main:main"},
         description_file = "//:README.md",
         distribution = "opkiln",
-        extra_requires = {"torch": ["torch>=2.4"]},
+        extra_requires = {"chart": ["matplotlib>=3.6"], "torch": ["torch>=2.4"]},
         platform = platform,
         python_requires = ">=3.10",
         python_tag = interpreters,

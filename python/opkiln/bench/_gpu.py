@@ -9,16 +9,33 @@ from typing import Any
 
 import torch
 
-from opkiln.bench._report import BenchmarkError
+from opkiln.bench._results import BenchmarkError
 
 _WARM_UPS = 3
 
 
+def is_present() -> bool:
+    return torch.cuda.is_available()
+
+
+@contextlib.contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # For the host's memory, torch has no exception of its own.
+        if isinstance(error, torch.cuda.OutOfMemoryError) or "allocate memory" in str(error):
+            raise BenchmarkError(
+                "The memory is full. Choose less with --ops, --workloads or --shapes."
+            ) from error
+        raise
+
+
 class Gpu:
     def __init__(self, repeats: int) -> None:
-        if not torch.cuda.is_available():
+        if not is_present():
             raise BenchmarkError(
-                f"torch {torch.__version__} sees no GPU. --only=cpu-adamw needs none."
+                f"torch {torch.__version__} sees no GPU. `opkiln report` says why."
             )
         self.device = torch.device("cuda")
         self._repeats = repeats
@@ -26,17 +43,7 @@ class Gpu:
 
     @property
     def description(self) -> str:
-        return f"{torch.cuda.get_device_name()}; copies at {self.copy_bandwidth() / 1e9:,.0f} GB/s"
-
-    @staticmethod
-    @contextlib.contextmanager
-    def explaining_lack_of_memory() -> Iterator[None]:
-        try:
-            yield
-        except torch.cuda.OutOfMemoryError as error:
-            raise BenchmarkError(
-                "The GPU's memory is full. Choose less with --only, --workloads or --dtypes."
-            ) from error
+        return f"{torch.cuda.get_device_name()}, which copies at {self.copy_bandwidth() / 1e9:,.0f} GB/s"
 
     def seconds_once(self, work: Callable[[], object]) -> float:
         torch.cuda.synchronize()

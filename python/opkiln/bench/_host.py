@@ -1,13 +1,12 @@
 """The clock of the CPU under test."""
 
-import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
 from opkiln import _cpu
+from opkiln.diagnosis import _system
 
 
 class Host:
@@ -17,7 +16,7 @@ class Host:
 
     def __init__(self, threads: int, repeats: int) -> None:
         self._threads, self._previous = threads, torch.get_num_threads()
-        self._repeats = max(repeats // 4, 1)  # A step here takes as long as many on a GPU.
+        self._repeats = max(repeats // 2, 1)  # A step here takes as long as many on a GPU.
 
     def __enter__(self) -> "Host":
         torch.set_num_threads(self._threads)
@@ -28,11 +27,7 @@ class Host:
 
     @property
     def description(self) -> str:
-        models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        return (
-            f"CPU x{self._threads}: {self._threads} threads of {models[0] if models else 'a CPU'}, "
-            f"with {_cpu.BEST.instruction_set}"
-        )
+        return f"The CPU is {_system.processor()}, with {_cpu.BEST.instruction_set}."
 
     def seconds_in_a_loop(self, work: Callable[[], object]) -> list[float]:
         samples = []
@@ -42,7 +37,8 @@ class Host:
             samples.append(time.perf_counter() - start)
         return samples
 
-    seconds_from_idle = seconds_in_a_loop  # Nothing is queued, so the two are one.
+    def seconds_from_idle(self, work: Callable[[], object]) -> list[float]:
+        return []  # Nothing is queued, so it would be the same.
 
     def copy_bandwidth(self) -> None:
         """torch's copy is no limit here: an update moves its bytes faster."""

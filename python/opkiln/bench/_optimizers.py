@@ -1,6 +1,7 @@
 """Each optimizer beside torch's and DeepSpeed's. All yield rows for the table, and notes."""
 
 import functools
+import itertools
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -9,10 +10,10 @@ from typing import Any
 import torch
 
 import opkiln.optim
-from opkiln.bench import _peers, _race, _workloads
+from opkiln.bench import _peers, _race, _scaling
 from opkiln.bench._host import Host
 from opkiln.bench._race import Race
-from opkiln.bench._report import BenchmarkError, Comparison
+from opkiln.bench._results import BenchmarkError, Comparison
 from opkiln.bench._settings import Settings
 
 Results = Iterator[Comparison | str]
@@ -45,9 +46,10 @@ def _like_adamw(name: str, passes: int, options: dict[str, float], **contenders:
 
 
 def _on_gpu(settings: Settings, race: Race, *dtypes: str) -> Results:
-    for workload in settings.workloads:
+    for workload, shapes in settings.workloads.items():
         for dtype in (each for each in settings.dtypes if each in dtypes):
-            yield _race.run(settings.gpu, race, workload, _workloads.PARAMETERS[workload], dtype)
+            settings.show_progress(work := f"{race.name} {workload} {dtype}")
+            yield _race.run(settings.gpu, race, work, shapes, dtype)
 
 
 def _first_call_seconds() -> float:
@@ -135,7 +137,20 @@ def cpu_adamw(settings: Settings) -> Results:
     race = _like_adamw("CPU AdamW", 7, _ADAMW, **contenders, **peers)
     for threads in settings.threads:
         with Host(threads, settings.repeats) as host:
-            for dtype in (each for each in settings.dtypes if each != "float16"):
-                yield _race.run(host, race, f"x{threads}", _workloads.OFFLOADED, dtype)
+            dtypes = [each for each in settings.dtypes if each != "float16"]
+            for shapes, dtype in itertools.product(settings.cpu_workloads.values(), dtypes):
+                settings.show_progress(work := f"{race.name} {threads} threads {dtype}")
+                yield _race.run(host, race, work, shapes, dtype)
             yield host.description
     yield from notes
+
+
+def scaling(settings: Settings) -> Results:
+    contenders: dict[str, _peers.Contender] = {
+        "AdamW": opkiln.optim.AdamW,
+        "clip+AdamW": functools.partial(opkiln.optim.AdamW, max_grad_norm=1.0),
+        "Adagrad": opkiln.optim.Adagrad,
+        "Lion": opkiln.optim.Lion,
+        "LAMB": opkiln.optim.Lamb,
+    }
+    return _scaling.run(settings, contenders)

@@ -12,9 +12,10 @@ from unittest import mock
 import torch
 
 import opkiln.deepspeed
-from opkiln import _catalog
-from opkiln.bench._report import BenchmarkError
+from opkiln import _catalog, _child
+from opkiln.bench._results import BenchmarkError
 from opkiln.deepspeed._serving import ServedOp
+from opkiln.diagnosis._privacy import anonymous
 
 Contender = Callable[..., torch.optim.Optimizer]
 
@@ -30,9 +31,15 @@ def _on_module(op: _catalog.Op, class_name: str, module: Any, *args: Any, **kwar
 def deepspeed(name: str, class_name: str, notes: list[str]) -> dict[str, Contender]:
     """Returns what can be had of the two, and says in `notes` why not the rest."""
     if importlib.util.find_spec("deepspeed") is None:
-        notes.append("DeepSpeed is not installed.")
+        notes.append("DeepSpeed is not installed, so it is not among the peers.")
         return {}
     opkiln.deepspeed.enable()
+    try:
+        version = importlib.import_module("deepspeed").__version__
+    except Exception as error:
+        notes.append(f"DeepSpeed does not import: {anonymous(_child.describe(error))}")
+        return {}
+    notes.append(f"DeepSpeed is {version}.")
     (op,) = (op for op in _catalog.OPS if op.deepspeed_name == name)
     builder = getattr(importlib.import_module(op.front_end), op.builder)
 
@@ -45,8 +52,10 @@ def deepspeed(name: str, class_name: str, notes: list[str]) -> dict[str, Contend
     try:
         own = builder().jit_load(verbose=False)
     except Exception as error:  # The very thing that opkiln is for.
-        notes.append(f"DeepSpeed could not build its own {name}: {str(error).splitlines()[:1]}")
+        notes.append(
+            f"DeepSpeed could not build its own {name}: {anonymous(_child.describe(error))}"
+        )
         return contenders
     if not getattr(own, "__file__", "").endswith(".so"):
         raise BenchmarkError(f"DeepSpeed's own op should be a compiled module, but is {own!r}.")
-    return contenders | {"DeepSpeed on its own op": on(own)}
+    return contenders | {"DeepSpeed": on(own)}

@@ -1,12 +1,13 @@
 """Times optimizers against each other, once each has shown that it takes the right step."""
 
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 
 from opkiln.bench._peers import Contender
-from opkiln.bench._report import BenchmarkError, Comparison, Timings
+from opkiln.bench._results import BenchmarkError, Comparison, Timing
 from opkiln.bench._workloads import Shape
 
 _ROUNDS = 3  # The contenders take turns, as a shared host changes speed from second to second.
@@ -67,20 +68,29 @@ def _check_first_step(
         raise BenchmarkError(f"{name} took a wrong step, so its time would mean nothing.")
 
 
+def _milliseconds(seconds: Sequence[float]) -> float:
+    return float(f"{statistics.median(seconds) * 1e3:.5g}")
+
+
 @torch.no_grad()
-def run(clock: Clock, race: Race, title: str, shapes: Sequence[Shape], dtype: str) -> Comparison:
+def run(clock: Clock, race: Race, work: str, shapes: Sequence[Shape], dtype: str) -> Comparison:
     params = random_parameters(shapes, dtype, clock.device)
     initial = [param.clone() for param in params]
-    timings = {name: Timings([], []) for name in race.contenders}
+    samples: dict[str, tuple[list[float], list[float]]] = {
+        name: ([], []) for name in race.contenders
+    }
     for turn, (name, contender) in enumerate([*race.contenders.items()] * _ROUNDS):
         torch._foreach_copy_(params, initial)
         optimizer = contender(params, **race.options)
         optimizer.step()
         if turn < len(race.contenders):
             _check_first_step(name, race, params, initial)
-        timings[name].in_a_loop.extend(clock.seconds_in_a_loop(optimizer.step))
-        timings[name].from_idle.extend(clock.seconds_from_idle(optimizer.step))
+        samples[name][0].extend(clock.seconds_in_a_loop(optimizer.step))
+        samples[name][1].extend(clock.seconds_from_idle(optimizer.step))
         del optimizer
-    limit = clock.copy_bandwidth()
-    least_seconds = limit and race.passes * sum(param.nbytes for param in params) / limit
-    return Comparison(f"{race.name} {title} {dtype}", least_seconds, timings)
+    timings = [
+        Timing(name, _milliseconds(in_a_loop), _milliseconds(from_idle) if from_idle else None)
+        for name, (in_a_loop, from_idle) in samples.items()
+    ]
+    bandwidth, least_bytes = clock.copy_bandwidth(), race.passes * sum(p.nbytes for p in params)
+    return Comparison(work, bandwidth and _milliseconds([least_bytes / bandwidth]), timings)

@@ -1,29 +1,21 @@
 """How a step's time and its temporary memory grow with the model."""
 
-import functools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-import opkiln.optim
 from opkiln.bench import _race, _workloads
 from opkiln.bench._peers import Contender
 from opkiln.bench._settings import Settings
 
-_OPTIMIZERS: dict[str, Contender] = {
-    "AdamW": opkiln.optim.AdamW,
-    "clip+AdamW": functools.partial(opkiln.optim.AdamW, max_grad_norm=1.0),
-    "Adagrad": opkiln.optim.Adagrad,
-    "Lion": opkiln.optim.Lion,
-    "LAMB": opkiln.optim.Lamb,
-}
 _ROUNDS = 3
 
 
-def scaling(settings: Settings) -> Iterator[str]:
+def run(settings: Settings, contenders: Mapping[str, Contender]) -> Iterator[str]:
     gpu = settings.gpu
     for growth, pair in _workloads.TENFOLD.items():
+        settings.show_progress(growth)
         models = [_race.random_parameters(shapes, "float32", gpu.device) for shapes in pair]
-        for name, make in _OPTIMIZERS.items():
+        for name, make in contenders.items():
             steps = [make(params).step for params in models]
             samples: list[list[float]] = [[], []]
             for index in [0, 1] * _ROUNDS:

@@ -2,19 +2,28 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Mapping, Sequence
 
 from opkiln.bench._gpu import Gpu
+from opkiln.bench._workloads import Shape
 
 
 @dataclasses.dataclass
 class Settings:
-    workloads: Sequence[str]
+    workloads: Mapping[str, Sequence[Shape]]
+    cpu_workloads: Mapping[str, Sequence[Shape]]
     dtypes: Sequence[str]
     threads: Sequence[int]
     repeats: int
+    stage: str = ""  # Which of the chosen benchmarks is running.
+    _start: float = dataclasses.field(default_factory=time.monotonic)
 
     @functools.cached_property
     def gpu(self) -> Gpu:
         """The CPU's benchmarks never ask, and so run on a machine without one."""
         return Gpu(self.repeats)
+
+    def show_progress(self, doing: str) -> None:
+        print(f"[{self.stage}, {time.monotonic() - self._start:.0f} s] {doing}", file=sys.stderr)

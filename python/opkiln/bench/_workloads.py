@@ -1,8 +1,12 @@
 """The shapes that optimizers are timed on."""
 
 import math
+import re
+from collections.abc import Sequence
 
 Shape = tuple[int, ...]
+
+_MAX_TENSORS, _MAX_VALUES = 10**6, 2**36
 
 
 def _gpt2_large() -> list[Shape]:
@@ -24,7 +28,8 @@ _PROTEIN_MODEL_BLOCK: list[Shape] = [
 
 PARAMETERS = {"large": _gpt2_large(), "many-small": _PROTEIN_MODEL_BLOCK * 500}
 
-OFFLOADED: list[Shape] = [(2**27,)]  # ZeRO gives a CPU optimizer one flat tensor for each group.
+# ZeRO gives a CPU optimizer one flat tensor for each group.
+CPU_PARAMETERS: dict[str, list[Shape]] = {"flat": [(2**27,)]}
 
 TENFOLD: dict[str, tuple[list[Shape], list[Shape]]] = {
     "450 to 4,500 small tensors": (_PROTEIN_MODEL_BLOCK * 50, PARAMETERS["many-small"]),
@@ -34,3 +39,18 @@ TENFOLD: dict[str, tuple[list[Shape], list[Shape]]] = {
         PARAMETERS["large"],
     ),
 }
+
+
+def parse(texts: Sequence[str]) -> list[Shape]:
+    """Each is sizes with `x` between them, and perhaps `:` and a number of copies."""
+    counted: list[tuple[Shape, int]] = []
+    for text in texts:
+        number = r"\s*[1-9][0-9]{0,11}\s*"
+        match = re.fullmatch(rf"({number}(?:x{number}){{0,7}})(?::({number}))?", text.lower())
+        if match is None:
+            raise ValueError(f"{text!r} is not a shape such as 1024, 4096x1024 or 4096x1024:12")
+        counted.append((tuple(map(int, match[1].split("x"))), int(match[2] or 1)))
+    values = sum(math.prod(shape) * copies for shape, copies in counted)
+    if sum(copies for _, copies in counted) > _MAX_TENSORS or values > _MAX_VALUES:
+        raise ValueError("The shapes may have at most a million tensors and 2^36 values")
+    return [shape for shape, copies in counted for _ in range(copies)]

@@ -1,65 +1,182 @@
 """`opkiln bench`."""
 
+import contextlib
 import importlib
+import os
+import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TextIO
 
 from absl import flags
 
 import opkiln
 from opkiln import _catalog, _code_objects, _requirements
-from opkiln.bench import _report, _workloads
+from opkiln.bench import _chart, _results, _table, _workloads
+from opkiln.bench._results import BenchmarkError, Results
+from opkiln.cli import _flags
+
+_TOPICS = {name: op.topic for op in _catalog.OPS for name in op.benchmarks}
+_MAX_JSON_BYTES = 2**24
+FLAGS = flags.FlagValues()
 
 
-def _choices_flag(name: str, choices: Sequence[str], what: str) -> flags.FlagHolder[list[str]]:
+def _choices_flag(
+    name: str, choices: Sequence[str], what: str
+) -> flags.FlagHolder[list[str] | None]:
     described = f"{what}, from: {', '.join(choices)}."
-    holder = flags.DEFINE_list(name, list(choices), described, module_name=__name__)
+    holder = flags.DEFINE_list(name, None, f"{described} Default: all.", flag_values=FLAGS)
     flags.register_validator(
-        holder, lambda chosen: chosen and set(chosen) <= set(choices), message=described
+        holder, lambda chosen: chosen is None or (chosen and set(chosen) <= set(choices)), described
     )
     return holder
 
 
-_ONLY = _choices_flag("only", list(_catalog.BENCHMARKS), "The benchmarks to run")
-_WORKLOADS = _choices_flag("workloads", list(_workloads.PARAMETERS), "The sets of shapes to time")
-_DTYPES = _choices_flag("dtypes", ["float32", "bfloat16", "float16"], "The dtypes to time")
-_REPEATS = flags.DEFINE_integer("repeats", 20, "Timings in each of three rounds.", lower_bound=1)
-_THREADS = flags.DEFINE_list("threads", [], "The CPU's thread counts to time. By default, torch's.")
+def _are_shapes(texts: Sequence[str]) -> bool:
+    try:
+        _workloads.parse(texts)
+    except ValueError as error:
+        raise flags.ValidationError(str(error)) from None
+    return True
+
+
+_DTYPE_NAMES = ["float32", "bfloat16", "float16"]
+_OPS = _choices_flag("ops", list(_TOPICS), "What to time")
+_WORKLOADS = _choices_flag("workloads", list(_workloads.PARAMETERS), "The GPU's sets of shapes")
+_SHAPES = flags.DEFINE_list(
+    "shapes",
+    [],
+    "Your own set in their place, on the CPU too. 4096x1024:12,1024 is twelve matrices and a vector.",
+    flag_values=FLAGS,
+)
+flags.register_validator(_SHAPES, _are_shapes)
+_DTYPES = _choices_flag("dtypes", _DTYPE_NAMES, "The dtypes")
+_THREADS = flags.DEFINE_list(
+    "threads", [], "The CPU's thread counts. Default: torch's.", flag_values=FLAGS
+)
 flags.register_validator(
     _THREADS,
-    lambda counts: all(count.isdecimal() and 0 < int(count) <= 4096 for count in counts),
-    message="Thread counts are whole numbers from 1 to 4096.",
+    lambda counts: all(
+        count.isdecimal() and len(count) < 5 and 0 < int(count) <= 4096 for count in counts
+    ),
+    "Thread counts are whole numbers from 1 to 4096.",
+)
+_REPEATS = flags.DEFINE_integer(
+    "repeats", 20, "Timings in each of three rounds.", 1, 10_000, flag_values=FLAGS
+)
+_JSON = _flags.json(FLAGS)
+_CHART = flags.DEFINE_string(
+    "chart",
+    None,
+    "Draw a chart in this .svg, .png or .pdf file. It needs matplotlib.",
+    flag_values=FLAGS,
+)
+_LOAD = flags.DEFINE_string(
+    "load", None, "Time nothing, and show the results in this JSON file.", flag_values=FLAGS
 )
 
 
-def _print_results() -> None:
+@contextlib.contextmanager
+def _own_stdout() -> Iterator[TextIO]:
+    """DeepSpeed and its compiler print to standard output. Within this block, that is stderr."""
+    sys.stdout.flush()
+    with open(os.dup(1), "w", errors="backslashreplace") as ours:
+        os.dup2(2, 1)
+        try:
+            yield ours
+        finally:
+            sys.stdout.flush()
+            os.dup2(ours.fileno(), 1)
+
+
+def _measure(results: Results, table: TextIO) -> None:
+    """Prints each row as it comes."""
     _requirements.require_torch()
     import torch
 
     from opkiln.bench import _gpu, _settings
 
-    threads = [int(count) for count in _THREADS.value] or [torch.get_num_threads()]
-    settings = _settings.Settings(_WORKLOADS.value, _DTYPES.value, threads, _REPEATS.value)
-    notes = []
-    with _gpu.Gpu.explaining_lack_of_memory():
-        print(f"opkiln {opkiln.__version__}, torch {torch.__version__}")
-        if any(not name.startswith("cpu-") for name in _ONLY.value):
-            print(settings.gpu.description)
-        print(f"\n{_report.HEADER}", flush=True)
-        for name in _ONLY.value:
-            module = importlib.import_module(_catalog.BENCHMARKS[name])
+    own = {"own shapes": _workloads.parse(_SHAPES.value)} if _SHAPES.value else {}
+    settings = _settings.Settings(
+        own
+        or {
+            name: _workloads.PARAMETERS[name] for name in _WORKLOADS.value or _workloads.PARAMETERS
+        },
+        own or _workloads.CPU_PARAMETERS,
+        _DTYPES.value or _DTYPE_NAMES,
+        [int(count) for count in _THREADS.value] or [torch.get_num_threads()],
+        _REPEATS.value,
+    )
+    names = list(dict.fromkeys(_OPS.value or _TOPICS))
+    if _OPS.value is None and not _gpu.is_present():
+        names = [name for name in names if name.startswith("cpu-")]
+        results.notes.append("torch sees no GPU, so only the CPU was timed.")
+
+    with _gpu.explaining_lack_of_memory():
+        if any(not name.startswith("cpu-") for name in names):
+            results.machine.append(settings.gpu.description)
+        results.machine.append(f"opkiln {opkiln.__version__}, torch {torch.__version__}")
+        print(_table.header(results), file=table, flush=True)
+        for number, name in enumerate(names, start=1):
+            settings.stage = f"{number} of {len(names)}"
+            module = importlib.import_module(f"opkiln.bench._{_TOPICS[name]}")
+            outcomes = 0
             for result in getattr(module, name.replace("-", "_"))(settings):
-                if isinstance(result, str):
-                    notes.append(result)
-                else:
-                    print(_report.rows(result), flush=True)
-    print("", *dict.fromkeys(notes), sep="\n")
+                outcomes += 1
+                if not isinstance(result, str):
+                    results.comparisons.append(result)
+                    print(_table.rows(result), file=table, flush=True)
+                elif result not in results.notes:
+                    results.notes.append(result)
+            if not outcomes:
+                results.notes.append(f"{name} takes none of the chosen dtypes.")
 
 
-def main(argv: Sequence[str]) -> None:
-    if len(argv) > 1:
-        sys.exit(f"opkiln bench takes only flags, not {argv[1]!r}. See --help.")
+def _load(name: str) -> Results:
+    with open(os.path.expanduser(name), "rb") as file:
+        content = file.read(_MAX_JSON_BYTES + 1)
+    if len(content) > _MAX_JSON_BYTES:
+        raise BenchmarkError(f"{name} is over 16 MiB, which no results are.")
+    return _results.from_json(name, content)
+
+
+def _run(chart: Path | None) -> None:
+    if chart is not None:
+        _chart.check(chart)
+    if _LOAD.value is not None:
+        results = _load(_LOAD.value)
+        print(results.to_json() if _JSON.value else _table.whole(results))
+    else:
+        chosen = [
+            FLAGS[name] for name in ("ops", "workloads", "shapes", "dtypes", "threads", "repeats")
+        ]
+        results = Results(
+            shlex.join(["opkiln", "bench", *(flag.serialize() for flag in chosen if flag.present)]),
+            [],
+        )
+        with _own_stdout() as stdout:
+            table = sys.stderr if _JSON.value else stdout
+            try:
+                _measure(results, table)
+            except BaseException:  # Minutes of results are worth keeping, even after Ctrl-C.
+                results.notes.append("The run stopped early.")
+                raise
+            finally:
+                if results.machine:
+                    print(_table.footer(results), file=table)
+                if _JSON.value and results.machine:
+                    print(results.to_json(), file=stdout)
+    if chart is not None:
+        _chart.write(results, chart)
+
+
+def run() -> int:
     try:
-        _print_results()
-    except (ImportError, _report.BenchmarkError, _code_objects.NoCodeError) as error:
-        sys.exit(f"opkiln bench: {error}")
+        _run(None if _CHART.value is None else Path(os.path.expanduser(_CHART.value)))
+    except BrokenPipeError:
+        raise
+    except (ImportError, OSError, BenchmarkError, _code_objects.NoCodeError) as error:
+        print(f"opkiln bench: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,28 +1,72 @@
-"""Chooses the subcommand."""
+"""Chooses the subcommand. Each has its own `FLAGS`, and a `run` that returns the exit status."""
 
 import importlib
+import io
+import os
+import signal
 import sys
+import textwrap
+from collections.abc import Sequence
+from types import ModuleType
 
-from absl import app, flags
+from absl import flags
 
-_COMMANDS = {"bench": "opkiln.cli._bench"}
-_USAGE = """\
-usage: opkiln COMMAND [--help] [flags]
+_COMMANDS = {
+    "report": "Say what works on this machine, and how to fix what does not.",
+    "selftest": "Check every op on every device against float64.",
+    "bench": "Time the ops beside torch's and DeepSpeed's.",
+}
+_USAGE = "usage: opkiln COMMAND [--help] [flags]\n" + "".join(
+    f"\n  {name:<10}{purpose}" for name, purpose in _COMMANDS.items()
+)
+_MISUSE = 2
 
-  bench   Time the ops on this machine's GPU and CPU, beside torch and DeepSpeed."""
+
+def _help(name: str, command: ModuleType) -> str:
+    lines = [f"usage: opkiln {name} [flags]", "", _COMMANDS[name], ""]
+    for flag in map(command.FLAGS.__getitem__, command.FLAGS):
+        default = flag.default_as_str.strip("'") if flag.default and not flag.boolean else ""
+        text = flag.help.removeprefix("<") + f" Default: {default}." * bool(default)
+        lead = f"  --{flag.name}{'=' * (not flag.boolean)}".ljust(16)
+        lines += textwrap.wrap(
+            text, 80, initial_indent=lead, subsequent_indent=" " * 16, break_on_hyphens=False
+        )
+    return "\n".join(lines)
+
+
+def _run(arguments: Sequence[str]) -> int:
+    name, *rest = arguments or [""]
+    if name in ("-h", "--help", "help"):
+        print(_USAGE)
+        return 0
+    if name not in _COMMANDS:
+        print(f"opkiln has no command {name!r}.\n" * bool(name) + _USAGE, file=sys.stderr)
+        return _MISUSE
+
+    command = importlib.import_module(f"opkiln.cli._{name}")
+    if {"-h", "--help"} & set(rest):
+        print(_help(name, command))
+        return 0
+    try:
+        command.FLAGS.unparse_flags()
+        if stray := command.FLAGS([name, *rest])[1:]:
+            raise flags.Error(f"it takes only flags, not {stray[0]!r}")
+    except flags.Error as error:
+        print(f"opkiln {name}: {str(error).rstrip('.')}. See --help.", file=sys.stderr)
+        return _MISUSE
+    status: int = command.run()
+    return status
 
 
 def main() -> None:
-    name, *arguments = sys.argv[1:] or [""]
-    if name in ("-h", "--help", "help"):
-        print(_USAGE)
-        return
-    if name not in _COMMANDS:
-        print(f"opkiln has no command {name!r}.\n" * bool(name) + _USAGE, file=sys.stderr)
-        sys.exit(2)
-
-    command = importlib.import_module(_COMMANDS[name])
-    if {"-h", "--help"} & set(arguments):  # absl's own would describe the `opkiln` script.
-        print(f"usage: opkiln {name} [flags]\n{flags.FLAGS.module_help(command)}")
-        return
-    app.run(command.main, argv=[f"opkiln {name}", *arguments])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Other programs' messages may hold anything.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = _run(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:  # Such as `| head`. Python would flush again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    sys.exit(status)

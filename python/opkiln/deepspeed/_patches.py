@@ -19,6 +19,7 @@ def _wrap_load(load: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(builder: Any, *args: Any, **kwargs: Any) -> Any:
         return _serving.load(builder.name, functools.partial(load, builder, *args, **kwargs))
 
+    vars(wrapper)["serves_opkiln"] = True  # For `opkiln report`.
     return wrapper
 
 

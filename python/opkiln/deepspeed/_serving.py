@@ -4,7 +4,6 @@ import contextvars
 import functools
 import importlib
 import os
-import re
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -13,7 +12,6 @@ from typing import Any
 import opkiln
 from opkiln import _catalog, _code_objects, _requirements
 
-_OLDEST_DEEPSPEED = (0, 14)
 _OPS = {op.deepspeed_name: op for op in _catalog.OPS}
 
 # While DeepSpeed builds an op itself, it must see its own, unpatched answers about that op.
@@ -26,8 +24,7 @@ def _say_once(line: str) -> None:
 
 
 def is_left_to_deepspeed(name: str) -> bool:
-    skipped = re.findall(r"\w+", os.environ.get("OPKILN_DEEPSPEED_SKIP", "").lower())
-    return name in skipped or name == _left_to_deepspeed.get()
+    return name in _requirements.skipped_ops(os.environ) or name == _left_to_deepspeed.get()
 
 
 def is_offered(name: str) -> bool:
@@ -36,7 +33,7 @@ def is_offered(name: str) -> bool:
         return False
     version = _requirements.release(getattr(sys.modules.get("deepspeed"), "__version__", ""))
     # A checkout that was never installed says 0.0.0, and one still being imported says nothing.
-    return not (0, 0) < version < _OLDEST_DEEPSPEED
+    return not (0, 0) < version < _requirements.OLDEST_DEEPSPEED
 
 
 def _can_run(op: _catalog.Op) -> bool:
@@ -47,7 +44,7 @@ def _can_run(op: _catalog.Op) -> bool:
     from opkiln import _devices, _placement
 
     _requirements.require_torch()
-    if not op.families:
+    if not op.gpu_families:
         return True
     example = torch.empty(0, device=get_accelerator().device_name())
     place = _placement.placement(example)
@@ -58,7 +55,7 @@ def _can_run(op: _catalog.Op) -> bool:
     errors = []
     for ordinal in range(place.device.driver.device_count()):
         try:
-            for family in op.families:
+            for family in op.gpu_families:
                 _code_objects.select(family, _devices.device(place.vendor, ordinal).architecture)
         except _code_objects.NoCodeError as error:
             errors.append(error)

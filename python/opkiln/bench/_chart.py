@@ -1,0 +1,87 @@
+"""The results as a chart: for each piece of work, opkiln's speed over that of the best peer."""
+
+import importlib.util
+import io
+import os
+import textwrap
+from pathlib import Path
+
+from opkiln.bench._results import BenchmarkError, Results
+
+_FORMATS = (".svg", ".png", ".pdf")
+# With these an SVG's text stays text, and the same results give the same file.
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "opkiln",
+    "text.parse_math": False,
+    "font.size": 9,
+}
+
+
+def check(path: Path) -> None:
+    """Comes before the benchmarks, which take minutes."""
+    if path.suffix.lower() not in _FORMATS:
+        raise BenchmarkError(
+            f"--chart must end in one of {', '.join(_FORMATS)}, not {path.name!r}."
+        )
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise BenchmarkError(f"--chart cannot be written to {path}.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise BenchmarkError("--chart needs the `chart` extra: python -m pip install matplotlib")
+
+
+def _draw(results: Results, kind: str) -> bytes:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    bars = [
+        (each.work, each.timings[0], peer)
+        for each in results.comparisons
+        if (peer := each.best_peer)
+    ]
+    if not bars:
+        raise BenchmarkError("No work has a peer, so there is nothing to chart.")
+    speedups = [peer.in_a_loop / ours.in_a_loop for _, ours, peer in bars]
+    labels = [
+        f"{speedup:.2f}x: {ours.in_a_loop:.1f} ms, against {peer.in_a_loop:.1f} for {peer.contender}"
+        for speedup, (_, ours, peer) in zip(speedups, bars, strict=True)
+    ]
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type, unused-ignore]
+        figure = Figure(figsize=(9, 1.3 + 0.24 * len(bars)), layout="constrained")
+        axes = figure.subplots()
+        # From 1, on a log scale, so that half as fast is as long a bar as twice as fast.
+        drawn = axes.barh(
+            range(len(bars)), [each - 1 for each in speedups], left=1, color="#c8551b"
+        )
+        for bar, speedup, label in zip(drawn, speedups, labels, strict=True):
+            axes.annotate(
+                label,
+                (max(speedup, 1), bar.get_center()[1]),
+                (4, 0),
+                textcoords="offset points",
+                va="center",
+            )
+        lowest, highest = min(*speedups, 1), max(*speedups, 2)
+        axes.set_xscale("log", base=2)
+        axes.set_xlim(lowest, highest * (highest / lowest) ** 1.1)
+        ticks = [2.0**power for power in range(-6, 12) if lowest <= 2.0**power <= highest]
+        axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
+        axes.set_yticks(range(len(bars)), [work for work, _, _ in bars])
+        axes.set_ylim(len(bars) - 0.4, -0.6)
+        axes.spines[["top", "right"]].set_visible(False)
+        machine = textwrap.fill("; ".join(results.machine), 120)
+        figure.suptitle(f"opkiln's speed over that of the fastest peer\n{machine}", fontsize=9)
+        image = io.BytesIO()
+        metadata = {"Date": None, "Creator": None} if kind == "svg" else None
+        figure.savefig(image, format=kind, dpi=150, metadata=metadata)
+    return image.getvalue()
+
+
+def write(results: Results, path: Path) -> None:
+    image = _draw(results, path.suffix.lower()[1:])
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(image)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

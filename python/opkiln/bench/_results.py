@@ -1,0 +1,88 @@
+"""A benchmark's results, and their JSON, from which the table and the chart are both made."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+FORMAT = 1
+
+
+class BenchmarkError(RuntimeError):
+    """There is nothing true to report."""
+
+
+@dataclasses.dataclass
+class Timing:
+    """Medians, in milliseconds."""
+
+    contender: str
+    in_a_loop: float
+    from_idle: float | None  # None where nothing is queued, and so the two are one.
+
+    @property
+    def is_peer(self) -> bool:
+        return "opkiln" not in self.contender
+
+
+@dataclasses.dataclass
+class Comparison:
+    """One piece of work, done by each contender."""
+
+    work: str
+    limit: float | None  # Milliseconds to copy as many bytes as any implementation must move.
+    timings: list[Timing]  # opkiln's own interface comes first.
+
+    @property
+    def best_peer(self) -> Timing | None:
+        peers = [timing for timing in self.timings if timing.is_peer]
+        return min(peers, key=lambda timing: timing.in_a_loop, default=None)
+
+
+@dataclasses.dataclass
+class Results:
+    command: str
+    machine: list[str]
+    comparisons: list[Comparison] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT} | dataclasses.asdict(self), indent=1)
+
+
+def _time(value: Any, *, optional: bool = False) -> Any:
+    if not (optional and value is None) and not 0 < value < math.inf:
+        raise ValueError(f"{value} is no time")
+    return value
+
+
+def _comparison(saved: dict[str, Any]) -> Comparison:
+    timings = [
+        Timing(
+            str(each["contender"]),
+            _time(each["in_a_loop"]),
+            _time(each["from_idle"], optional=True),
+        )
+        for each in saved["timings"]
+    ]
+    if not timings:
+        raise ValueError(f"{saved['work']} has no timings")
+    return Comparison(str(saved["work"]), _time(saved["limit"], optional=True), timings)
+
+
+def from_json(name: str, content: bytes) -> Results:
+    try:
+        saved = json.loads(content)
+        if saved["format"] != FORMAT:
+            raise ValueError(f"its format is {saved['format']!r}, and this opkiln reads {FORMAT}")
+        return Results(
+            str(saved["command"]),
+            [*map(str, saved["machine"])],
+            [*map(_comparison, saved["comparisons"])],
+            [*map(str, saved["notes"])],
+        )
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise BenchmarkError(
+            f"{name} is not the output of `opkiln bench --json`: {reason}"
+        ) from None

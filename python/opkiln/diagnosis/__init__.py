@@ -1,0 +1,1 @@
+"""What `opkiln report` finds out, and concludes. Nothing here is for import."""

@@ -1,0 +1,187 @@
+"""Gathers what is so, with no judgement. This process never imports torch or touches a GPU."""
+
+import dataclasses
+import os
+import platform
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from opkiln import _child, _code_objects
+from opkiln.diagnosis import _system
+from opkiln.diagnosis._privacy import anonymous
+from opkiln.diagnosis._system import Gpu
+
+VISIBILITY = (
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "CUDA_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+)
+_VARIABLES = re.compile(
+    "|".join(
+        [
+            *VISIBILITY,
+            r"HSA_OVERRIDE_GFX_VERSION(_\d+)?",
+            "OPKILN_DEEPSPEED(_SKIP)?",
+            "DS_ACCELERATOR",
+            "LD_PRELOAD",
+        ]
+    )
+)
+_PROBES = "opkiln.diagnosis._probes"
+
+
+@dataclasses.dataclass
+class Wheel:
+    version: str | None = None
+    architectures: list[str] = dataclasses.field(default_factory=list)
+    damaged: list[str] = dataclasses.field(default_factory=list)  # Files, within the package.
+    native_failure: str | None = None
+
+
+@dataclasses.dataclass
+class Torch:
+    installed: bool = False
+    version: str | None = None  # Known once it has been imported.
+    build: str | None = None  # `rocm`, `cuda` or `cpu`.
+    toolkit: str | None = None  # The version of ROCm or CUDA that it was built for.
+    architectures: list[str] = dataclasses.field(default_factory=list)
+    failure: str | None = None  # Of the probe, while it was...
+    doing: str | None = None
+
+
+@dataclasses.dataclass
+class Runtime:
+    library: str | None = None  # The one that opkiln calls.
+    libraries: list[str] = dataclasses.field(default_factory=list)  # All copies in the process.
+    version: str | None = None
+    start_error: str | None = None
+
+
+@dataclasses.dataclass
+class DeepSpeed:
+    installed: bool = False
+    version: str | None = None
+    autoloads: bool = False  # Whether Python ran opkiln.pth.
+    hooked: bool = False
+    accelerator: str | None = None
+    ops: list[str] = dataclasses.field(default_factory=list)
+    failure: str | None = None
+
+
+@dataclasses.dataclass
+class Facts:
+    python: str
+    processor: str
+    instruction_set: str | None
+    system: _system.System
+    variables: dict[str, str]
+    wheel: Wheel
+    torch: Torch
+    runtime: Runtime
+    gpus: list[Gpu]
+    deepspeed: DeepSpeed
+
+
+def _wheel() -> Wheel:
+    try:
+        manifest = _code_objects.manifest()
+    except _code_objects.NoCodeError:
+        return Wheel(damaged=["_code/manifest.json"])
+    built = manifest.families.values()
+    names = [name for name in manifest.architectures if any(name in each for each in built)]
+    wheel = Wheel(manifest.version, names)
+    for code in (code for each in built for code in each.values()):
+        try:
+            _code_objects.read(code)
+        except _code_objects.NoCodeError:
+            wheel.damaged.append(f"_code/{code.path}")
+    return wheel
+
+
+def _scrubbed(value: Any, key: str = "") -> Any:
+    """Only messages and paths are free text. A user could be called `rocm`, or `adam`."""
+    if isinstance(value, dict):
+        return {
+            name: _scrubbed(each, key if key == "load_errors" else name)
+            for name, each in value.items()
+        }
+    if isinstance(value, list):
+        return [_scrubbed(each, key) for each in value]
+    is_free_text = re.search("error|failure|librar", key)
+    return anonymous(value) if isinstance(value, str) and is_free_text else value
+
+
+def _probe(name: str, seconds: float, env: dict[str, str] | None = None) -> dict[str, Any]:
+    outcome = _child.run(f"{_PROBES}:{name}", seconds=seconds, env=env)
+    told: dict[str, Any] = _scrubbed(outcome.told | {"failure": outcome.failure})
+    return told
+
+
+def _fields(kind: Any, told: dict[str, Any]) -> dict[str, Any]:
+    return {
+        field.name: told[field.name] for field in dataclasses.fields(kind) if field.name in told
+    }
+
+
+def _fill_in(gpu: Gpu, told: dict[str, Any]) -> None:
+    vars(gpu).update(
+        {key: value for key, value in told.items() if value is not None and key != "pci"}
+    )
+    if gpu.vendor == "cuda":  # Only AMD's runtime can be made to pretend.
+        gpu.chip = gpu.runtime_chip
+
+
+def _add_runtimes_view(gpus: list[Gpu], vendor: str, listed: list[dict[str, Any]]) -> None:
+    for index, told in enumerate(listed):
+        address = _system.pci_address(told["pci"] or "")
+        # A partitioned card has several GPUs at one address, and they are alike.
+        unclaimed = (gpu for gpu in gpus if gpu.index is None and gpu.pci == address)
+        if (gpu := next(unclaimed, None)) is None:
+            gpus.append(gpu := Gpu(vendor, address or None))
+        _fill_in(gpu, told | {"index": index, "has_driver": True})
+    gpus.sort(key=lambda gpu: (gpu.index is None, gpu.index))
+
+
+def _try_alone(gpu: Gpu, seconds: float) -> None:
+    env = {name: value for name, value in os.environ.items() if name not in VISIBILITY}
+    told = _probe("torch_and_gpus", seconds, env | {"ROCR_VISIBLE_DEVICES": str(gpu.rocr_index)})
+    for listed in told.get("gpus", [])[:1]:
+        _fill_in(gpu, listed)
+    gpu.failure = told["failure"]
+
+
+def gather(seconds: float, *, with_deepspeed: bool = True) -> Facts:
+    """`seconds` limits each child process."""
+    gpus = _system.gpus()
+    with ThreadPoolExecutor(8) as pool:
+        try:
+            names = ["native", "torch_and_gpus", *["deepspeed"] * with_deepspeed]
+            native, told, *deepspeed = pool.map(lambda name: _probe(name, seconds), names)
+            _add_runtimes_view(gpus, told.get("build", ""), told.get("gpus", []))
+            # One card that the runtime cannot cope with takes all the others down with it.
+            suspects = [gpu for gpu in gpus if gpu.rocr_index is not None]
+            if told["failure"] and told.get("build") == "rocm" and len(suspects) > 1:
+                list(pool.map(lambda gpu: _try_alone(gpu, seconds), suspects))
+        finally:
+            _child.kill_all()
+
+    if not told["failure"]:
+        told.pop("doing", None)
+    return Facts(
+        python=f"{platform.python_version()} on Linux {platform.release().partition('-')[0]}",
+        processor=_system.processor(),
+        instruction_set=native.get("instruction_set"),
+        system=_system.system(),
+        variables={
+            name: anonymous(value)
+            for name, value in sorted(os.environ.items())
+            if _VARIABLES.fullmatch(name)
+        },
+        wheel=dataclasses.replace(_wheel(), native_failure=native["failure"]),
+        torch=Torch(**_fields(Torch, told)),
+        runtime=Runtime(**_fields(Runtime, told | {"version": told.get("runtime_version")})),
+        gpus=gpus,
+        deepspeed=DeepSpeed(**_fields(DeepSpeed, deepspeed[0] if deepspeed else {})),
+    )

@@ -1,0 +1,135 @@
+"""What runs in child processes. Each says what it is about to do, in case that is the last of it."""
+
+import contextlib
+import ctypes
+import importlib
+import importlib.metadata
+import importlib.util
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from opkiln import _child, _code_objects
+from opkiln._child import Tell
+
+_LIBRARIES = {"rocm": "libamdhip64", "cuda": "libcuda"}
+_PREFIXES = {"rocm": "hip", "cuda": "cu"}
+
+
+def native(tell: Tell) -> None:
+    from opkiln import _cpu
+
+    tell(instruction_set=_cpu.BEST.instruction_set)
+
+
+def _mapped(vendor: str) -> list[str]:
+    maps = Path("/proc/self/maps").read_text(errors="replace")
+    return sorted(set(re.findall(rf" (/.*/{_LIBRARIES[vendor]}(?:-\w+)?\.so[^/\s]*)", maps)))
+
+
+def _runtime_version(vendor: str, library: ctypes.CDLL) -> str | None:
+    number = ctypes.c_int()
+    function = "hipRuntimeGetVersion" if vendor == "rocm" else "cuDriverGetVersion"
+    if getattr(library, function)(ctypes.byref(number)) != 0:
+        return None
+    major, minor = (10**7, 10**5) if vendor == "rocm" else (1000, 10)
+    return f"{number.value // major}.{number.value % major // minor}"
+
+
+def _text_of(library: ctypes.CDLL, function: str, device: int) -> str | None:
+    text = ctypes.create_string_buffer(256)
+    failed = getattr(library, function)(text, len(text) - 1, device)
+    return None if failed else text.value.decode(errors="replace").strip() or None
+
+
+def _load_errors(vendor: str, index: int) -> dict[str, str]:
+    """Code that the wheel lacks, or has damaged, never reaches the runtime."""
+    from opkiln import _devices
+
+    device, errors = _devices.device(vendor, index), {}
+    with contextlib.suppress(_code_objects.NoCodeError):
+        for family in _code_objects.manifest().families:
+            try:
+                device.module(family)
+            except _code_objects.NoCodeError:
+                continue
+            except RuntimeError as error:
+                errors[family] = str(error)
+    return errors
+
+
+def _probe_runtime(tell: Tell, torch: Any, vendor: str) -> None:
+    tell(doing="starting the GPU runtime", libraries=_mapped(vendor))
+    try:
+        torch.cuda.init()
+    except Exception as error:  # This is also how it says that there is no GPU.
+        tell(start_error=_child.describe(error))
+    tell(libraries=(libraries := _mapped(vendor)))
+    if not libraries:
+        return
+    from opkiln import _devices
+
+    tell(runtime_version=_runtime_version(vendor, ctypes.CDLL(libraries[0])))
+    try:
+        driver = _devices.driver(vendor)
+        library = ctypes.CDLL(driver.library_path)
+        tell(library=driver.library_path, runtime_version=_runtime_version(vendor, library))
+        count = driver.device_count()
+    except RuntimeError as error:
+        tell(start_error=str(error))
+        return
+
+    gpus: list[dict[str, Any]] = [
+        {
+            "name": _text_of(library, f"{_PREFIXES[vendor]}DeviceGetName", index),
+            "pci": _text_of(library, f"{_PREFIXES[vendor]}DeviceGetPCIBusId", index),
+            "runtime_chip": _devices.device(vendor, index).architecture,
+        }
+        for index in range(count)
+    ]
+    for index, gpu in enumerate(gpus):
+        tell(doing=f"using GPU {index}", gpus=gpus)
+        gpu["load_errors"] = _load_errors(vendor, index)
+        try:
+            gpu["torch_runs"] = torch.ones(1, device=f"cuda:{index}").item() == 1
+        except RuntimeError as error:
+            gpu |= {"torch_runs": False, "torch_error": _child.describe(error)}
+    tell(gpus=gpus)
+
+
+def torch_and_gpus(tell: Tell) -> None:
+    if importlib.util.find_spec("torch") is None:
+        return
+    tell(installed=True, doing="importing torch")
+    torch = importlib.import_module("torch")
+    hip, cuda = getattr(torch.version, "hip", None), torch.version.cuda
+    build = "rocm" if hip else "cuda" if cuda else "cpu"
+    # Unlike the public function, this one does not start the runtime.
+    flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)() or ""
+    architectures = [flag.partition(":")[0] for flag in flags.split()]
+    tell(
+        version=str(torch.__version__),
+        build=build,
+        toolkit=hip or cuda,
+        architectures=architectures,
+    )
+    if build != "cpu":
+        _probe_runtime(tell, torch, build)
+
+
+def deepspeed(tell: Tell) -> None:
+    tell(autoloads="_opkiln_autoload" in sys.modules)
+    if importlib.util.find_spec("deepspeed") is None:
+        return
+    tell(installed=True)
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        tell(version=importlib.metadata.version("deepspeed"))
+    module = importlib.import_module("deepspeed")
+    builder = importlib.import_module("deepspeed.ops.op_builder.builder").OpBuilder
+    tell(version=module.__version__, hooked=getattr(builder.load, "serves_opkiln", False))
+    names = importlib.import_module("deepspeed.ops.op_builder.all_ops").ALL_OPS
+    tell(
+        accelerator=module.get_accelerator()._name,
+        ops=sorted({*names} - {"deepspeed_not_implemented"}),
+    )

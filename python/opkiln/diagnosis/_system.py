@@ -1,0 +1,131 @@
+"""The GPUs that Linux knows of, and who may use them. No runtime is asked, so none can crash this."""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+
+ROOT = Path("/")
+
+_PCI_VENDORS = {"0x1002": "rocm", "0x10de": "cuda"}
+_PCI_CLASSES = ("0x03", "0x12")  # Displays, and accelerators such as the MI300.
+_INTEGRATED = re.compile(r"gfx(902|909|90c|1013|103[3567]|1103|115\w)")
+
+
+@dataclasses.dataclass
+class Gpu:
+    vendor: str  # `rocm` or `cuda`.
+    pci: str | None = None  # Domain, bus and device.
+    name: str | None = None
+    chip: str | None = None  # The real one.
+    has_driver: bool = False
+    # An AMD GPU's number in ROCR_VISIBLE_DEVICES, and in HSA_OVERRIDE_GFX_VERSION_<node>.
+    rocr_index: int | None = None
+    node: int | None = None
+
+    # The rest is what the runtime has said.
+    index: int | None = None
+    runtime_chip: str | None = None
+    failure: str | None = None  # How the probe ended, when it tried this GPU alone.
+    torch_runs: bool | None = None
+    torch_error: str | None = None
+    load_errors: dict[str, str] = dataclasses.field(default_factory=dict)  # By kernel family.
+
+    @property
+    def is_integrated(self) -> bool:
+        return bool(_INTEGRATED.fullmatch(self.chip or self.runtime_chip or ""))
+
+    @property
+    def label(self) -> str:
+        what = self.chip or self.runtime_chip or {"rocm": "AMD", "cuda": "NVIDIA"}[self.vendor]
+        return f"the {what} GPU" if self.index is None else f"GPU {self.index} ({what})"
+
+
+@dataclasses.dataclass
+class System:
+    container: bool
+    wsl: bool
+    kfd: str  # /dev/kfd is `usable`, `missing` or `denied`.
+    denied_groups: list[int]  # Those that own the GPU device files which this user may not open.
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:  # The kernel refuses the nodes of GPUs that a container has not been given.
+        return ""
+
+
+def _may_open(path: Path) -> bool:
+    return os.access(path, os.R_OK | os.W_OK)
+
+
+def chip_name(major: int, minor: int, stepping: int) -> str:
+    return f"gfx{major}{minor:x}{stepping:x}"
+
+
+def _kfd_gpus() -> list[Gpu]:
+    gpus: list[Gpu] = []
+    usable_nodes = 0  # The runtime numbers only those whose render device it can open.
+    folders = (ROOT / "sys/class/kfd/kfd/topology/nodes").glob("[0-9]*")
+    for folder in sorted(folders, key=lambda each: (len(each.name), each.name)):
+        pairs = re.findall(r"^(\w+) (\d+)$", _read(folder / "properties"), re.MULTILINE)
+        properties = {name: int(value) for name, value in pairs}
+        if not properties.get("simd_count"):
+            usable_nodes += bool(properties)
+            continue
+        version, location = (
+            properties.get(key, 0) for key in ("gfx_target_version", "location_id")
+        )
+        render = f"renderD{properties.get('drm_render_minor')}"
+        gpu = Gpu(
+            "rocm",
+            pci=f"{properties.get('domain', 0):04x}:{location >> 8:02x}:{location >> 3 & 31:02x}",
+            name=_read(ROOT / "sys/class/drm" / render / "device/product_name") or None,
+            chip=chip_name(version // 10000, version // 100 % 100, version % 100)
+            if version
+            else None,
+            has_driver=True,
+        )
+        if _may_open(ROOT / "dev/dri" / render):
+            gpu.rocr_index = sum(each.rocr_index is not None for each in gpus)
+            gpu.node, usable_nodes = usable_nodes, usable_nodes + 1
+        gpus.append(gpu)
+    return gpus
+
+
+def pci_address(text: str) -> str:
+    return text.lower().partition(".")[0][-10:]
+
+
+def gpus() -> list[Gpu]:
+    found = _kfd_gpus()
+    for folder in sorted((ROOT / "proc/driver/nvidia/gpus").glob("*")):
+        model = re.search(r"^Model:\s*(.+)", _read(folder / "information"), re.MULTILINE)
+        given = (ROOT / "dev/nvidiactl").exists()  # A container sees the host's list regardless.
+        found.append(
+            Gpu("cuda", pci_address(folder.name), model[1] if model else None, None, given)
+        )
+    for folder in sorted((ROOT / "sys/bus/pci/devices").glob("*")):
+        vendor, address = _PCI_VENDORS.get(_read(folder / "vendor")), pci_address(folder.name)
+        is_gpu = _read(folder / "class").startswith(_PCI_CLASSES)
+        if vendor and is_gpu and address not in {gpu.pci for gpu in found}:
+            found.append(Gpu(vendor, address))
+    return found
+
+
+def system() -> System:
+    kfd = ROOT / "dev/kfd"
+    devices = [path for path in (kfd, *(ROOT / "dev/dri").glob("renderD*")) if path.exists()]
+    marks = (".dockerenv", "run/.containerenv", ".singularity.d", "run/secrets/kubernetes.io")
+    return System(
+        container=any(os.path.exists(ROOT / mark) for mark in marks),
+        wsl=(ROOT / "dev/dxg").exists(),
+        kfd="usable" if _may_open(kfd) else "denied" if kfd.exists() else "missing",
+        denied_groups=sorted({path.stat().st_gid for path in devices if not _may_open(path)}),
+    )
+
+
+def processor() -> str:
+    model = re.search(r"^model name\s*: (.+)", _read(ROOT / "proc/cpuinfo"), re.MULTILINE)
+    return model[1] if model else "an unknown processor"

@@ -1,0 +1,1 @@
+"""The checks behind `opkiln selftest`. Nothing here is for import."""

@@ -1,0 +1,47 @@
+"""One comparison with float64, and the child process that runs a family's."""
+
+import importlib
+import math
+from typing import NamedTuple
+
+import torch
+
+from opkiln import _catalog, _requirements
+from opkiln._child import Tell
+
+
+class Check(NamedTuple):
+    name: str
+    actual: torch.Tensor
+    expected: torch.Tensor  # In float64, on the host.
+    # How far each element may be off, beyond the rounding to its own dtype.
+    slack: float | torch.Tensor = 1e-6
+
+    def error(self) -> float:
+        """Returns the worst element's error, as a share of what it is allowed."""
+        rounding = torch.finfo(self.actual.dtype).eps / 2 + 5e-7
+        allowed = rounding * self.expected.abs() + self.slack
+        shares = (self.actual.cpu().double() - self.expected).abs() / allowed
+        return shares.nan_to_num(nan=math.inf, posinf=math.inf).max().item()
+
+
+def run_family(tell: Tell, family: str, device_name: str) -> None:
+    _requirements.require_torch()
+    torch.manual_seed(0)
+    torch.set_num_threads(2)  # Other devices' families run at the same time.
+    device = torch.device(device_name)
+    ops = [op for op in _catalog.OPS if op.family == family]
+    functions = {family: ops[0].topic}
+    functions |= {
+        op.deepspeed_name: op.topic for op in ops if op.gpu_families or device.type == "cpu"
+    }
+    errors: dict[str, float | None] = {}
+    for function, topic in functions.items():
+        for check in getattr(importlib.import_module(f"opkiln.selftest._{topic}"), function)(
+            device
+        ):
+            error = check.error()
+            errors[check.name] = (
+                round(error, 3) if math.isfinite(error) else None
+            )  # JSON has no NaN.
+        tell(errors=errors)

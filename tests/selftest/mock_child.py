@@ -1,0 +1,57 @@
+"""As `sitecustomize`, this gives each of the self-test's processes a mock GPU, sound or faulty."""
+
+import contextlib
+import ctypes
+import os
+import struct
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+def _install(architecture: str, fault: str, log: str) -> None:
+    import torch
+
+    from tests.mock_device import machine, memory
+    from tests.mock_device.session import mock_gpus
+
+    class Transfers(memory.Inheritance):
+        def __torch_function__(
+            self,
+            func: Callable[..., Any],
+            types: object,
+            args: tuple[Any, ...] = (),
+            kwargs: dict[str, Any] | None = None,
+        ) -> Any:
+            if func is torch.Tensor.to and isinstance(args[1], torch.device):
+                return memory.put(args[0].clone(), args[1].index)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    run = machine.Machine._run
+
+    def run_with_fault(self: machine.Machine, launches: Sequence[machine.Launch]) -> None:
+        (launch,) = launches
+        with open(log, "a") as file:
+            print(launch.kernel, file=file)
+        kind, _, kernel = fault.partition(":")
+        if launch.kernel != kernel:
+            return run(self, launches)
+        if kind == "crash":
+            os.abort()
+        if kind == "hang":
+            time.sleep(600)
+        run(self, [launch._replace(blocks=launch.blocks - 1)] if kind == "short" else launches)
+        if kind == "nan":
+            (first_parameter,) = struct.unpack_from("P", launch.arguments, 24)
+            ctypes.memset(first_parameter, 0xFF, 4)
+        return None
+
+    machine.Machine._run = run_with_fault  # type: ignore[method-assign]
+    _for_good.enter_context(mock_gpus(architecture))
+    _for_good.enter_context(Transfers())
+
+
+_for_good = contextlib.ExitStack()
+if "opkiln.selftest._check:run_family" in sys.orig_argv:
+    _install(*os.environ["OPKILN_MOCK_SELFTEST"].split("|"))
