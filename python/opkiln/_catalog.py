@@ -65,7 +65,13 @@ OPS = (
         "CPUAdagradBuilder",
         "deepspeed.ops.adagrad.cpu_adagrad",
         "adagrad",
-        benchmarks=("adagrad",),
+        benchmarks=("adagrad", "cpu-adagrad"),
     ),
-    Op("cpu_lion", "CPULionBuilder", "deepspeed.ops.lion.cpu_lion", "lion"),
+    Op(
+        "cpu_lion",
+        "CPULionBuilder",
+        "deepspeed.ops.lion.cpu_lion",
+        "lion",
+        benchmarks=("cpu-lion",),
+    ),
 )

@@ -20,6 +20,8 @@ _START = (
     "import opkiln._child; opkiln._child.serve(*sys.argv[2:])"
 )
 _PR_SET_PDEATHSIG = 1
+_LONGEST_MESSAGE = 4000
+_NO_ANSWER = "gave no answer"
 _libc = ctypes.CDLL(None)
 _running: set[int] = set()
 
@@ -29,9 +31,13 @@ class Outcome(NamedTuple):
     failure: str | None  # How it ended, unless it returned.
 
 
+def is_timeout(failure: str) -> bool:
+    return failure.startswith(_NO_ANSWER)
+
+
 def describe(error: BaseException) -> str:
     first_line, *_ = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {first_line}"[:400]
+    return f"{type(error).__name__}: {first_line}"[:_LONGEST_MESSAGE]
 
 
 def serve(channel: str, function: str, *arguments: str) -> None:
@@ -93,16 +99,16 @@ def run(
             ending = f"exited with status {status}"
             if status < 0:
                 ending = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-            ending = ": ".join([ending, *(line.strip()[-300:] for line in _lines(log)[-1:])])
+            ending = ": ".join(
+                [ending, *(line.strip()[:_LONGEST_MESSAGE] for line in _lines(log)[-1:])]
+            )
         except subprocess.TimeoutExpired:
-            ending = f"gave no answer in {seconds:g} s"
+            ending = f"{_NO_ANSWER} in {seconds:g} s"
         finally:
             _kill(child.pid)
             _running.discard(child.pid)
-            with contextlib.suppress(
-                subprocess.TimeoutExpired
-            ):  # Stuck in a driver, it cannot die.
-                child.wait(1)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(1)  # Stuck in a driver, it cannot die.
 
         told: dict[str, Any] = {}
         for line in _lines(channel):

@@ -1,5 +1,6 @@
 """What opkiln needs around it, and the switches that turn it off."""
 
+import importlib.util
 import re
 from collections.abc import Mapping
 
@@ -22,6 +23,15 @@ def release(version: str) -> tuple[int, ...]:
 
 def dotted(numbers: tuple[int, ...]) -> str:
     return ".".join(map(str, numbers))
+
+
+def has_pip() -> bool:
+    return importlib.util.find_spec("pip") is not None
+
+
+def installer() -> str:
+    """An environment without pip is most likely uv's."""
+    return "python -m pip install" if has_pip() else "uv pip install"
 
 
 def is_hook_turned_off(variables: Mapping[str, str]) -> bool:

@@ -113,12 +113,11 @@ def test_with_no_gpu_the_cpu_is_timed_and_the_json_is_all_that_is_printed(tmp_pa
         check=True,
     )
     results = json.loads(child.stdout)
-    (comparison,) = results["comparisons"]
-    assert [each["contender"] for each in comparison["timings"]] == [
-        "opkiln.optim",
-        "torch fused",
-        "DeepSpeed on opkiln",
-    ]
+    adamw, adagrad, lion = (
+        [timing["contender"] for timing in each["timings"]] for each in results["comparisons"]
+    )
+    assert adamw == adagrad == ["opkiln.optim", "torch fused", "DeepSpeed on opkiln"]
+    assert lion == ["opkiln.optim", "DeepSpeed on opkiln"]
     assert results["notes"][0] == "torch sees no GPU, so only the CPU was timed."
     assert "s] CPU AdamW 3 threads float32\n" in child.stderr
     assert "CPU AdamW 3 threads float32" in chart.read_text()
@@ -177,7 +176,7 @@ def test_saved_results_give_the_table_and_the_chart(monkeypatch, capfd, tmp_path
         ["fast", "4.00", "12.5%", "1.00x", "5.00"],
         ["DeepSpeed on opkiln", "2.00", "25.0%", "2.00x", "3.00"],
     ]
-    assert "4.00x: 1.0 ms, against 4.0 for fast" in (tmp_path / "chart.svg").read_text()
+    assert "4.00x: 1.0 ms; fast, 4.0 ms" in (tmp_path / "chart.svg").read_text()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["chart.svg", "saved.json"]
 
 
@@ -189,7 +188,7 @@ def test_saved_results_give_the_table_and_the_chart(monkeypatch, capfd, tmp_path
         ('{"format": 1, "rows": []}', "a.svg", "it lacks 'command'"),
         (SAVED.replace('"format": 1', '"format": 2'), "a.svg", "its format is 2"),
         (SAVED.replace("8.0", "0"), "a.svg", "0 is no time"),
-        (SAVED, "a.txt", "must end in one of"),
+        (SAVED.replace("8.0", "9" * 400), "a.svg", "9 is no time"),
         (SAVED, "nowhere/a.svg", "cannot be written"),
     ],
     ids=lambda value: value[:20],
@@ -202,6 +201,12 @@ def test_bad_files_are_refused(monkeypatch, capfd, tmp_path, content, chart, mes
     assert status == 1
     assert message in err
     assert [path.name for path in tmp_path.iterdir()] == ["saved.json"]
+
+
+def test_work_that_takes_none_of_the_dtypes_says_so(monkeypatch, capfd):
+    _, out, err = bench(monkeypatch, capfd, "--ops=cpu-adamw", "--dtypes=float16")
+    assert "cpu-adamw takes none of the chosen dtypes" in out
+    assert "building" not in err
 
 
 def test_asking_for_the_gpu_without_one(monkeypatch, capfd):

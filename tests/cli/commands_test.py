@@ -21,6 +21,8 @@ def opkiln(*arguments, **options):
         (["benhc"], "no command 'benhc'"),
         (["report", "--jsn"], "Did you mean: json"),
         (["report", "--timeout=0"], "timeout"),
+        (["report", f"--flagfile={sys.executable}"], "no flag 'flagfile'"),
+        (["bench", "--chart=a.gif"], "must end in one of"),
         (["selftest", "all"], "takes only flags"),
         (["bench", "--workloads=huge"], "large, many-small"),
         (["bench", "--dtypes="], "float32, bfloat16"),
@@ -30,7 +32,7 @@ def opkiln(*arguments, **options):
         (["bench", "--shapes=4x0"], "'4x0' is not a shape"),
         (["bench", "--shapes=8:999999999999"], "at most a million tensors"),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:30],
 )
 def test_misuse(arguments, message):
     result = opkiln(*arguments)

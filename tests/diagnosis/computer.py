@@ -25,6 +25,7 @@ _TORCH: dict[str, Any] = {
     "on_import": "",
     "aborts_with": [],
     "hangs": False,
+    "error": None,
     "refuses_code": False,
     "second_runtime": None,
 }
@@ -112,8 +113,10 @@ class Computer:
         self.remove_deepspeed()
         files = {
             f"deepspeed-{version}.dist-info/METADATA": f"Name: deepspeed\nVersion: {version}\n",
-            "deepspeed/__init__.py": f"import torch\n{on_import}\n__version__ = {version!r}\nclass get_accelerator: _name = 'cuda'",
-            "deepspeed/ops/op_builder/builder.py": "class OpBuilder:\n  deepspeed_src_path = 0\n  def load(self): ...",
+            "deepspeed/__init__.py": f"import torch\n{on_import}\n__version__ = {version!r}\n"
+            "class get_accelerator: _name = 'cuda'",
+            "deepspeed/ops/op_builder/builder.py": "class OpBuilder:\n"
+            "  deepspeed_src_path = 0\n  def load(self): ...",
             "deepspeed/ops/op_builder/all_ops.py": "ALL_OPS = {'fused_adam': 0, 'gds': 0}",
         }
         for name, text in files.items():

@@ -47,6 +47,7 @@ def test_no_gpu_is_no_fault(computer, torch):
     [
         ("gfx1100", CUDA_TORCH, "is the NVIDIA build, which cannot use the gfx1100 GPU", "rocm7.2"),
         ("gfx1100", CPU_TORCH, "is the CPU build.*Install the ROCm build", "rocm7.2"),
+        ("gfx1151", CUDA_TORCH, "cannot use the gfx1151 GPU", "rocm7.2"),
         ("sm_90", {}, "is the ROCm build, which cannot use the NVIDIA GPU", "auto"),
     ],
 )
@@ -75,7 +76,7 @@ def test_a_laptops_graphics_are_no_reason_to_change_torch(computer):
         (["gfx1010", "gfx1100"], ["gfx1010"], "1"),
         (["gfx1010", "gfx1100"], ["gfx1010", "gfx1100"], "1"),
         (["gfx1100", "gfx1010", "gfx1100"], ["gfx1010"], "0,2"),
-        (["gfx1100", "gfx1030"], ["gfx1030", "gfx1100"], "0"),
+        (["gfx1100", "gfx1030", "gfx1100"], ["gfx1030", "gfx1100"], "0,2"),
     ],
 )
 def test_a_runtime_that_aborts_on_one_of_the_cards(computer, monkeypatch, chips, aborts_with, keep):
@@ -100,6 +101,58 @@ def test_a_card_that_cannot_be_opened_has_no_number(computer):
     computer.add_card("gfx1100")
     computer.set_torch(aborts_with=["gfx1010"])
     assert computer.report().commands("runtime-crash") == ["export ROCR_VISIBLE_DEVICES=1"]
+
+
+@pytest.mark.parametrize("variable", ["ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"])
+def test_another_jobs_card_is_neither_tried_nor_advised(computer, monkeypatch, variable):
+    for chip in ("gfx1100", "gfx1100", "gfx1010"):
+        computer.add_card(chip)
+    computer.set_torch(aborts_with=["gfx1010"])
+    monkeypatch.setenv(variable, "1,2")
+    report = computer.report()
+    assert report.of_gpus("was_tried_alone") == [False, True, True]
+    assert report.commands("runtime-crash")[-1] == "export ROCR_VISIBLE_DEVICES=1"
+    assert len(report.json["ops"]["fused_adam"]) == 4
+
+
+def test_like_cards_that_are_slow_together_are_all_kept(computer):
+    computer.add_card("gfx942")
+    computer.add_card("gfx942")
+    computer.set_torch(hangs=2)
+    assert computer.report(seconds=10).commands("runtime-crash")[-1].endswith("--timeout=600")
+
+
+@pytest.mark.parametrize("error", ["out of memory", "device(s) is/are busy or unavailable"])
+def test_a_busy_card_is_no_reason_to_change_torch(computer, error):
+    computer.add_card("sm_89")
+    computer.set_torch(**CUDA_TORCH, error=f"CUDA error: {error}")
+    report = computer.report()
+    assert (report.problems, report.commands("gpu-busy")) == (["gpu-busy"], ["nvidia-smi"])
+
+
+def test_advice_does_not_undo_other_advice(computer):
+    computer.add_card("gfx90c")
+    computer.add_card("sm_90")
+    assert computer.report().problems == ["torch-build"]
+
+
+@pytest.mark.parametrize(("container", "fix"), [(True, "--gpus=all"), (False, "drivers install")])
+def test_an_nvidia_card_without_its_device_files(computer, container, fix):
+    computer.add_card("sm_90", usable=False)
+    computer.set_torch(**CUDA_TORCH)
+    (computer.root / "dev/nvidiactl").unlink()
+    if container:
+        computer.touch(".dockerenv")
+    report = computer.report()
+    assert report.problems == ["device-access"]
+    assert fix in report.commands("device-access")[0]
+
+
+def test_wsl2_with_no_working_gpu(computer):
+    computer.touch("dev/dxg")
+    assert computer.report().problems == ["wsl-no-gpu"]
+    computer.set_torch(**CUDA_TORCH)
+    assert computer.report().notes == ["wsl-no-gpu"]
 
 
 def test_a_runtime_that_hangs(computer):
@@ -230,17 +283,36 @@ def test_a_card_that_this_wheel_has_no_code_for(computer, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("chip", "codes"),
-    [("gfx1010", ["torch-no-code"]), ("gfx803", ["torch-no-code", "wheel-no-code"])],
+    ("chip", "torch", "fix"),
+    [
+        ("gfx1151", {}, "--torch-backend=rocm7.2"),
+        ("gfx1151", {"hip": "7.2.1"}, "TheRock"),
+        ("gfx1010", {}, "TheRock"),
+        ("sm_70", CUDA_TORCH, "--torch-backend=cu126"),
+    ],
 )
-def test_a_card_that_this_torch_has_no_code_for(computer, chip, codes):
+def test_a_card_that_this_torch_has_no_code_for(computer, chip, torch, fix):
     computer.add_card(chip)
+    computer.set_torch(**torch)
     report = computer.report()
-    assert report.problems == codes
-    assert (
-        "--torch-backend=rocm"
-        in report.commands("torch-no-code", f"^torch .* no code for {chip}")[-1]
-    )
+    assert report.problems == ["torch-no-code"]
+    assert report.commands("torch-no-code", f"^torch .* no code for {chip}")[-1].endswith(fix)
+
+
+def test_a_card_that_neither_has_code_for(computer):
+    computer.add_card("gfx803")
+    assert computer.report().problems == ["torch-no-code", "wheel-no-code"]
+
+
+@pytest.mark.parametrize(
+    ("chips", "torch"), [(["gfx1010", "gfx1100"], {}), (["sm_70", "sm_90"], CUDA_TORCH)]
+)
+def test_such_a_card_is_hidden_beside_one_that_works(computer, chips, torch):
+    for chip in chips:
+        computer.add_card(chip)
+    computer.set_torch(**torch)
+    computer.follow(computer.report().commands("torch-no-code", "Hide it"))
+    assert computer.report().json["findings"] == []
 
 
 @pytest.mark.parametrize("wsl", [True, False])

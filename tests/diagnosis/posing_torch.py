@@ -58,13 +58,15 @@ def _start() -> None:
     if _spec["aborts_with"] and chips >= set(_spec["aborts_with"]):
         print("hip_code_object.cpp:1152: Assertion `err == hipSuccess' failed.", file=sys.stderr)
         os.abort()
-    if _spec["hangs"]:
+    if _spec["hangs"] and len(_cards) >= _spec["hangs"]:
         time.sleep(600)
     if not _cards:
         raise RuntimeError("No GPUs are available")
 
 
 def ones(size: int, device: str) -> SimpleNamespace:
+    if _spec["error"]:
+        raise RuntimeError(_spec["error"])
     if _machine.gpus[int(device.removeprefix("cuda:"))] not in _spec["architectures"]:
         raise RuntimeError("invalid device function\nCompile with `TORCH_USE_HIP_DSA`")
     return SimpleNamespace(item=lambda: 1.0)

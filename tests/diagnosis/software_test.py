@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import opkiln
-from opkiln import _code_objects
+from opkiln import _code_objects, _requirements
 from opkiln.diagnosis._privacy import anonymous
 from tests.diagnosis.computer import CUDA_TORCH
 from tests.mock_device.runtimes import Hip
@@ -105,7 +105,7 @@ def test_old_deepspeed_even_if_it_does_not_import(computer, version):
     (command,) = report.commands(
         "deepspeed-old", f"{version} is too old. The oldest that works is 0.14"
     )
-    assert command.endswith('--use-pep517 "deepspeed>=0.14"')
+    assert command == "python -m pip install --use-pep517 deepspeed==0.20.3"
 
 
 def test_an_untested_deepspeed_and_one_that_does_not_import(computer):
@@ -113,7 +113,22 @@ def test_an_untested_deepspeed_and_one_that_does_not_import(computer):
     report = computer.report()
     assert (report.problems, report.notes) == ([], ["deepspeed-untested"])
     computer.install_deepspeed("0.20.3", on_import="import lost_dependency")
-    assert computer.report().commands("deepspeed-broken", "lost_dependency")
+    assert "import deepspeed" in computer.report().commands("deepspeed-broken", "lost_dep")[0]
+
+
+def test_an_environment_without_pip_gets_commands_for_uv(computer, monkeypatch):
+    monkeypatch.setattr(_requirements, "has_pip", lambda: False)
+    computer.install_deepspeed("0.9.5")
+    computer.remove_torch()
+    assert [finding["commands"] for finding in computer.report().json["findings"]] == [
+        ["uv pip install --reinstall-package torch torch --torch-backend=cpu"],
+        ["uv pip install deepspeed==0.20.3"],
+    ]
+
+
+def test_a_slow_import_is_no_reason_to_reinstall(computer):
+    computer.set_torch(on_import="time.sleep(600)")
+    assert computer.report(seconds=5).commands("import-slow") == ["opkiln report --timeout=600"]
 
 
 def test_the_switches_of_the_hook(computer, monkeypatch):
@@ -187,9 +202,17 @@ def alice(monkeypatch):
             "ALiddell@rabbit7, aliddell_env on rabbit7.wonderland.example",
             "<user>@<host>, <user>_env on <host>",
         ),
+        ("no /mnt/c/Users/Jane Smith/secret proj/lib/a.so: denied", "no <path>/a.so: denied"),
+        ("in /home/Alice Liddell today", "in <path> today"),
+        ("-I/data/acme file:///acme/x ./acme/x.so", "<path> file:<path> <path>/x.so"),
+        ("~/acme/x, /dev/shm/jane/x", "<path>, <path>"),
+        ("10.2.3.4:29500 or node7.acme.com:80", "<address> or <address>"),
+        ("run `tools/bazel build //:wheel`", "run `tools/bazel build //:wheel`"),
+        (f"{'/secret' * 99}/a.cpp:3: {'x' * 600}", f"<path>/a.cpp:3: {'x' * 234}...{'x' * 250}"),
         ("0,GPU-4b2c1a9f-8d3e,MIG-0123abcd", "0,GPU-<serial>,MIG-<serial>"),
         ("read/write, see https://pytorch.org/docs", "read/write, see https://pytorch.org/docs"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_text_is_made_anonymous(alice, text, expected):
     assert anonymous(text) == expected

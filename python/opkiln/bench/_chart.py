@@ -6,9 +6,10 @@ import os
 import textwrap
 from pathlib import Path
 
+from opkiln import _requirements
 from opkiln.bench._results import BenchmarkError, Results
 
-_FORMATS = (".svg", ".png", ".pdf")
+FORMATS = (".svg", ".png", ".pdf")
 # With these an SVG's text stays text, and the same results give the same file.
 _STYLE = {
     "svg.fonttype": "none",
@@ -20,14 +21,10 @@ _STYLE = {
 
 def check(path: Path) -> None:
     """Comes before the benchmarks, which take minutes."""
-    if path.suffix.lower() not in _FORMATS:
-        raise BenchmarkError(
-            f"--chart must end in one of {', '.join(_FORMATS)}, not {path.name!r}."
-        )
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise BenchmarkError(f"--chart cannot be written to {path}.")
     if importlib.util.find_spec("matplotlib") is None:
-        raise BenchmarkError("--chart needs the `chart` extra: python -m pip install matplotlib")
+        raise BenchmarkError(f"--chart needs matplotlib: {_requirements.installer()} matplotlib")
 
 
 def _draw(results: Results, kind: str) -> bytes:
@@ -43,7 +40,7 @@ def _draw(results: Results, kind: str) -> bytes:
         raise BenchmarkError("No work has a peer, so there is nothing to chart.")
     speedups = [peer.in_a_loop / ours.in_a_loop for _, ours, peer in bars]
     labels = [
-        f"{speedup:.2f}x: {ours.in_a_loop:.1f} ms, against {peer.in_a_loop:.1f} for {peer.contender}"
+        f"{speedup:.2f}x: {ours.in_a_loop:.1f} ms; {peer.contender}, {peer.in_a_loop:.1f} ms"
         for speedup, (_, ours, peer) in zip(speedups, bars, strict=True)
     ]
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type, unused-ignore]

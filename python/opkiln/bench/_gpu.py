@@ -43,7 +43,8 @@ class Gpu:
 
     @property
     def description(self) -> str:
-        return f"{torch.cuda.get_device_name()}, which copies at {self.copy_bandwidth() / 1e9:,.0f} GB/s"
+        gigabytes = self.copy_bandwidth() / 1e9
+        return f"{torch.cuda.get_device_name()}, which copies at {gigabytes:,.0f} GB/s"
 
     def seconds_once(self, work: Callable[[], object]) -> float:
         torch.cuda.synchronize()

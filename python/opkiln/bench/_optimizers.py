@@ -130,19 +130,38 @@ def lamb(settings: Settings) -> Results:
     yield from notes
 
 
-def cpu_adamw(settings: Settings) -> Results:
+def _on_cpu(settings: Settings, race: Race, op: str, class_name: str) -> Results:
+    """Adds DeepSpeed's class to the race."""
+    dtypes = [each for each in settings.dtypes if each != "float16"]
+    if not dtypes:
+        return
     notes: list[str] = []
-    contenders = {"opkiln.optim": opkiln.optim.AdamW, "torch fused": _TORCH_ADAMW}
-    peers = _peers.deepspeed("cpu_adam", "DeepSpeedCPUAdam", notes)
-    race = _like_adamw("CPU AdamW", 7, _ADAMW, **contenders, **peers)
+    race = race._replace(contenders=race.contenders | _peers.deepspeed(op, class_name, notes))
     for threads in settings.threads:
         with Host(threads, settings.repeats) as host:
-            dtypes = [each for each in settings.dtypes if each != "float16"]
             for shapes, dtype in itertools.product(settings.cpu_workloads.values(), dtypes):
                 settings.show_progress(work := f"{race.name} {threads} threads {dtype}")
                 yield _race.run(host, race, work, shapes, dtype)
             yield host.description
     yield from notes
+
+
+def cpu_adamw(settings: Settings) -> Results:
+    contenders = {"opkiln.optim": opkiln.optim.AdamW, "torch fused": _TORCH_ADAMW}
+    race = _like_adamw("CPU AdamW", 7, _ADAMW, **contenders)
+    return _on_cpu(settings, race, "cpu_adam", "DeepSpeedCPUAdam")
+
+
+def cpu_adagrad(settings: Settings) -> Results:
+    theirs = functools.partial(torch.optim.Adagrad, fused=True)
+    contenders = {"opkiln.optim": opkiln.optim.Adagrad, "torch fused": theirs}
+    race = _like_adamw("CPU Adagrad", 5, _ADAGRAD, **contenders)
+    return _on_cpu(settings, race, "cpu_adagrad", "DeepSpeedCPUAdagrad")
+
+
+def cpu_lion(settings: Settings) -> Results:
+    race = _like_adamw("CPU Lion", 5, _LION, **{"opkiln.optim": opkiln.optim.Lion})
+    return _on_cpu(settings, race, "cpu_lion", "DeepSpeedCPULion")
 
 
 def scaling(settings: Settings) -> Results:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from typing import Any
 
 FORMAT = 1
@@ -51,7 +50,7 @@ class Results:
 
 
 def _time(value: Any, *, optional: bool = False) -> Any:
-    if not (optional and value is None) and not 0 < value < math.inf:
+    if not (optional and value is None) and not 1e-9 < value < 1e12:
         raise ValueError(f"{value} is no time")
     return value
 

@@ -3,7 +3,7 @@
 from opkiln.bench._results import Comparison, Results
 
 _COLUMNS = {
-    "Work": "<30",
+    "Work": "<31",
     "Contender": "<20",
     "ms": ">7",
     "Of limit": ">8",

@@ -47,7 +47,7 @@ _WORKLOADS = _choices_flag("workloads", list(_workloads.PARAMETERS), "The GPU's 
 _SHAPES = flags.DEFINE_list(
     "shapes",
     [],
-    "Your own set in their place, on the CPU too. 4096x1024:12,1024 is twelve matrices and a vector.",
+    "Your own set in their place, on the CPU too. 4096x1024:12,1024 is 12 matrices and a vector.",
     flag_values=FLAGS,
 )
 flags.register_validator(_SHAPES, _are_shapes)
@@ -71,6 +71,11 @@ _CHART = flags.DEFINE_string(
     None,
     "Draw a chart in this .svg, .png or .pdf file. It needs matplotlib.",
     flag_values=FLAGS,
+)
+flags.register_validator(
+    _CHART,
+    lambda name: name is None or Path(name).suffix.lower() in _chart.FORMATS,
+    f"It must end in one of {', '.join(_chart.FORMATS)}.",
 )
 _LOAD = flags.DEFINE_string(
     "load", None, "Time nothing, and show the results in this JSON file.", flag_values=FLAGS

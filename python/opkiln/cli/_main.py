@@ -49,6 +49,8 @@ def _run(arguments: Sequence[str]) -> int:
         return 0
     try:
         command.FLAGS.unparse_flags()
+        if any(argument.startswith(("--flagfile", "-flagfile")) for argument in rest):
+            raise flags.Error("it has no flag 'flagfile'")  # absl would read that file.
         if stray := command.FLAGS([name, *rest])[1:]:
             raise flags.Error(f"it takes only flags, not {stray[0]!r}")
     except flags.Error as error:

@@ -144,12 +144,25 @@ def _add_runtimes_view(gpus: list[Gpu], vendor: str, listed: list[dict[str, Any]
     gpus.sort(key=lambda gpu: (gpu.index is None, gpu.index))
 
 
+def _visible(gpus: list[Gpu]) -> list[Gpu]:
+    """Returns the AMD GPUs that the variables leave. The others may be another job's."""
+    left = [gpu for gpu in gpus if gpu.rocr_index is not None]
+    # ROCr applies the first, and HIP then takes one of the other two.
+    hip = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+    for name in ("ROCR_VISIBLE_DEVICES", hip):
+        if name in os.environ:
+            numbered = {str(index): gpu for index, gpu in enumerate(left)}
+            wanted = map(str.strip, os.environ[name].split(","))
+            left = [numbered[each] for each in wanted if each in numbered]
+    return left
+
+
 def _try_alone(gpu: Gpu, seconds: float) -> None:
     env = {name: value for name, value in os.environ.items() if name not in VISIBILITY}
     told = _probe("torch_and_gpus", seconds, env | {"ROCR_VISIBLE_DEVICES": str(gpu.rocr_index)})
     for listed in told.get("gpus", [])[:1]:
         _fill_in(gpu, listed)
-    gpu.failure = told["failure"]
+    gpu.was_tried_alone, gpu.failure = True, told["failure"]
 
 
 def gather(seconds: float, *, with_deepspeed: bool = True) -> Facts:
@@ -161,7 +174,7 @@ def gather(seconds: float, *, with_deepspeed: bool = True) -> Facts:
             native, told, *deepspeed = pool.map(lambda name: _probe(name, seconds), names)
             _add_runtimes_view(gpus, told.get("build", ""), told.get("gpus", []))
             # One card that the runtime cannot cope with takes all the others down with it.
-            suspects = [gpu for gpu in gpus if gpu.rocr_index is not None]
+            suspects = _visible(gpus)
             if told["failure"] and told.get("build") == "rocm" and len(suspects) > 1:
                 list(pool.map(lambda gpu: _try_alone(gpu, seconds), suspects))
         finally:

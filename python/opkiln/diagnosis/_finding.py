@@ -1,12 +1,6 @@
-"""A conclusion of the report, and the commands that several conclusions end in."""
+"""A conclusion of the report."""
 
 import dataclasses
-from collections.abc import Iterable
-
-from opkiln.diagnosis._facts import VISIBILITY, Facts
-from opkiln.diagnosis._system import Gpu
-
-_TORCH_BACKENDS = {"rocm": "rocm7.2", "cuda": "auto", "cpu": "cpu"}
 
 
 @dataclasses.dataclass
@@ -17,17 +11,9 @@ class Finding:
     commands: list[str]
 
 
-def install_torch(vendor: str) -> list[str]:
-    """uv knows where each build of torch is kept, and installs into pip's environments too."""
-    backend = _TORCH_BACKENDS[vendor]
-    return [
-        "python -m pip install uv",
-        f"python -m uv pip install --reinstall-package torch torch --torch-backend={backend}",
-    ]
+def problem(code: str, text: str, *commands: str) -> Finding:
+    return Finding(code, True, text, [*commands])
 
 
-def show_only(facts: Facts, gpus: Iterable[Gpu]) -> list[str]:
-    """The other variables choose among what this one leaves, so together they could leave none."""
-    others = [name for name in VISIBILITY[1:] if name in facts.variables]
-    indices = ",".join(str(gpu.rocr_index) for gpu in gpus)
-    return [f"unset {' '.join(others)}"] * bool(others) + [f"export ROCR_VISIBLE_DEVICES={indices}"]
+def note(code: str, text: str, *commands: str) -> Finding:
+    return Finding(code, False, text, [*commands])

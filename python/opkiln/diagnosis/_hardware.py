@@ -1,228 +1,150 @@
-"""Findings about the GPUs, and each one's verdict."""
+"""Findings about the GPUs."""
 
-import grp
+import functools
 from collections.abc import Iterator
 
-from opkiln import _code_objects
-from opkiln.diagnosis import _override
+from opkiln import _child, _code_objects, _requirements
+from opkiln.diagnosis import _access, _advice, _override, _verdict
 from opkiln.diagnosis._facts import VISIBILITY, Facts
-from opkiln.diagnosis._finding import Finding, install_torch, show_only
+from opkiln.diagnosis._finding import Finding, problem
 from opkiln.diagnosis._system import Gpu
-
-BUILD_NAMES = {"rocm": "ROCm", "cuda": "NVIDIA", "cpu": "CPU"}
-_DOCKER = "docker run --device=/dev/kfd --device=/dev/dri"
-
-
-def _wheel_lacks(facts: Facts, gpu: Gpu) -> bool:
-    chip = gpu.runtime_chip or gpu.chip
-    if chip is None or facts.wheel.version is None:
-        return False
-    return not set(_code_objects.runnable_on(chip)) & set(facts.wheel.architectures)
-
-
-def _torch_lacks(facts: Facts, gpu: Gpu) -> bool:
-    chip, listed = gpu.runtime_chip or gpu.chip, facts.torch.architectures
-    return bool(
-        not gpu.torch_runs
-        and facts.torch.build == gpu.vendor
-        and chip
-        and listed
-        and chip not in listed
-    )
-
-
-def obstacle(facts: Facts, gpu: Gpu) -> str | None:
-    """Returns the first thing that keeps opkiln from this GPU."""
-    if facts.torch.build != gpu.vendor:
-        build = facts.torch.build
-        return f"torch is the {BUILD_NAMES[build]} build" if build else "there is no working torch"
-    reasons = {
-        "torch has no code for it": _torch_lacks(facts, gpu),
-        "this wheel has no code for it": _wheel_lacks(facts, gpu),
-        "the runtime fails on it": gpu.failure,
-        "the runtime failed": facts.torch.failure and gpu.torch_runs is None,
-        "the runtime does not list it": gpu.runtime_chip is None,
-        "torch fails on it": not gpu.torch_runs,
-        "the runtime does not load opkiln's code": gpu.load_errors,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
-
-
-def _is_meant_for_use(facts: Facts, gpu: Gpu) -> bool:
-    """A laptop's graphics, or a card that the host has kept from a container, may be of no interest."""
-    return facts.torch.build == gpu.vendor or (gpu.has_driver and not gpu.is_integrated)
 
 
 def _wrong_build(facts: Facts) -> Iterator[Finding]:
-    build = facts.torch.build
-    if build is None or any(
-        gpu.vendor == build and gpu.has_driver and not gpu.is_integrated for gpu in facts.gpus
-    ):
+    build, names = facts.torch.build, _verdict.BUILD_NAMES
+    cards = [gpu for gpu in facts.gpus if gpu.has_driver and not gpu.is_integrated]
+    others = [gpu for gpu in facts.gpus if gpu.vendor != build]
+    if build is None or not others or any(gpu.vendor == build for gpu in cards):
         return
-    others = sorted(
-        (gpu for gpu in facts.gpus if gpu.vendor != build),
-        key=lambda gpu: not _is_meant_for_use(facts, gpu),
+    is_meant_for_use = functools.partial(_verdict.is_meant_for_use, facts)
+    gpu = max(others, key=is_meant_for_use)
+    text = (
+        f"torch {facts.torch.version} is the {names[build]} build, which cannot use {gpu.label}. "
+        f"Install the {names[gpu.vendor]} build."
     )
-    for gpu in others[:1]:
-        text = (
-            f"torch {facts.torch.version} is the {BUILD_NAMES[build]} build, which cannot use "
-            f"{gpu.label}. Install the {BUILD_NAMES[gpu.vendor]} build."
-        )
-        is_problem = _is_meant_for_use(facts, gpu) and not any(
-            each.torch_runs for each in facts.gpus
-        )
-        yield Finding("torch-build", is_problem, text, install_torch(gpu.vendor))
+    is_problem = is_meant_for_use(gpu) and not any(each.torch_runs for each in facts.gpus)
+    yield Finding("torch-build", is_problem, text, _advice.install_torch(gpu.vendor, gpu.chip))
 
 
-def _group_name(number: int) -> str:
-    """Any other name could be a person's."""
-    try:
-        name = grp.getgrgid(number).gr_name
-    except KeyError:
-        return str(number)
-    return name if name in ("render", "video") else str(number)
-
-
-def _access(facts: Facts) -> Iterator[Finding]:
-    system, cards = facts.system, [gpu for gpu in facts.gpus if gpu.vendor == "rocm"]
-    if system.wsl or not cards or any(gpu.runtime_chip for gpu in facts.gpus):
-        return
-    if system.kfd == "usable" and any(gpu.rocr_index is not None for gpu in cards):
-        return
-    is_problem = any(_is_meant_for_use(facts, gpu) for gpu in cards)
-    device = "/dev/dri/renderD*" if system.kfd == "usable" else "/dev/kfd"
-    groups = [number for number in system.denied_groups if number != 0]
-    if system.container:
-        # By number, as the container's own `render` group need not be the host's.
-        flags = "".join(f" --group-add={number}" for number in groups)
-        text = f"This container may not use {device}, through which ROCm reaches the GPU. Start it with these flags."
-        yield Finding("device-access", is_problem, text, [f"{_DOCKER}{flags} ..."])
-    elif system.denied_groups and system.kfd != "missing":
-        names = ",".join(map(_group_name, groups)) or "render,video"
-        text = f"You may not open {device}, through which ROCm reaches the GPU. Join its group, and log in again."
-        yield Finding("device-access", is_problem, text, [f'sudo usermod -aG {names} "$USER"'])
-    else:
-        text = f"{device} is missing, so the amdgpu driver is not loaded or does not support this card."
-        yield Finding("device-access", is_problem, text, ["sudo modprobe amdgpu"])
+def _worth_keeping(facts: Facts, usable: list[Gpu]) -> list[Gpu]:
+    """Returns those that work alone and may work together, unless that is all of them."""
+    tried = [gpu for gpu in facts.gpus if gpu.was_tried_alone]
+    working = [gpu for gpu in tried if gpu in usable]
+    working = working or [gpu for gpu in tried if gpu.torch_runs and not gpu.failure]
+    if working and working == tried:  # Then different chips clash.
+        best = max(working, key=lambda gpu: not gpu.is_integrated)
+        working = [gpu for gpu in working if gpu.chip == best.chip]
+    return [] if working == tried else working
 
 
 def _crash(facts: Facts, usable: list[Gpu]) -> Iterator[Finding]:
     if not facts.torch.failure or facts.torch.version is None or facts.wheel.native_failure:
         return
-    text = f"While {facts.torch.doing}, the probe {facts.torch.failure}"
-    survivors = usable or [gpu for gpu in facts.gpus if gpu.torch_runs and not gpu.failure]
-    if survivors and all(gpu.rocr_index is not None for gpu in survivors):
-        if all(gpu in survivors for gpu in facts.gpus if gpu.rocr_index is not None):
-            survivors = [max(survivors, key=lambda gpu: not gpu.is_integrated)]  # They only clash.
-        chips = ", ".join(dict.fromkeys(gpu.chip or "card" for gpu in survivors))
+    text = f"While {facts.torch.doing}, the probe {facts.torch.failure.rstrip('.')}."
+    if kept := _worth_keeping(facts, usable):
+        chips = ", ".join(dict.fromkeys(gpu.chip or "card" for gpu in kept))
         advice = f"On its own, the {chips} works. Hide the rest."
-        yield Finding("runtime-crash", True, f"{text}. {advice}", show_only(facts, survivors))
-    else:
-        log = "AMD_LOG_LEVEL=3 " * (facts.torch.build == "rocm")
-        command = f"{log}python -c \"import torch; print(torch.ones(1, device='cuda'))\""
-        yield Finding("runtime-crash", True, f"{text}. This repeats it without opkiln.", [command])
+        yield problem("runtime-crash", f"{text} {advice}", *_advice.show_only(facts, kept))
+        return
+    log = "AMD_LOG_LEVEL=3 " * (facts.torch.build == "rocm")
+    commands = [f"{log}python -c \"import torch; print(torch.ones(1, device='cuda'))\""]
+    text += " This repeats it without opkiln."
+    if _child.is_timeout(facts.torch.failure):
+        text, commands = f"{text} It may also be only slow.", [*commands, _advice.WAIT_LONGER]
+    yield problem("runtime-crash", text, *commands)
+
+
+def _wheel_has_no_code(facts: Facts, chip: str) -> Finding:
+    text = f"opkiln {facts.wheel.version} has no code for {chip}."
+    if not _code_objects.runnable_on(chip):
+        advice = "It cannot be built for that chip; please report this."
+        return problem("wheel-no-code", f"{text} {advice}", "opkiln report --json")
+    working = [gpu.runtime_chip for gpu in facts.gpus if gpu.runtime_chip and gpu.torch_runs]
+    build = _code_objects.build_command([chip, *working])
+    return problem(
+        "wheel-no-code", f"{text} Build a wheel that has.", build, _advice.install_wheel()
+    )
+
+
+def _way_to_torch_code(facts: Facts, gpu: Gpu) -> tuple[str, list[str]]:
+    if working := [each for each in facts.gpus if each.torch_runs]:
+        return "Hide it, and use the rest.", _advice.show_only(facts, working)
+    is_older = _requirements.release(facts.torch.toolkit or "") < _advice.ROCM_BUILD
+    if gpu.vendor == "cuda" or (is_older and _advice.ROCM_BUILD_CHIPS.fullmatch(gpu.target or "")):
+        return "Install a build that has.", _advice.install_torch(gpu.vendor, gpu.target)
+    page = _advice.open_page("https://github.com/ROCm/TheRock")
+    return "AMD's own builds of torch have more chips.", [page]
 
 
 def _lack_of_code(facts: Facts, gpu: Gpu) -> Iterator[Finding]:
-    chip = gpu.runtime_chip or gpu.chip or ""
-    if _torch_lacks(facts, gpu):
-        text = f"torch {facts.torch.version} has no code for {chip}, only for {' '.join(facts.torch.architectures)}."
+    chip = gpu.target or ""
+    if _verdict.torch_lacks(facts, gpu):
+        listed = " ".join(facts.torch.architectures)
+        text = f"torch {facts.torch.version} has no code for {chip}, only for {listed}."
+        advice, commands = _way_to_torch_code(facts, gpu)
         if relative := _override.stand_in(facts, gpu):
-            yield Finding(
-                "torch-no-code",
-                True,
-                f"{text} The card can pose as {relative}.",
-                [_override.pose_as(facts, gpu, relative)],
-            )
-            gpu, chip = Gpu(gpu.vendor, chip=relative), relative
-        else:
-            yield Finding(
-                "torch-no-code",
-                True,
-                f"{text} Install a build that has.",
-                install_torch(gpu.vendor),
-            )
-    if _wheel_lacks(facts, gpu):
-        text = f"opkiln {facts.wheel.version} has no code for {chip}."
-        others = [each.runtime_chip for each in facts.gpus if each.runtime_chip and each.torch_runs]
-        if _code_objects.runnable_on(chip):
-            commands = [
-                _code_objects.build_command([chip, *others]),
-                "python -m pip install --force-reinstall --no-deps bazel-bin/wheel/opkiln-*.whl",
-            ]
-            yield Finding("wheel-no-code", True, f"{text} Build a wheel that has.", commands)
-        else:
-            yield Finding(
-                "wheel-no-code",
-                True,
-                f"{text} It cannot be built for that chip; please report this.",
-                ["opkiln report --json"],
-            )
+            chip, advice = relative, f"The card can pose as {relative}."
+            commands = [_override.pose_as(facts, gpu, relative)]
+        yield problem("torch-no-code", f"{text} {advice}", *commands)
+    if _verdict.wheel_lacks(facts, chip):
+        yield _wheel_has_no_code(facts, chip)
 
 
 def _unusable(facts: Facts, gpu: Gpu) -> Iterator[Finding]:
-    if lacks := list(_lack_of_code(facts, gpu)):
+    if _verdict.is_busy(gpu):
+        look = "nvidia-smi" if gpu.vendor == "cuda" else "sudo fuser -v /dev/kfd"
+        yield problem("gpu-busy", f"Something else is using {gpu.label}: {gpu.torch_error}", look)
+    elif lacks := list(_lack_of_code(facts, gpu)):
         yield from lacks
     elif gpu.torch_runs is False:
-        yield Finding(
-            "torch-fails",
-            True,
-            f"torch fails on {gpu.label}: {gpu.torch_error or 'a wrong result'}",
-            install_torch(gpu.vendor),
-        )
+        text = f"torch fails on {gpu.label}: {gpu.torch_error or 'a wrong result'}"
+        yield problem("torch-fails", text, *_advice.install_torch(gpu.vendor, gpu.chip))
     elif gpu.load_errors:
-        version = facts.runtime.version
-        text = f"Runtime {version} does not load opkiln's code on {gpu.label}, and may be too old for it: {next(iter(gpu.load_errors.values()))}"
-        upgrade = install_torch("rocm") if gpu.vendor == "rocm" else ["sudo ubuntu-drivers install"]
-        yield Finding("load-fails", True, text, upgrade)
+        error, *_ = gpu.load_errors.values()
+        text = (
+            f"Runtime {facts.runtime.version} does not load opkiln's code on {gpu.label}, and may "
+            f"be too old for it: {error}"
+        )
+        is_amd = gpu.vendor == "rocm"
+        upgrade = _advice.install_torch("rocm") if is_amd else [_advice.INSTALL_NVIDIA_DRIVER]
+        yield problem("load-fails", text, *upgrade)
 
 
 def _integrated_beside_card(facts: Facts, gpu: Gpu, cards: list[Gpu]) -> Finding:
     is_first = gpu.index == 0
-    text = f"{gpu.label} is the processor's own graphics"
-    text += (
-        ", and comes before the real card, so programs will take it."
-        if is_first
-        else ", and DeepSpeed's launcher would start a rank on it."
-    )
-    commands = show_only(facts, cards)
-    if any(card.rocr_index is None for card in cards):
-        commands = [f"export HIP_VISIBLE_DEVICES={','.join(str(card.index) for card in cards)}"]
-    return Finding("integrated-gpu", is_first, f"{text} Hide it.", commands)
+    harm = "DeepSpeed's launcher would start a rank on it"
+    if is_first:
+        harm = "comes before the real card, so programs will take it"
+    text = f"{gpu.label} is the processor's own graphics, and {harm}. Hide it."
+    return Finding("integrated-gpu", is_first, text, _advice.show_only(facts, cards))
 
 
-def _none_listed(facts: Facts) -> Iterator[Finding]:
+def _none_listed(facts: Facts) -> Finding:
     if variables := [name for name in VISIBILITY if name in facts.variables]:
         text = f"The runtime lists no GPU. {' and '.join(variables)} may be hiding them."
         is_deliberate = any(facts.variables[name].strip() in ("", "-1") for name in variables)
-        yield Finding("gpus-hidden", not is_deliberate, text, [f"unset {' '.join(variables)}"])
-    else:
-        text = f"Linux has a GPU, but the runtime lists none: {facts.runtime.start_error or 'it gave no reason'}"
-        command = (
-            "nvidia-smi" if facts.torch.build == "cuda" else "sudo dmesg | grep -i -e amdgpu -e kfd"
-        )
-        yield Finding("runtime-no-gpu", True, text, [command])
+        return Finding("gpus-hidden", not is_deliberate, text, [f"unset {' '.join(variables)}"])
+    reason = facts.runtime.start_error or "it gave no reason"
+    look = "nvidia-smi" if facts.torch.build == "cuda" else "sudo dmesg | grep -i -e amdgpu -e kfd"
+    return problem("runtime-no-gpu", f"Linux has a GPU, but the runtime lists none: {reason}", look)
 
 
 def findings(facts: Facts) -> Iterator[Finding]:
-    yield from _wrong_build(facts)
-    yield from (access := list(_access(facts)))
-    yield from _override.findings(facts)
-    usable = [gpu for gpu in facts.gpus if obstacle(facts, gpu) is None]
+    yield from (build := list(_wrong_build(facts)))
+    yield from (access := list(_access.findings(facts)))
+    yield from (overrides := list(_override.findings(facts)))
+    usable = [gpu for gpu in facts.gpus if _verdict.obstacle(facts, gpu) is None]
     yield from _crash(facts, usable)
-    if (
-        (facts.torch.failure and usable)
-        or _override.is_at_fault(facts)
-        or facts.wheel.native_failure
-    ):
+    is_set_up_wrong = any(finding.needs_fixing for finding in build + overrides)
+    if (facts.torch.failure and usable) or is_set_up_wrong or facts.wheel.native_failure:
         return  # What is left may go away with these.
 
     own = [gpu for gpu in facts.gpus if gpu.vendor == facts.torch.build and gpu.has_driver]
     listed = [gpu for gpu in own if gpu.runtime_chip]
     if own and not listed and not access and not facts.torch.failure:
-        yield from _none_listed(facts)
+        yield _none_listed(facts)
     cards = [gpu for gpu in listed if not gpu.is_integrated]
-    for gpu in listed or own * bool(facts.torch.failure):
+    for gpu in listed or (own if facts.torch.failure else []):
         if gpu.is_integrated and cards:
             yield _integrated_beside_card(facts, gpu, cards)
         else:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from opkiln.diagnosis._facts import Facts
-from opkiln.diagnosis._finding import Finding
+from opkiln.diagnosis._finding import Finding, note
 from opkiln.diagnosis._system import Gpu, chip_name
 
 _VARIABLE = "HSA_OVERRIDE_GFX_VERSION"
@@ -39,10 +39,6 @@ def _variable_of(facts: Facts, gpu: Gpu) -> str:
     return own if own in facts.variables else _VARIABLE
 
 
-def is_at_fault(facts: Facts) -> bool:
-    return any(finding.needs_fixing for finding in findings(facts))
-
-
 def stand_in(facts: Facts, gpu: Gpu) -> str | None:
     """Returns a chip that the GPU could pose as, if torch has code for that and not for its own."""
     if gpu.chip is None or gpu.chip in facts.torch.architectures:
@@ -57,57 +53,45 @@ def pose_as(facts: Facts, gpu: Gpu, chip: str) -> str:
     return f"export {name}={int(chip[3:-2])}.{int(chip[-2], 16)}.{int(chip[-1], 16)}"
 
 
+def _judge_pose(facts: Facts, gpu: Gpu, real: str, pretended: str) -> tuple[str, bool, str]:
+    """Returns the finding's code, whether it needs fixing, and the end of its first sentence."""
+    listed = facts.torch.architectures
+    if real == pretended:
+        return "override-needless", False, ", which it is. Remove it."
+    if pretended not in _relatives(real):
+        if not (real.startswith("gfx11") and pretended.startswith("gfx11")):
+            return "override-wrong", True, ", whose code it cannot run. Do not keep it."
+        risk = ". The two differ enough for page faults and hangs."
+        if stand_in(facts, gpu):
+            return "override-risky", True, f"{risk} Replace it."
+        if real in listed:
+            return "override-risky", True, f"{risk} Remove it."
+        return "override-risky", False, f"{risk} Remove it once torch has code for this chip."
+    if real in listed:
+        return "override-needless", False, f", but this torch has code for {real}. Remove it."
+    if facts.torch.build == "rocm" and pretended not in listed:
+        return "override-wrong", True, ", for which this torch has no code either. Do not keep it."
+    return "override-right", False, f", a close relative. Keep it while torch lacks {real}."
+
+
 def _judge(facts: Facts, name: str, gpu: Gpu | None) -> Finding:
     setting, pretended = f"{name}={facts.variables[name]}", _parse(facts.variables[name])
-    real = gpu.chip if gpu else None
-    better = stand_in(facts, gpu) if gpu else None
-    commands = [f"unset {name}", *([pose_as(facts, gpu, better)] if gpu and better else [])]
+    commands = [f"unset {name}"]
+    if gpu and (better := stand_in(facts, gpu)):
+        commands.append(pose_as(facts, gpu, better))
     if pretended is None:
-        text = f"{setting} is malformed, so the runtime finds no GPU. It takes three numbers, such as 10.3.0."
-        return Finding(
-            "override-malformed",
-            facts.torch.build != "cuda",
-            f"{text} The real chip is {real}." if real else text,
-            commands,
-        )
-    if real is None:
-        text = f"{setting} would make an AMD GPU pose as {pretended}. No real chip is known here to compare with."
-        return Finding("override-unchecked", False, text, commands)
+        text = f"{setting} is malformed, so the runtime finds no GPU. It takes a form like 10.3.0."
+        text += f" The real chip is {gpu.chip}." if gpu else ""
+        return Finding("override-malformed", facts.torch.build != "cuda", text, commands)
+    if gpu is None or gpu.chip is None:
+        text = f"{setting} would make an AMD GPU pose as {pretended}. No real chip is known here."
+        return note("override-unchecked", text, *commands)
 
-    posing = f"{setting} makes a {real} pose as {pretended}"
-    if real == pretended:
-        return Finding("override-needless", False, f"{posing}, which it is. Remove it.", commands)
-    if pretended not in _relatives(real):
-        if real.startswith("gfx11") and pretended.startswith("gfx11"):
-            text = f"{posing}. The two differ enough for page faults and hangs."
-            has_way_out = bool(better) or real in facts.torch.architectures
-            advice = (
-                "Replace it."
-                if better
-                else "Remove it."
-                if has_way_out
-                else "Remove it once torch has code for this chip."
-            )
-            return Finding("override-risky", has_way_out, f"{text} {advice}", commands)
-        return Finding(
-            "override-wrong", True, f"{posing}, whose code it cannot run. Do not keep it.", commands
-        )
-    if real in facts.torch.architectures:
-        return Finding(
-            "override-needless",
-            False,
-            f"{posing}, but this torch has code for {real}. Remove it.",
-            commands,
-        )
-    if facts.torch.build == "rocm" and pretended not in facts.torch.architectures:
-        return Finding(
-            "override-wrong",
-            True,
-            f"{posing}, for which this torch has no code either. Do not keep it.",
-            commands,
-        )
-    text = f"{posing}, a close relative. Keep it while torch has no code for {real}."
-    return Finding("override-right", False, text, [pose_as(facts, gpu, pretended)] if gpu else [])
+    code, is_problem, verdict = _judge_pose(facts, gpu, gpu.chip, pretended)
+    if code == "override-right":
+        commands = [pose_as(facts, gpu, pretended)]
+    text = f"{setting} makes a {gpu.chip} pose as {pretended}{verdict}"
+    return Finding(code, is_problem, text, commands)
 
 
 def findings(facts: Facts) -> Iterator[Finding]:
@@ -116,5 +100,6 @@ def findings(facts: Facts) -> Iterator[Finding]:
     cards = [gpu for gpu in cards if gpu.index is not None] or cards
     for name in (each for each in facts.variables if each.startswith(_VARIABLE)):
         affected = {gpu.chip: gpu for gpu in cards if _variable_of(facts, gpu) == name}
-        for gpu in [*affected.values()] or [None]:
-            yield _judge(facts, name, gpu)
+        yield from (_judge(facts, name, gpu) for gpu in affected.values())
+        if not affected:
+            yield _judge(facts, name, None)

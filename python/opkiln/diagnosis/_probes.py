@@ -1,4 +1,4 @@
-"""What runs in child processes. Each says what it is about to do, in case that is the last of it."""
+"""What runs in child processes. Each says what it is about to do, in case it dies of that."""
 
 import contextlib
 import ctypes

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from opkiln import _catalog, _code_objects, _requirements, _terminal
-from opkiln.diagnosis import _hardware, _software
-from opkiln.diagnosis._facts import Facts
+from opkiln.diagnosis import _hardware, _software, _verdict
+from opkiln.diagnosis._facts import Facts, Wheel
 from opkiln.diagnosis._finding import Finding
 from opkiln.diagnosis._system import Gpu
 
@@ -28,28 +28,28 @@ def findings(facts: Facts) -> list[Finding]:
     return sorted(unique.values(), key=lambda finding: not finding.needs_fixing)
 
 
+def _is_damaged(wheel: Wheel, op: _catalog.Op, gpu: Gpu | None) -> bool:
+    if wheel.native_failure or not wheel.version:
+        return True
+    chips = _code_objects.runnable_on(gpu.runtime_chip) if gpu and gpu.runtime_chip else []
+    needed = {f"_code/{chip}/{family}" for chip in chips for family in op.gpu_families}
+    return any(path.rpartition(".")[0] in needed for path in wheel.damaged)
+
+
 def _why_not_served(facts: Facts, op: _catalog.Op, gpu: Gpu | None) -> str | None:
     deepspeed = facts.deepspeed
-    chips = (
-        _code_objects.runnable_on(gpu.runtime_chip)
-        if gpu and gpu.runtime_chip and facts.wheel.version
-        else []
-    )
-    files = {f"_code/{chip}/{family}" for chip in chips for family in op.gpu_families}
+    torch_release = _requirements.release(facts.torch.version or "")
+    skipped = _requirements.skipped_ops(facts.variables)
     reasons = {
-        "the wheel is damaged": facts.wheel.native_failure
-        or not facts.wheel.version
-        or files & {path.rpartition(".")[0] for path in facts.wheel.damaged},
+        "the wheel is damaged": _is_damaged(facts.wheel, op, gpu),
         "there is no working torch": not facts.torch.version,
-        "torch is too old": _requirements.release(facts.torch.version or "")
-        < _requirements.OLDEST_TORCH,
-        (gpu and _hardware.obstacle(facts, gpu)) or "": True,
+        "torch is too old": torch_release < _requirements.OLDEST_TORCH,
+        (gpu and _verdict.obstacle(facts, gpu)) or "": True,
         "DeepSpeed is not installed": not deepspeed.installed,
         "DeepSpeed is too old": _software.is_deepspeed_too_old(facts),
         "DeepSpeed does not import": deepspeed.failure,
         "the hook is not active": not deepspeed.hooked,
-        "OPKILN_DEEPSPEED_SKIP names it": op.deepspeed_name
-        in _requirements.skipped_ops(facts.variables),
+        "OPKILN_DEEPSPEED_SKIP names it": op.deepspeed_name in skipped,
     }
     return next((reason for reason, holds in reasons.items() if reason and holds), None)
 
@@ -69,21 +69,18 @@ def _ops(facts: Facts) -> dict[str, dict[str, str]]:
 
 
 def as_json(facts: Facts) -> dict[str, Any]:
-    report = {"format": 1} | dataclasses.asdict(facts)
+    report: dict[str, Any] = {"format": 1, **dataclasses.asdict(facts)}
     for gpu, entry in zip(facts.gpus, report["gpus"], strict=True):
-        entry |= {"integrated": gpu.is_integrated, "obstacle": _hardware.obstacle(facts, gpu)}
+        entry |= {"integrated": gpu.is_integrated, "obstacle": _verdict.obstacle(facts, gpu)}
     return report | {"ops": _ops(facts), "findings": [*map(dataclasses.asdict, findings(facts))]}
 
 
 def _gpu_line(facts: Facts, gpu: Gpu) -> str:
     name = gpu.name or {"rocm": "An AMD GPU", "cuda": "An NVIDIA GPU"}[gpu.vendor]
-    if (
-        not gpu.name
-        and facts.wheel.version
-        and (row := _code_objects.manifest().architectures.get(gpu.chip or ""))
-    ):
+    table = _code_objects.manifest().architectures if facts.wheel.version else {}
+    if not gpu.name and (row := table.get(gpu.chip or "")):
         name += f" such as the {row.cards.partition(',')[0]}"
-    obstacle = _hardware.obstacle(facts, gpu)
+    obstacle = _verdict.obstacle(facts, gpu)
     return (
         f"{name}{', integrated' * gpu.is_integrated}; chip {gpu.chip or 'unknown'}"
         + f", {gpu.runtime_chip} to the runtime" * bool(gpu.runtime_chip)
@@ -98,33 +95,22 @@ def _summary(facts: Facts) -> Iterator[tuple[str, str]]:
     yield "Python", facts.python + places
     if torch.build:
         made_for = f" for {torch.toolkit}: {' '.join(torch.architectures)}" * bool(torch.toolkit)
-        yield "torch", f"{torch.version}, the {_hardware.BUILD_NAMES[torch.build]} build{made_for}"
+        yield "torch", f"{torch.version}, the {_verdict.BUILD_NAMES[torch.build]} build{made_for}"
     else:
         yield "torch", "does not import" if torch.failure else "not installed"
     library = runtime.library or next(iter(runtime.libraries), None)
     kind = "HIP" if torch.build == "rocm" else "CUDA driver"
-    yield (
-        "Runtime",
-        f"{kind} {runtime.version or 'of unknown version'}, {library}"
-        if library
-        else "none loaded",
-    )
+    loaded = f"{kind} {runtime.version or 'of unknown version'}, {library}"
+    yield "Runtime", loaded if library else "none loaded"
     for gpu in facts.gpus:
         yield "GPU" + f" {gpu.index}" * (gpu.index is not None), _gpu_line(facts, gpu)
     if not facts.gpus:
         yield "GPU", "none"
     yield "CPU", f"{facts.processor}; {facts.instruction_set or 'no'} kernels"
-    state = (
-        "does not import"
-        if deepspeed.failure
-        else f"hook {'active' if deepspeed.hooked else 'not active'}"
-    )
-    yield (
-        "DeepSpeed",
-        f"{deepspeed.version or 'unknown version'}; {state}"
-        if deepspeed.installed
-        else "not installed",
-    )
+    hook = "hook active" if deepspeed.hooked else "hook not active"
+    state = "does not import" if deepspeed.failure else hook
+    described = f"{deepspeed.version or 'unknown version'}; {state}"
+    yield "DeepSpeed", described if deepspeed.installed else "not installed"
     for name, value in facts.variables.items():
         yield "Variable", f"{name}={value}"
 

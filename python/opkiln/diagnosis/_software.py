@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator
 
-from opkiln import _requirements
+from opkiln import _child, _requirements
 from opkiln._requirements import dotted, release
+from opkiln.diagnosis import _advice
 from opkiln.diagnosis._facts import Facts
-from opkiln.diagnosis._finding import Finding, install_torch
+from opkiln.diagnosis._finding import Finding, note, problem
 
-_INSTALL_DEEPSPEED = 'python -m pip install --use-pep517 "deepspeed>={}"'.format(
-    dotted(_requirements.OLDEST_DEEPSPEED)
-)
+
+def _too_old(what: str, oldest: tuple[int, ...]) -> str:
+    return f"{what} is too old. The oldest that works is {dotted(oldest)}."
+
+
+def _slow_import(name: str, failure: str | None) -> Finding:
+    text = f"Importing {name} {failure}. It may only be slow, as from a network drive."
+    return problem("import-slow", text, _advice.WAIT_LONGER)
 
 
 def _vendor_to_install_for(facts: Facts) -> str:
@@ -18,40 +24,25 @@ def _vendor_to_install_for(facts: Facts) -> str:
 
 
 def wheel(facts: Facts) -> Iterator[Finding]:
-    reinstall = ["python -m pip install --force-reinstall --no-deps bazel-bin/wheel/opkiln-*.whl"]
     if damaged := facts.wheel.damaged:
         files = ", ".join(damaged[:3]) + f" and {len(damaged) - 3} more" * (len(damaged) > 3)
-        yield Finding(
-            "wheel-damaged",
-            True,
-            f"Missing or damaged in opkiln: {files}. Reinstall it.",
-            reinstall,
-        )
+        text = f"Missing or damaged in opkiln: {files}. Reinstall it."
+        yield problem("wheel-damaged", text, _advice.install_wheel())
     if failure := facts.wheel.native_failure:
-        yield Finding(
-            "wheel-damaged",
-            True,
-            f"opkiln's native module does not load ({failure}). Reinstall it.",
-            reinstall,
-        )
+        text = f"opkiln's native module does not load ({failure}). Reinstall it."
+        yield problem("wheel-damaged", text, _advice.install_wheel())
 
 
 def torch(facts: Facts) -> Iterator[Finding]:
-    found, commands = facts.torch, install_torch(_vendor_to_install_for(facts))
-    if found.version is None and found.failure:
-        yield Finding("torch-broken", True, f"Importing torch failed: {found.failure}", commands)
+    found, commands = facts.torch, _advice.install_torch(_vendor_to_install_for(facts))
+    if found.version is None and _child.is_timeout(found.failure or ""):
+        yield _slow_import("torch", found.failure)
+    elif found.version is None and found.failure:
+        yield problem("torch-broken", f"Importing torch failed: {found.failure}", *commands)
     elif found.version is None:
-        yield Finding(
-            "torch-missing", True, "torch is not installed, and every op needs it.", commands
-        )
-    elif release(found.version) < _requirements.OLDEST_TORCH:
-        oldest = dotted(_requirements.OLDEST_TORCH)
-        yield Finding(
-            "torch-old",
-            True,
-            f"torch {found.version} is too old. The oldest that works is {oldest}.",
-            commands,
-        )
+        yield problem("torch-missing", "torch is not installed, and every op needs it.", *commands)
+    elif release(found.version) < (oldest := _requirements.OLDEST_TORCH):
+        yield problem("torch-old", _too_old(f"torch {found.version}", oldest), *commands)
 
 
 def runtime(facts: Facts) -> Iterator[Finding]:
@@ -59,26 +50,24 @@ def runtime(facts: Facts) -> Iterator[Finding]:
     # A runtime from before 4.2 counts differently, and then torch's word has to do.
     version = loaded.version if loaded.version and release(loaded.version) > (1, 0) else None
     version = version or (facts.torch.toolkit if build == "rocm" else None)
-    if build == "rocm" and version and release(version) < _requirements.OLDEST_ROCM:
-        text = (
-            f"ROCm {dotted(release(version))} is too old for opkiln's code objects. The oldest that "
-            f"works is {dotted(_requirements.OLDEST_ROCM)}. A newer ROCm build of torch brings its own."
-        )
-        yield Finding("runtime-old", True, text, install_torch("rocm"))
+    if build == "rocm" and version and release(version) < (oldest := _requirements.OLDEST_ROCM):
+        text = _too_old(f"ROCm {dotted(release(version))}", oldest)
+        advice = "A newer ROCm build of torch brings its own."
+        yield problem("runtime-old", f"{text} {advice}", *_advice.install_torch("rocm"))
     if build == "cuda" and version and release(version) < _requirements.OLDEST_CUDA_DRIVER:
         text = (
             f"The NVIDIA driver supports CUDA {version}, too old for opkiln's code objects. The "
             f"oldest that works is {dotted(_requirements.OLDEST_CUDA_DRIVER)}, in driver 525. "
             "Install a newer one; on Ubuntu:"
         )
-        yield Finding("runtime-old", True, text, ["sudo ubuntu-drivers install"])
+        yield problem("runtime-old", text, _advice.INSTALL_NVIDIA_DRIVER)
     if build == "rocm" and len(loaded.libraries) > 1:
         text = (
             f"{len(loaded.libraries)} copies of the HIP runtime are loaded: "
             f"{' and '.join(loaded.libraries)}. Each rejects the other's streams, with error 709. "
             "Leave torch to load its own."
         )
-        yield Finding("runtime-twice", True, text, ["unset LD_PRELOAD LD_LIBRARY_PATH"])
+        yield problem("runtime-twice", text, "unset LD_PRELOAD LD_LIBRARY_PATH")
 
 
 def is_deepspeed_too_old(facts: Facts) -> bool:
@@ -86,58 +75,43 @@ def is_deepspeed_too_old(facts: Facts) -> bool:
 
 
 def deepspeed(facts: Facts) -> Iterator[Finding]:
-    found = facts.deepspeed
+    found, name = facts.deepspeed, f"DeepSpeed {facts.deepspeed.version}"
+    install = _advice.install_deepspeed()
     if not found.installed:
         return
     if is_deepspeed_too_old(facts):
-        oldest = dotted(_requirements.OLDEST_DEEPSPEED)
-        yield Finding(
-            "deepspeed-old",
-            True,
-            f"DeepSpeed {found.version} is too old. The oldest that works is {oldest}.",
-            [_INSTALL_DEEPSPEED],
-        )
+        text = _too_old(name, _requirements.OLDEST_DEEPSPEED)
+        yield problem("deepspeed-old", text, install)
         return
 
     is_off = _requirements.is_hook_turned_off(facts.variables)
     if is_off:
         text = "OPKILN_DEEPSPEED turns the hook off, so DeepSpeed compiles its own ops."
-        yield Finding("hook-off", False, text, ["unset OPKILN_DEEPSPEED"])
+        yield note("hook-off", text, "unset OPKILN_DEEPSPEED")
     elif not found.autoloads:
         text = (
             "Python did not run opkiln.pth, as under PYTHONPATH or `pip install --target`, so "
             "DeepSpeed compiles its own ops. Call opkiln.deepspeed.enable() in your program, or "
             "install the wheel in this environment."
         )
-        yield Finding(
-            "hook-missing", True, text, ["python -m pip install bazel-bin/wheel/opkiln-*.whl"]
-        )
+        yield problem("hook-missing", text, _advice.install_wheel())
     if facts.torch.failure or not facts.torch.version:
         return  # Then that is why DeepSpeed fails too.
 
     tested = _requirements.TESTED_DEEPSPEED
-    install_tested = f"python -m pip install --use-pep517 deepspeed=={tested[-1]}"
-    if found.failure:
-        text = f"Importing DeepSpeed failed: {found.failure}"
-        yield Finding(
-            "deepspeed-broken", True, text, ["unset OPKILN_DEEPSPEED" if is_off else install_tested]
-        )
+    is_tested = (found.version or "").partition("+")[0] in tested
+    if _child.is_timeout(found.failure or ""):
+        yield _slow_import("DeepSpeed", found.failure)
+    elif found.failure:
+        command = 'python -c "import deepspeed"  # For the traceback.' if is_tested else install
+        command = "unset OPKILN_DEEPSPEED" if is_off else command
+        yield problem("deepspeed-broken", f"Importing DeepSpeed failed: {found.failure}", command)
     elif found.autoloads and not is_off and not found.hooked:
-        yield Finding(
-            "hook-misfit",
-            True,
-            f"opkiln's hook does not fit DeepSpeed {found.version}.",
-            [install_tested],
-        )
-    elif (found.version or "").partition("+")[0] not in tested:
-        text = (
-            f"DeepSpeed {found.version} is served, but untested. The tests run {', '.join(tested)}."
-        )
-        yield Finding("deepspeed-untested", False, text, [install_tested])
-    if (
-        found.accelerator == "cpu"
-        and any(gpu.torch_runs for gpu in facts.gpus)
-        and "DS_ACCELERATOR" in facts.variables
-    ):
+        yield problem("hook-misfit", f"opkiln's hook does not fit {name}.", install)
+    elif not is_tested:
+        text = f"{name} is served, but untested. The tests run {', '.join(tested)}."
+        yield note("deepspeed-untested", text, install)
+    is_kept_on_cpu = found.accelerator == "cpu" and "DS_ACCELERATOR" in facts.variables
+    if is_kept_on_cpu and any(gpu.torch_runs for gpu in facts.gpus):
         text = "DS_ACCELERATOR keeps DeepSpeed on the CPU, although a GPU works."
-        yield Finding("deepspeed-on-cpu", False, text, ["unset DS_ACCELERATOR"])
+        yield note("deepspeed-on-cpu", text, "unset DS_ACCELERATOR")

@@ -1,4 +1,4 @@
-"""The GPUs that Linux knows of, and who may use them. No runtime is asked, so none can crash this."""
+"""The GPUs that Linux knows of, and who may use them. No runtime is asked, as it might crash."""
 
 import dataclasses
 import os
@@ -26,10 +26,16 @@ class Gpu:
     # The rest is what the runtime has said.
     index: int | None = None
     runtime_chip: str | None = None
-    failure: str | None = None  # How the probe ended, when it tried this GPU alone.
+    was_tried_alone: bool = False
+    failure: str | None = None  # How that probe ended.
     torch_runs: bool | None = None
     torch_error: str | None = None
     load_errors: dict[str, str] = dataclasses.field(default_factory=dict)  # By kernel family.
+
+    @property
+    def target(self) -> str | None:
+        """The chip that code must be compiled for."""
+        return self.runtime_chip or self.chip
 
     @property
     def is_integrated(self) -> bool:
@@ -38,7 +44,9 @@ class Gpu:
     @property
     def label(self) -> str:
         what = self.chip or self.runtime_chip or {"rocm": "AMD", "cuda": "NVIDIA"}[self.vendor]
-        return f"the {what} GPU" if self.index is None else f"GPU {self.index} ({what})"
+        if self.index is not None:
+            return f"GPU {self.index} ({what})"
+        return f"the {what} GPU" + (f" at {self.pci}" if self.pci else "")
 
 
 @dataclasses.dataclass

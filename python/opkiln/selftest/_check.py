@@ -37,11 +37,8 @@ def run_family(tell: Tell, family: str, device_name: str) -> None:
     }
     errors: dict[str, float | None] = {}
     for function, topic in functions.items():
-        for check in getattr(importlib.import_module(f"opkiln.selftest._{topic}"), function)(
-            device
-        ):
-            error = check.error()
-            errors[check.name] = (
-                round(error, 3) if math.isfinite(error) else None
-            )  # JSON has no NaN.
+        module = importlib.import_module(f"opkiln.selftest._{topic}")
+        for check in getattr(module, function)(device):
+            error = check.error()  # JSON has no way to write one that is not finite.
+            errors[check.name] = round(error, 3) if math.isfinite(error) else None
         tell(errors=errors)

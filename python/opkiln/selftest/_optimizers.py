@@ -64,7 +64,7 @@ def _lamb_formula(p: torch.Tensor, g: torch.Tensor, m: torch.Tensor, v: torch.Te
 def _random_row(
     device: torch.device, dtypes: Sequence[torch.dtype], size: int = 5000, offset: int = 0
 ) -> Row:
-    """Gradients are multiples of 1/2 and state is odd in 1/32, so that Lion's sign is no near thing."""
+    """Gradients are multiples of 1/2 and state is odd in 1/32, so Lion's sign is never close."""
     param, grad = torch.randn(size + offset), torch.randint(-8, 9, [size + offset]) / 2
     state = [(2 * torch.randint(8, 32, grad.shape) + 1) / 32 for _ in dtypes[2:]]
     pairs = zip([param, grad, *state], dtypes, strict=True)

@@ -1,0 +1,48 @@
+"""Whether opkiln can use a GPU."""
+
+from opkiln import _code_objects
+from opkiln.diagnosis._facts import Facts
+from opkiln.diagnosis._system import Gpu
+
+BUILD_NAMES = {"rocm": "ROCm", "cuda": "NVIDIA", "cpu": "CPU"}
+
+
+def wheel_lacks(facts: Facts, chip: str | None) -> bool:
+    if not chip or facts.wheel.version is None:
+        return False
+    return not set(_code_objects.runnable_on(chip)) & set(facts.wheel.architectures)
+
+
+def is_busy(gpu: Gpu) -> bool:
+    return any(words in (gpu.torch_error or "") for words in ("out of memory", "busy"))
+
+
+def torch_lacks(facts: Facts, gpu: Gpu) -> bool:
+    """torch's list alone is no proof: it may have code that also runs on a later chip."""
+    if gpu.torch_runs or is_busy(gpu) or facts.torch.build != gpu.vendor:
+        return False
+    listed = facts.torch.architectures
+    return bool(gpu.target and listed and gpu.target not in listed)
+
+
+def obstacle(facts: Facts, gpu: Gpu) -> str | None:
+    """Returns the first thing that keeps opkiln from this GPU."""
+    if (build := facts.torch.build) != gpu.vendor:
+        return f"torch is the {BUILD_NAMES[build]} build" if build else "there is no working torch"
+    reasons = {
+        "it is full or busy": is_busy(gpu),
+        "torch has no code for it": torch_lacks(facts, gpu),
+        "this wheel has no code for it": wheel_lacks(facts, gpu.target),
+        "the runtime fails on it": gpu.failure,
+        "the runtime failed": facts.torch.failure and gpu.torch_runs is None,
+        "the runtime does not list it": gpu.runtime_chip is None,
+        "torch fails on it": not gpu.torch_runs,
+        "the runtime does not load opkiln's code": gpu.load_errors,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def is_meant_for_use(facts: Facts, gpu: Gpu) -> bool:
+    """A laptop's graphics may not be, nor a card that the host has kept from a container."""
+    is_for_compute = not gpu.is_integrated or gpu.chip == "gfx1151"  # Strix Halo is bought for it.
+    return facts.torch.build == gpu.vendor or (gpu.has_driver and is_for_compute)
