@@ -95,6 +95,13 @@ def test_a_wrong_result_is_not_timed(tiny, monkeypatch):
         list(_optimizers.adamw(settings("bfloat16")))
 
 
+def test_a_peer_with_a_wrong_result_costs_only_its_own_row(tiny, monkeypatch):
+    monkeypatch.setattr(_optimizers, "_TORCH_ADAMW", lambda params, **_: torch.optim.SGD(params))
+    note, comparison = _optimizers.stochastic(settings("bfloat16"))
+    assert note.startswith("stochastic tiny bfloat16: torch fused, nearest took a wrong step")
+    assert [timing.contender for timing in comparison.timings] == ["opkiln.optim"]
+
+
 def bench(monkeypatch, capfd, *arguments):
     monkeypatch.setattr(sys, "argv", ["opkiln", "bench", *map(str, arguments)])
     with pytest.raises(SystemExit) as ending:

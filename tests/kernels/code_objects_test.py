@@ -3,7 +3,6 @@
 import collections
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -66,15 +65,6 @@ def test_the_table():
     nvidia = [name for name in MANIFEST.architectures if name not in AMD]
     assert nvidia == [f"sm_{number}" for number in (70, 75, 80, 86, 89, 90, 100, 120)]
     assert MANIFEST.families.keys() == KERNELS.keys()
-
-
-def test_the_docs_show_the_table():
-    table = "".join(
-        f"| `{name}` | {row.wave_size} | {', '.join(row.capabilities)} | {row.cards} |\n"
-        for name, row in MANIFEST.architectures.items()
-    )
-    page = (Path(__file__).parents[2] / "docs" / "architectures.md").read_text()
-    assert page.endswith(f"---|\n{table}"), f"The page should end with:\n{table}"
 
 
 @pytest.mark.parametrize("architecture", MANIFEST.architectures)

@@ -49,7 +49,7 @@ def _on_gpu(settings: Settings, race: Race, *dtypes: str) -> Results:
     for workload, shapes in settings.workloads.items():
         for dtype in (each for each in settings.dtypes if each in dtypes):
             settings.show_progress(work := f"{race.name} {workload} {dtype}")
-            yield _race.run(settings.gpu, race, work, shapes, dtype)
+            yield from _race.run(settings.gpu, race, work, shapes, dtype)
 
 
 def _first_call_seconds() -> float:
@@ -141,7 +141,7 @@ def _on_cpu(settings: Settings, race: Race, op: str, class_name: str) -> Results
         with Host(threads, settings.repeats) as host:
             for shapes, dtype in itertools.product(settings.cpu_workloads.values(), dtypes):
                 settings.show_progress(work := f"{race.name} {threads} threads {dtype}")
-                yield _race.run(host, race, work, shapes, dtype)
+                yield from _race.run(host, race, work, shapes, dtype)
             yield host.description
     yield from notes
 

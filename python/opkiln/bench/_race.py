@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from opkiln.bench._peers import Contender
-from opkiln.bench._results import BenchmarkError, Comparison, Timing
+from opkiln.bench._results import BenchmarkError, Comparison, Timing, is_peer
 from opkiln.bench._workloads import Shape
 
 _ROUNDS = 3  # The contenders take turns, as a shared host changes speed from second to second.
@@ -53,9 +53,9 @@ def _pieces(tensors: Iterable[torch.Tensor | None]) -> Iterator[torch.Tensor]:
         yield from tensor.flatten().split(2**19) if tensor.is_cpu else [tensor]
 
 
-def _check_first_step(
-    name: str, race: Race, params: list[torch.Tensor], before: list[torch.Tensor]
-) -> None:
+def _is_right_first_step(
+    race: Race, params: list[torch.Tensor], before: list[torch.Tensor]
+) -> bool:
     grads = list(_pieces(param.grad for param in params))
     norm = torch.stack([grad.double().norm() for grad in grads]).norm().item()
     wrong = before[0].new_zeros((), dtype=torch.bool)
@@ -64,8 +64,7 @@ def _check_first_step(
         expected = old + change
         tolerance = torch.finfo(param.dtype).eps * expected.abs() + change.abs().max() / 100
         wrong |= ~((param - expected).abs() <= tolerance).all()
-    if wrong:
-        raise BenchmarkError(f"{name} took a wrong step, so its time would mean nothing.")
+    return not wrong
 
 
 def _milliseconds(seconds: Sequence[float]) -> float:
@@ -73,24 +72,33 @@ def _milliseconds(seconds: Sequence[float]) -> float:
 
 
 @torch.no_grad()
-def run(clock: Clock, race: Race, work: str, shapes: Sequence[Shape], dtype: str) -> Comparison:
+def run(
+    clock: Clock, race: Race, work: str, shapes: Sequence[Shape], dtype: str
+) -> Iterator[Comparison | str]:
+    """Yields a note for each peer that is left out, and the comparison."""
     params = random_parameters(shapes, dtype, clock.device)
     initial = [param.clone() for param in params]
     samples: dict[str, tuple[list[float], list[float]]] = {
         name: ([], []) for name in race.contenders
     }
     for turn, (name, contender) in enumerate([*race.contenders.items()] * _ROUNDS):
+        if name not in samples:
+            continue
         torch._foreach_copy_(params, initial)
         optimizer = contender(params, **race.options)
         optimizer.step()
-        if turn < len(race.contenders):
-            _check_first_step(name, race, params, initial)
-        samples[name][0].extend(clock.seconds_in_a_loop(optimizer.step))
-        samples[name][1].extend(clock.seconds_from_idle(optimizer.step))
+        if turn >= len(race.contenders) or _is_right_first_step(race, params, initial):
+            samples[name][0].extend(clock.seconds_in_a_loop(optimizer.step))
+            samples[name][1].extend(clock.seconds_from_idle(optimizer.step))
+        elif is_peer(name):
+            del samples[name]
+            yield f"{work}: {name} took a wrong step or changed the gradient, and is left out."
+        else:
+            raise BenchmarkError(f"{name} took a wrong step, so its time would mean nothing.")
         del optimizer
     timings = [
         Timing(name, _milliseconds(in_a_loop), _milliseconds(from_idle) if from_idle else None)
         for name, (in_a_loop, from_idle) in samples.items()
     ]
     bandwidth, least_bytes = clock.copy_bandwidth(), race.passes * sum(p.nbytes for p in params)
-    return Comparison(work, bandwidth and _milliseconds([least_bytes / bandwidth]), timings)
+    yield Comparison(work, bandwidth and _milliseconds([least_bytes / bandwidth]), timings)

@@ -11,6 +11,10 @@ class BenchmarkError(RuntimeError):
     """There is nothing true to report."""
 
 
+def is_peer(contender: str) -> bool:
+    return "opkiln" not in contender
+
+
 @dataclasses.dataclass
 class Timing:
     """Medians, in milliseconds."""
@@ -18,10 +22,6 @@ class Timing:
     contender: str
     in_a_loop: float
     from_idle: float | None  # None where nothing is queued, and so the two are one.
-
-    @property
-    def is_peer(self) -> bool:
-        return "opkiln" not in self.contender
 
 
 @dataclasses.dataclass
@@ -34,7 +34,7 @@ class Comparison:
 
     @property
     def best_peer(self) -> Timing | None:
-        peers = [timing for timing in self.timings if timing.is_peer]
+        peers = [timing for timing in self.timings if is_peer(timing.contender)]
         return min(peers, key=lambda timing: timing.in_a_loop, default=None)
 
 

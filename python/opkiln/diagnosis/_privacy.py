@@ -11,7 +11,7 @@ _LONGEST = 500
 _DELIMITERS = r"\s'\"`:;,=()\[\]"
 _HAS_SLASH = re.compile(rf"(?<![^{_DELIMITERS}])[^{_DELIMITERS}/]*/[^{_DELIMITERS}]*")
 _IMPERSONAL = re.compile(
-    r"/(dev(?!/shm)|sys|proc|lib(64)?|opt/rocm[\d.-]*|usr/(local/)?(lib|cuda)[^/]*)(/.*)?"
+    r"/(dev(?!/shm)|sys|proc|lib(64)?|opt/rocm[\d.-]*|usr/(local/)?(lib|cuda|nvidia)[^/]*)(/.*)?"
     r"|I/O|N/A|and/or|read/write|tools/bazel|//|//pytorch\.org/.*"
 )
 _ADDRESS = re.compile(r"\b(\d{1,3}(\.\d{1,3}){3}|[a-z][\w-]*(\.[\w-]+){2,}):\d+\b", re.IGNORECASE)
