@@ -70,8 +70,10 @@ def test_plain_pytest_runs_the_bundle_and_fails_without_a_gpu(tmp_path):
     root = tmp_path / "opkiln-tests"
     assert len(list(root.glob("*.whl"))) == 1
     packages = [path for path in sys.path if path.endswith((".unpacked", "site-packages"))]
+    # All files are imported. Some others hold tests of the CPU, which rightly pass.
+    chosen = "portable_test or training_test or zero_test or examples_test"
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=line"],
+        [sys.executable, "-m", "pytest", "-q", "--tb=line", "-k", chosen],
         cwd=root,
         env={"PYTHONPATH": ":".join(packages), "HOME": str(tmp_path), "PATH": ""},
         capture_output=True,
