@@ -1,7 +1,8 @@
 """An optimizer's targets."""
 
 load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//toolchains:defs.bzl", "cpu_kernel", "gpu_kernel")
+load("//toolchains:defs.bzl", "gpu_kernel")
+load("//toolchains/host:cpu_kernel.bzl", "cpu_kernel")
 
 visibility("//kernels/...")
 

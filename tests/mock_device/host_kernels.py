@@ -14,14 +14,22 @@ class KernelFault(Exception):
     """The kernel did something that is undefined on a GPU."""
 
 
+def listed_files(pattern: str) -> list[Path]:
+    """Those that gpu_kernel_test() has built, in whichever repository."""
+    root = Path(os.environ.get("TEST_SRCDIR", ""), os.environ.get("TEST_WORKSPACE", ""))
+    paths = (root / name for name in os.environ.get("OPKILN_KERNEL_FILES", "").split())
+    return [path for path in paths if path.match(pattern)]
+
+
 @functools.cache
 def _libraries(wave_size: int) -> list[ctypes.CDLL]:
     variant = "asan" if "asan" in os.environ.get("LD_PRELOAD", "") else "plain"
-    paths = sorted(_RUNFILES.glob(f"**/*.wave{wave_size}.{variant}.so"))
+    pattern = f"*.wave{wave_size}.{variant}.so"
+    paths = listed_files(pattern) or sorted(_RUNFILES.rglob(pattern))
     return [ctypes.CDLL(str(path)) for path in paths]
 
 
-def run(name: str, wave_size: int, arguments: bytes, blocks: int, threads: int, seed: int) -> None:
+def run(name: str, arguments: bytes, wave_size: int, blocks: int, threads: int, seed: int) -> None:
     library = next((each for each in _libraries(wave_size) if hasattr(each, name)), None)
     if library is None:
         raise KernelFault(f"{name} has no host build here; add its `.mock` target to the data")

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from opkiln._code_objects import manifest
-from tests.mock_device import code_object, host_kernels
+# Relative, as other projects get this package under another name.
+from . import code_object, host_kernels
 
 # HIP took its error codes over from CUDA.
 INVALID_VALUE = 1
@@ -49,6 +49,7 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     arguments: bytes
+    wave_size: int
 
 
 class _PerThread(threading.local):
@@ -188,7 +189,16 @@ class Machine:
             if not within:
                 raise Refusal(INVALID_VALUE, f"{name} {problem}")
 
-        launch = Launch(name, module.code.architecture, device, stream, blocks, threads, arguments)
+        launch = Launch(
+            name,
+            module.code.architecture,
+            device,
+            stream,
+            blocks,
+            threads,
+            arguments,
+            info.wave_size,
+        )
         if stream in self._captures:
             self._captures[stream].append(launch)
         elif self._waiting is not None:
@@ -210,12 +220,9 @@ class Machine:
 
     def _run(self, launches: Sequence[Launch]) -> None:
         for launch in launches:
-            row = manifest().architectures[launch.architecture]
-            grid = launch.blocks, launch.threads
+            shape = launch.wave_size, launch.blocks, launch.threads
             try:
-                host_kernels.run(
-                    launch.kernel, row.wave_size, launch.arguments, *grid, next(self._seeds)
-                )
+                host_kernels.run(launch.kernel, launch.arguments, *shape, next(self._seeds))
             except host_kernels.KernelFault as fault:
                 raise Refusal(LAUNCH_FAILED, str(fault)) from None
             self.launches.append(launch)

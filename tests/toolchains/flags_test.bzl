@@ -6,6 +6,8 @@ load("//toolchains/cuda:architectures.bzl", "CUDA")
 load("//toolchains/rocm:architectures.bzl", "ROCM")
 load("//tools/wheel:defs.bzl", "local_version")
 
+visibility("private")
+
 _ALL_AMD = [each.name for each in ROCM.architectures]
 
 def _spellings_impl(ctx):

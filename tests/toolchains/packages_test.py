@@ -51,8 +51,8 @@ def test_racing_runs_fill_once_and_all_wait_for_it():
     assert len(fills) == 1
 
 
-def test_a_download_with_another_hash_is_refused_and_not_kept(monkeypatch):
-    contents = iter([b"cut sh", b"cut short no more"])
+def test_a_download_with_another_hash_is_tried_again_then_refused_and_not_kept(monkeypatch):
+    contents = iter([b"cut sh"] * 5 + [b"cut short no more"])
 
     async def download(_client, _url, path):
         Path(path).write_bytes(next(contents))

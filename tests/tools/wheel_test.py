@@ -2,6 +2,7 @@ import base64
 import csv
 import hashlib
 import io
+import re
 import subprocess
 import sys
 import tarfile
@@ -38,6 +39,20 @@ def test_torch_is_only_an_extra():
     assert [each.name for each in metadata.requires_dist if each.marker is None] == ["absl-py"]
     assert metadata.provides_extra == ["chart", "torch"]
     assert metadata.description_content_type == "text/markdown"
+
+
+def test_the_notice_names_each_licence_and_each_is_there():
+    named = set(re.findall(r"^\S+\.txt", WHEEL.read(f"{INFO}/licenses/NOTICE").decode(), re.M))
+    holders = {
+        "cpython.txt": "Python Software Foundation",
+        "cuda.txt": "NVIDIA",
+        "gcc-runtime.txt": "GCC RUNTIME LIBRARY EXCEPTION",
+        "pybind11.txt": "Wenzel Jakob",
+        "rocm-device-libs.txt": "Advanced Micro Devices",
+    }
+    assert named == holders.keys()
+    for name, holder in holders.items():
+        assert holder.encode() in WHEEL.read(f"{INFO}/licenses/{name}")
 
 
 def test_the_record_is_true():

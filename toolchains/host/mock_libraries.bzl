@@ -1,7 +1,9 @@
 """Compiles a kernel source for the host, where the mock device runs it."""
 
 load("@rules_cc//cc:defs.bzl", "cc_binary")
+load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
 load("//toolchains:architecture.bzl", "target_macros")
+load("//toolchains:private_target.bzl", "private_target_rule")
 load(":kernel_source.bzl", "KERNEL_COPTS", "kernel_source")
 
 visibility("//toolchains/...")
@@ -19,6 +21,8 @@ _SANITIZERS = {
     "asan": ["-fsanitize=address", "-mllvm=-asan-stack=0", "-gline-tables-only"],
 }
 
+_executor = private_target_rule(Label("//tests/mock_device/executor"), CcInfo)
+
 def mock_libraries(name, src, family, library, visibility):
     """Declares `<family>.wave<32 or 64>.<plain or asan>.so`.
 
@@ -31,6 +35,7 @@ def mock_libraries(name, src, family, library, visibility):
     """
     private = {"tags": ["manual"], "testonly": True, "visibility": ["//visibility:private"]}
     kernel_source(name, src, library, **private)
+    _executor(name = name + ".executor", **private)
 
     libraries = []
     for wave_size in [32, 64]:
@@ -43,7 +48,7 @@ def mock_libraries(name, src, family, library, visibility):
                 linkshared = True,
                 # With no optional capability, the code that stands in for each is what is tested.
                 local_defines = ["OPKILN_MOCK_DEVICE"] + target_macros(wave_size, capabilities = []),
-                deps = [name + ".source", Label("//tests/mock_device/executor")],
+                deps = [name + ".source", name + ".executor"],
                 **private
             )
     native.filegroup(name = name, srcs = libraries, **(private | {"visibility": visibility}))

@@ -12,7 +12,8 @@ def main() -> None:
     parser.add_argument("destination", type=Path)
     kinds = parser.add_subparsers(dest="kind", required=True)
     kinds.add_parser("conda").add_argument("lock", type=Path)
-    kinds.add_parser("pypi").add_argument("lock", type=Path)
+    kinds.add_parser("pypi").add_argument("torch", help="a version, or nothing for the locked one")
+    kinds.add_parser("kernel_test_packages")
     kinds.add_parser("deepspeed").add_argument("version")
     kinds.add_parser("qemu")
     arguments = parser.parse_args()
@@ -21,9 +22,11 @@ def main() -> None:
         if arguments.kind == "conda":
             conda.unpack(arguments.lock, arguments.destination)
         elif arguments.kind == "pypi":
-            environment = pypi.development_environment(arguments.lock)
-            (site,) = environment.glob("lib/python3.*/site-packages")
-            site_packages.symlink_to(site)
+            environment = pypi.development_environment(arguments.torch)
+            site_packages.symlink_to(pypi.site_packages(environment))
+            (arguments.destination / "version").write_text(environment.name)
+        elif arguments.kind == "kernel_test_packages":
+            site_packages.symlink_to(pypi.kernel_test_packages())
         elif arguments.kind == "deepspeed":
             site_packages.symlink_to(pypi.deepspeed_release(arguments.version))
         else:

@@ -1,6 +1,7 @@
 """Downloads, checks and lays out conda-forge packages named by a lock file."""
 
 import asyncio
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import cache
+
+_ATTEMPTS = 3
 
 
 class Package(NamedTuple):
@@ -49,35 +52,43 @@ def rattler() -> Any:
     return importlib.import_module("rattler")
 
 
-def _archive(package: Package) -> Path:
-    def download(path: Path) -> None:
-        client = rattler()
-        base_url = client.Channel(channel()).base_url.rstrip("/")
-        url = f"{base_url}/{package.subdir}/{package.file_name}"
-        target = path / package.file_name
-        try:
-            asyncio.run(
-                client.package_streaming.download_to_path(
-                    client.Client.default_client(), url, target
-                )
-            )
-        except Exception as error:
-            raise cache.FetchError(f"could not download {package.file_name}: {error}") from error
-        found = hashlib.sha256(target.read_bytes()).hexdigest()
-        if found != package.sha256:
-            raise cache.FetchError(
-                f"{package.file_name} has SHA-256 {found}, but its lock says {package.sha256}"
-            )
+def _download(package: Package, target: Path) -> None:
+    client = rattler()
+    base_url = client.Channel(channel()).base_url.rstrip("/")
+    url = f"{base_url}/{package.subdir}/{package.file_name}"
+    try:
+        asyncio.run(
+            client.package_streaming.download_to_path(client.Client.default_client(), url, target)
+        )
+    except Exception as error:
+        raise cache.FetchError(f"could not download {package.file_name}: {error}") from error
+    found = hashlib.sha256(target.read_bytes()).hexdigest()
+    if found != package.sha256:
+        raise cache.FetchError(
+            f"{package.file_name} has SHA-256 {found}, but its lock says {package.sha256}"
+        )
 
-    return cache.directory("archives/conda", package.sha256, download) / package.file_name
+
+def _archive(package: Package) -> Path:
+    def fill(path: Path) -> None:
+        for _ in range(_ATTEMPTS - 1):  # A download cut short may show only in its hash.
+            with contextlib.suppress(cache.FetchError):
+                return _download(package, path / package.file_name)
+        return _download(package, path / package.file_name)
+
+    return cache.directory("archives/conda", package.sha256, fill) / package.file_name
 
 
 def _contents(package: Package) -> Path:
     def extract(path: Path) -> None:
         rattler().package_streaming.extract(_archive(package), path / "files")
-        shutil.rmtree(path / "files" / "info")
+        info = path / "files" / "info"
+        if (info / "licenses").is_dir():  # The wheel carries some of these.
+            name = package.file_name.rsplit("-", 2)[0]
+            shutil.copytree(info / "licenses", path / "files" / "licenses" / name)
+        shutil.rmtree(info)
 
-    return cache.directory("unpacked/conda", package.sha256, extract) / "files"
+    return cache.directory("extracted/conda", package.sha256, extract) / "files"
 
 
 def _link_tree(source: Path, destination: Path) -> None:

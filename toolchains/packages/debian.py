@@ -28,8 +28,10 @@ def mirror() -> str | None:
     return None
 
 
-def unpack(uri: str, packages: Iterable[str], scratch: Path) -> Path:
-    """Returns the directory under `scratch` that holds the packages' files, and no dependencies.
+def unpack(
+    uri: str, packages: Iterable[str], scratch: Path, *, with_dependencies: bool = False
+) -> Path:
+    """Returns the directory under `scratch` that holds the packages' files.
 
     apt gets private state, so that it checks signatures and leaves the system alone.
     """
@@ -46,7 +48,8 @@ def unpack(uri: str, packages: Iterable[str], scratch: Path) -> Path:
         f"-oDir::Cache={scratch}",
     ]
     cache.run([*apt, "update", "--error-on=any"])
-    cache.run([*apt, "download", *packages], cwd=scratch)
-    for package in scratch.glob("*.deb"):
+    closure = ["install", "--download-only", "--no-install-recommends", "--yes"]
+    cache.run([*apt, *(closure if with_dependencies else ["download"]), *packages], cwd=scratch)
+    for package in scratch.rglob("*.deb"):
         cache.run(["dpkg", "--extract", package, scratch / "root"])
     return scratch / "root"

@@ -1,5 +1,7 @@
 """The repositories of packages. Bazel fetches each only when a target needs it."""
 
+visibility("//...")
+
 PYTHON_VERSIONS = ["310", "311", "312", "313", "314"]
 
 # The newest that is tested is in the development environment.
@@ -7,14 +9,17 @@ _OLDER_DEEPSPEED_VERSIONS = ["0.14.5", "0.17.5"]
 
 def _packages_repository_impl(ctx):
     arguments = [ctx.path(".")] + ctx.attr.command
-    if ctx.attr.lock:
-        ctx.watch(ctx.attr.lock)
-        arguments.append(ctx.path(ctx.attr.lock))
+    for lock in ctx.attr.locks:
+        ctx.watch(lock)
+    if ctx.attr.command == ["conda"]:
+        arguments.append(ctx.path(ctx.attr.locks[0]))
+    if ctx.attr.command == ["pypi"]:
+        arguments.append(ctx.getenv("OPKILN_TEST_TORCH", ""))
     result = ctx.execute(
         [
             # Neither this nor the cache's location affects what is fetched, so neither is watched.
             ctx.os.environ.get("OPKILN_HOST_PYTHON", "python3"),
-            "-B",
+            "-BE",
             "-m",
             "toolchains.packages",
         ] + arguments,
@@ -24,33 +29,38 @@ def _packages_repository_impl(ctx):
     if result.return_code != 0:
         fail("could not fetch {}:\n{}".format(ctx.name, result.stderr))
     ctx.template("BUILD.bazel", ctx.attr.build_file)
+    if ctx.attr.macros:  # A copy, as no other repository may load a private file of ours.
+        ctx.template("defs.bzl", ctx.attr.macros)
 
 _packages_repository = repository_rule(
     implementation = _packages_repository_impl,
     attrs = {
         "build_file": attr.label(mandatory = True),
-        "command": attr.string_list(mandatory = True, doc = "For __main__.py, before the lock."),
-        "lock": attr.label(),
+        "command": attr.string_list(mandatory = True, doc = "For __main__.py."),
+        "locks": attr.label_list(),
+        "macros": attr.label(),
     },
 )
 
-def _repository(name, command, build_file = None, lock = None):
+def _repository(name, command, build_file = None, locks = [], macros = None):
     _packages_repository(
         name = name,
         build_file = Label(":repositories/{}.BUILD".format(build_file or name)),
         command = command,
-        lock = lock and Label(":locks/" + lock),
+        locks = [Label(":locks/" + lock) for lock in locks],
+        macros = macros,
     )
 
-def _conda_repository(name, build_file = None):
-    _repository(name, ["conda"], build_file, lock = name + ".lock")
-
 def _packages_impl(_ctx):
-    for name in ["cuda", "hip_runtime", "llvm", "pybind11", "python", "rocm_device_libs"]:
-        _conda_repository(name)
+    for name in ["cuda", "hip_runtime", "pybind11", "rocm_device_libs"]:
+        _repository(name, ["conda"], locks = [name + ".lock"])
+    _repository("llvm", ["conda"], locks = ["llvm.lock"], macros = Label(":repositories/llvm.bzl"))
+    _repository("python", ["conda"], locks = ["python_311.lock"])
     for version in PYTHON_VERSIONS:
-        _conda_repository("python_headers_" + version, build_file = "python_headers")
-    _repository("pypi", ["pypi"], lock = "development.txt")
+        lock = "python_{}.lock".format(version)
+        _repository("python_headers_" + version, ["conda"], "python_headers", [lock])
+    for name in ["kernel_test_packages", "pypi"]:
+        _repository(name, [name], locks = ["development.txt", "python_311.lock"])
     for version in _OLDER_DEEPSPEED_VERSIONS:
         name = "deepspeed_" + version.replace(".", "_")
         _repository(name, ["deepspeed", version], build_file = "deepspeed")

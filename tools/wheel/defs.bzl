@@ -13,6 +13,27 @@ visibility("//...")
 _VENDORS = [ROCM, CUDA]
 _MOST_NAMES_IN_VERSION = 8  # A file's name has 255 bytes.
 
+# The licences of others' code that is compiled in. NOTICE says what each covers.
+_NOTICES = {
+    "//tools/wheel:NOTICE": "licenses/NOTICE",
+    "@llvm//:share/licenses/libstdc++/RUNTIME.LIBRARY.EXCEPTION": "licenses/gcc-runtime.txt",
+    "@pybind11//:licenses/pybind11-global/LICENSE": "licenses/pybind11.txt",
+    "@python//:licenses/python/LICENSE": "licenses/cpython.txt",
+}
+_VENDOR_NOTICES = {
+    "cuda": {"@cuda//:licenses/cuda-nvvm-impl/LICENSE": "licenses/cuda.txt"},
+    "rocm": {"@rocm_device_libs//:share/doc/ROCm-Device-Libs/LICENSE.TXT": "licenses/rocm-device-libs.txt"},
+}
+
+def _notices(every_architecture):
+    notices = _NOTICES
+    for vendor, notice in _VENDOR_NOTICES.items():
+        notices = notices | select({
+            "//toolchains/{}:is_enabled".format(vendor): notice,
+            "//conditions:default": notice if every_architecture else {},
+        })
+    return notices
+
 def local_version(selections):
     """Tells a narrowed wheel from the whole one.
 
@@ -132,6 +153,7 @@ def opkiln_wheel(name, every_architecture = False, **kwargs):
         console_scripts = {"opkiln": "opkiln.cli._main:main"},
         description_file = "//:README.md",
         distribution = "opkiln",
+        extra_distinfo_files = _notices(every_architecture),
         extra_requires = {"chart": ["matplotlib>=3.6"], "torch": ["torch>=2.4"]},
         platform = platform,
         python_requires = ">=3.10",

@@ -3,6 +3,7 @@ package(default_visibility = ["//visibility:public"])
 exports_files([
     "bin/nvcc",
     "bin/x86_64-conda-linux-gnu-g++",
+    "licenses/cuda-nvvm-impl/LICENSE",
 ])
 
 # nvcc preprocesses with the host compiler even for device code alone, so GCC's headers are here.
@@ -16,6 +17,7 @@ filegroup(
         [
             "lib/gcc/*/*/include/**",
             "lib/gcc/*/*/specs",
+            "lib/libgcc_s.so.*",
             "lib/libz*.so.*",
             "libexec/gcc/*/*/cc1",
             "libexec/gcc/*/*/cc1plus",

@@ -1,4 +1,4 @@
-load("@opkiln//toolchains/host:cc_toolchain.bzl", "GCC_DIRECTORY", "SYSROOT", "clang_toolchain")
+load(":defs.bzl", "GCC_DIRECTORY", "SYSROOT", "clang_toolchain")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -7,6 +7,7 @@ exports_files([
     "bin/llvm-objdump",
     "lib/libclang_rt.asan-x86_64.so",
     "lib/libstdc++.so.6",
+    "share/licenses/libstdc++/RUNTIME.LIBRARY.EXCEPTION",
 ])
 
 # What LLVM's own programs load.

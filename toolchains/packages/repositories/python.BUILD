@@ -1,6 +1,9 @@
 package(default_visibility = ["//visibility:public"])
 
-exports_files(["bin/python3.11"])
+exports_files([
+    "bin/python3.11",
+    "licenses/python/LICENSE",
+])
 
 filegroup(
     name = "files",

@@ -3,6 +3,8 @@
 load("@bazel_tools//tools/cpp:unix_cc_toolchain_config.bzl", "cc_toolchain_config")
 load("@rules_cc//cc:defs.bzl", "cc_toolchain")
 
+visibility("private")
+
 _TRIPLE = "x86_64-conda-linux-gnu"
 GCC_DIRECTORY = "lib/gcc/{}/16.2.0".format(_TRIPLE)
 SYSROOT = _TRIPLE + "/sysroot"

@@ -1,0 +1,55 @@
+"""What gpu_kernel_test() runs: pytest, with a `gpu` fixture that launches kernels by name."""
+
+import ctypes
+import os
+import sys
+from typing import Any
+
+import pytest
+
+from . import host_kernels
+from .machine import Machine, Refusal
+
+
+class Gpu:
+    def __init__(self, architecture: str) -> None:
+        self.architecture = architecture
+        self._machine = Machine([architecture])
+        self._images = [
+            ctypes.create_string_buffer(path.read_bytes())
+            for path in host_kernels.listed_files(f"{architecture}/*")
+        ]
+        self._kernels: dict[str, int] = {}
+        for image in self._images:
+            module = self._machine.load_module(0, ctypes.addressof(image))
+            for name in self._machine.modules[module].code.kernels:
+                if name in self._kernels:
+                    raise ValueError(f"Two of this test's `kernels` define {name}.")
+                self._kernels[name] = self._machine.find_kernel(0, module, name)
+
+    def launch(self, kernel: str, *, blocks: int, threads: int, arguments: Any) -> None:
+        """Runs a kernel to its end. `arguments` is its struct, and host memory is the GPU's.
+
+        Raises:
+            RuntimeError: A runtime would refuse the launch, or the kernel did something undefined.
+        """
+        if kernel not in self._kernels:
+            raise ValueError(f"No kernel is named {kernel!r}, only {', '.join(self._kernels)}.")
+        packed = memoryview(arguments).tobytes()
+        try:
+            self._machine.launch(0, self._kernels[kernel], 0, blocks, threads, packed)
+        except Refusal as refusal:
+            raise RuntimeError(str(refusal)) from None
+
+
+@pytest.fixture(params=["gfx1100", "gfx942", "sm_90"])
+def gpu(request: pytest.FixtureRequest) -> Gpu:
+    return Gpu(request.param)
+
+
+def main() -> None:
+    arguments = [*sys.argv[1:], f"--junitxml={os.environ['XML_OUTPUT_FILE']}"]
+    arguments += [f"--basetemp={os.environ['TEST_TMPDIR']}/pytest", "-p", "no:cacheprovider"]
+    if wanted := os.environ.get("TESTBRIDGE_TEST_ONLY"):  # Bazel's --test_filter.
+        arguments += ["-k", wanted]
+    sys.exit(pytest.main(arguments, plugins=[sys.modules[__name__]]))
