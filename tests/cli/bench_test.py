@@ -194,6 +194,7 @@ def test_saved_results_give_the_table_and_the_chart(monkeypatch, capfd, tmp_path
         ("[" * 100_000, "a.svg", "is not the output of"),
         ('{"format": 1, "rows": []}', "a.svg", "it lacks 'command'"),
         (SAVED.replace('"format": 1', '"format": 2'), "a.svg", "its format is 2"),
+        (SAVED.replace("8.0", '"n/a"'), "a.svg", "'n/a' is no time"),
         (SAVED.replace("8.0", "0"), "a.svg", "0 is no time"),
         (SAVED.replace("8.0", "9" * 400), "a.svg", "9 is no time"),
         (SAVED, "nowhere/a.svg", "cannot be written"),

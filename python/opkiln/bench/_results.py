@@ -50,8 +50,9 @@ class Results:
 
 
 def _time(value: Any, *, optional: bool = False) -> Any:
-    if not (optional and value is None) and not 1e-9 < value < 1e12:
-        raise ValueError(f"{value} is no time")
+    is_time = isinstance(value, int | float) and 1e-9 < value < 1e12
+    if not is_time and not (optional and value is None):
+        raise ValueError(f"{value!r} is no time")
     return value
 
 
