@@ -7,13 +7,14 @@ visibility("//tests/...")
 _MOCK_GPUS = {"wave32": "gfx1100", "wave64": "gfx942", "cuda": "sm_90"}
 _ASAN_LIBRARIES = ["@llvm//:lib/libclang_rt.asan-x86_64.so", "@llvm//:lib/libstdc++.so.6"]
 
-def _pytest(name, src, args = [], deps = [], size = "medium", **kwargs):
+def _pytest(name, src, args = [], deps = [], size = "medium", tags = [], **kwargs):
     py_test(
         name = name,
         size = size,
         srcs = [src, "//tests:pytest_main.py"],
         args = ["$(rootpath {})".format(src)] + args,
         main = "//tests:pytest_main.py",
+        tags = tags + ["no-remote-exec"],  # torch is a link, which would not travel to a worker.
         deps = ["//tests:support"] + deps,
         **kwargs
     )

@@ -39,6 +39,12 @@ def code_objects_rule(vendor):
         toolchain = ctx.toolchains[toolchain_type]
         headers = ctx.attr.library[CcInfo].compilation_context
         inputs = depset([ctx.file.src], transitive = [headers.headers, toolchain.files])
+        include_paths = depset(transitive = [
+            headers.quote_includes,
+            headers.includes,
+            headers.system_includes,
+            headers.external_includes,
+        ])
         outputs = {}
         for target in vendor.architectures:
             output = ctx.actions.declare_file(
@@ -48,7 +54,8 @@ def code_objects_rule(vendor):
             arguments.add_all(toolchain.arguments)
             arguments.add(target.name, format = toolchain.architecture_format)
             arguments.add_all(target_macros(target.wave_size, target.capabilities), format_each = "-D%s")
-            arguments.add_all(headers.quote_includes, format_each = "-I%s")
+            arguments.add_all(headers.defines, format_each = "-D%s")
+            arguments.add_all(include_paths, format_each = "-I%s")
             arguments.add(ctx.file.src)
             arguments.add("-o", output)
             ctx.actions.run(

@@ -83,7 +83,7 @@ class Checkout(contextlib.AbstractContextManager):
         return path
 
     def append(self, name, text):
-        (self.path / name).parent.mkdir(exist_ok=True)
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         with open(self.path / name, "a") as file:
             file.write(text)
 

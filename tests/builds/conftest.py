@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.builds import checkouts
-from tests.builds.checkouts import NARROW, NO_DISK_CACHE, WHOLE, CacheServer, Checkout
+from tests.builds.checkouts import NARROW, WHOLE, CacheServer, Checkout
 from tests.builds.hostile import HostileCheckout
 
 TEST = "//tests/mock_device:kernel_tests_test"
@@ -42,14 +42,14 @@ def hostile(source, plain, tmp_path_factory):
     clock = plain.path / "bazel-bin/tests/builds/later_clock.so"
     with HostileCheckout(source, tmp_path_factory.mktemp("hostile"), clock) as checkout:
         checkout.bazel("build", "--nobuild", "//:wheel", TEST, *NARROW)
-        checkout.turn_hostile()
+        checkout.move_home()
         yield checkout
 
 
 @pytest.fixture(scope="session")
 def cold_build(hostile, server):
     hostile.append("user.bazelrc", server.bazelrc)
-    flags = ["--config=remote_write", NO_DISK_CACHE, *NARROW]
+    flags = ["--config=remote_write", *NARROW]
     spawns = hostile.logged("build", "//:wheel", *flags, *hostile.sandbox)
     wheel = hostile.wheel().read_bytes()
     hostile.bazel("test", TEST, *flags)  # Bazel's test runner needs the host's bash.

@@ -52,6 +52,12 @@ class HostileCheckout(Checkout):
         (folder / "cache").mkdir()
         (folder / "cache/archives").symlink_to(cache.root() / "archives")
         self.env["OPKILN_CACHE_DIR"] = str(folder / "cache")
+        self.env |= {name: str(value) for name, value in _decoys(folder / "decoys").items()}
+        self.env |= {
+            "LC_ALL": "POSIX" if "UTF" in self.env.get("LANG", "").upper() else "C.UTF-8",
+            "PATH": f"{folder / 'decoys/bin'}:{self.env['PATH']}",
+            "TZ": "<+14>-14",
+        }
 
         mounts = {path: Path(path).resolve() for path in _loader_and_libc()}
         mounts["/proc"] = Path("/proc")  # There the loader learns where a program is.
@@ -63,15 +69,7 @@ class HostileCheckout(Checkout):
             *(f"--sandbox_add_mount_pair={real}:{seen}" for seen, real in mounts.items()),
         ]
 
-    def turn_hostile(self):
-        """Comes after fetching, as a user's mirrors are named in their home and pip is Python."""
+    def move_home(self):
+        """Comes after fetching, as a user's mirrors are named there."""
         self.bazel("shutdown")
-        decoys = self.folder / "decoys"
-        self.env |= {name: str(value) for name, value in _decoys(decoys).items()}
-        self.env |= {
-            "HOME": str(decoys),
-            "LC_ALL": "POSIX" if "UTF" in self.env.get("LANG", "").upper() else "C.UTF-8",
-            "LANG": "tr_TR.UTF-8",
-            "PATH": f"{decoys / 'bin'}:{self.env['PATH']}",
-            "TZ": "<+14>-14",
-        }
+        self.env["HOME"] = str(self.folder / "decoys")

@@ -1,6 +1,7 @@
 """From source to an environment, as pip and uv take it."""
 
 import json
+import shutil
 import sys
 import tarfile
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.builds.checkouts import run
-from toolchains.packages import pypi
+from toolchains.packages import cache, pypi
 
 TOOLS = Path(sys.executable).parent
 DESCRIBE = """
@@ -30,7 +31,7 @@ class Environment:
     def manage(self, installer, verb, *arguments, cwd=None, check=True):
         python = f"--python={self.python}"
         command = {
-            "pip": [sys.executable, "-m", "pip", python, verb],
+            "pip": [sys.executable, "-m", "pip", python, "--no-cache-dir", verb],
             "uv": [TOOLS / "uv", "--no-cache", "pip", verb, python],
         }[installer]
         return run(*command, *arguments, cwd=cwd or self.folder, check=check)
@@ -79,8 +80,15 @@ def test_settings_narrow_the_build(environment, source, installer, where, settin
     ("setting", "message"),
     [("arch=gfx1100", "not `-C arch`"), ("gfx=$(true)", "--gfx does not know $(true). Valid")],
 )
-def test_a_wrong_setting_is_explained(environment, source, setting, message):
+def test_a_first_run_explains_a_wrong_setting(
+    environment, source, tmp_path, monkeypatch, setting, message
+):
+    """Bazel is installed anew, in a build environment that uv gives no pip unless asked."""
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/archives").symlink_to(cache.root() / "archives")
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "cache"))
     result = environment.manage("uv", "install", source, f"-C{setting}", check=False)
+    shutil.rmtree(tmp_path / "cache")
     assert (result.returncode != 0, message in result.stderr) == (True, True), result.stderr
 
 

@@ -32,6 +32,23 @@ def test_its_test_passes_and_can_fail(project):
     assert "3 failed" in project.bazel("test", "//...", within=EXAMPLE, check=False).stdout
 
 
+def test_a_dependency_gives_the_gpu_what_it_gives_the_mock(project):
+    files = {
+        "include/size.h": "constexpr int kSize = SIZE;",
+        "uses.cu": "#include <size.h>\nstatic_assert(kSize == 3);",
+        "BUILD.bazel": """
+load("@opkiln//toolchains:defs.bzl", "gpu_kernel")
+cc_library(name = "size", hdrs = ["include/size.h"], includes = ["include"], defines = ["SIZE=3"])
+gpu_kernel(name = "uses", src = ":uses.cu", deps = [":size"])
+""",
+    }
+    for name, text in files.items():
+        project.append(f"{EXAMPLE}/more/{name}", text + "\n")
+    targets = ["//more:uses", "//more:uses.wave32.plain.so"]
+    project.bazel("build", *targets, *NARROW, within=EXAMPLE)
+    assert len(list((project.path / EXAMPLE / "bazel-bin/more").glob("*/uses.*[on]"))) == 2
+
+
 def test_a_wrong_architecture_is_refused_there_too(project):
     result = project.bazel("build", ":row_sums", "--gfx=gfx1100", within=EXAMPLE, check=False)
     assert "--gfx needs --config=rocm" in result.stderr

@@ -40,14 +40,12 @@ def test_so_it_does_for_every_architecture_with_no_cache_on_either_side(hostile,
 def test_an_action_that_looked_at_the_host_would_be_caught(hostile, name):
     years = [(datetime.date.today() + datetime.timedelta(days)).year for days in (-1, 1)]
     conditions = {
-        "host_file": "HAS_PASSWD",
+        "host_file": "SEES_HOST",
         "clock": " || ".join(f"__DATE__[10] == '{year % 10}'" for year in years),
     }
-    has_passwd = (
-        '#if __has_include("/etc/passwd")\n#define HAS_PASSWD 1\n#else\n#define HAS_PASSWD 0'
-    )
+    sees_host = '#if __has_include("/usr/bin/env")\n#define SEES_HOST 1\n#else\n#define SEES_HOST 0'
     check = f'static_assert({conditions[name]}, "not " "the host");'
-    hostile.append(f"{name}/probe.cu", f"{has_passwd}\n#endif\n{check}\n")
+    hostile.append(f"{name}/probe.cu", f"{sees_host}\n#endif\n{check}\n")
     hostile.append(
         f"{name}/BUILD.bazel",
         'load("//toolchains:defs.bzl", "gpu_kernel")\ngpu_kernel(name = "probe", src = "probe.cu")',

@@ -20,9 +20,10 @@ def kernel_source(name, src, library, **kwargs):
     Bazel's C++ rules compile no file that ends in .cu, but they let one be included.
     """
     cc_library(name = name + ".source", textual_hdrs = [src], deps = [library], **kwargs)
+    label = native.package_relative_label(src)
     write_file(
         name = name + ".includer",
         out = name + ".cc",
-        content = ["#include \"{}\"".format(paths.join(native.package_name(), src)), ""],
+        content = ["#include \"{}\"".format(paths.join(label.package, label.name)), ""],
         **kwargs
     )

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import importlib.util
 import os
 import shutil
 import sys
@@ -41,11 +42,13 @@ def channel() -> str:
 def rattler() -> Any:
     """Returns the conda client, which pip installs into the cache on first use."""
     requirements = cache.LOCKS / "conda_client.txt"
-    pip = [sys.executable, "-m", "pip", "install", "--require-hashes", "--no-deps", "--no-user"]
+    # PYTHONPATH is ignored unless pip itself comes from there, as it may within pip's own builds.
+    ignore = ["-E"] if sys.flags.ignore_environment and importlib.util.find_spec("pip") else []
+    pip = [sys.executable, *ignore, "-m", "pip", "install", "--require-hashes", "--no-deps"]
     site = cache.directory(
         "conda-client",
         requirements.read_text(),
-        lambda path: cache.run([*pip, "--target", path, "--requirement", requirements]),
+        lambda path: cache.run([*pip, "--no-user", "--target", path, "-r", requirements]),
     )
     sys.path.insert(0, str(site))
     importlib.import_module("rattler.package_streaming")

@@ -66,7 +66,7 @@ py_binary(name = "wheelmaker", srcs = ["wheelmaker.py"], visibility = ["//visibi
 """
 
 
-def _registry_answers(bazel: Sequence[str], env: Mapping[str, str], scratch: Path) -> bool:
+def _registry_failure(bazel: Sequence[str], env: Mapping[str, str], scratch: Path) -> str | None:
     """Asks Bazel itself, so that the user's own --registry and proxy settings count."""
     (scratch / "MODULE.bazel").write_text('bazel_dep(name = "platforms", version = "0.0.10")\n')
     command = [*bazel, "--batch", f"--output_base={scratch}/out", "mod", "dump_repo_mapping", ""]
@@ -75,24 +75,24 @@ def _registry_answers(bazel: Sequence[str], env: Mapping[str, str], scratch: Pat
             command, cwd=scratch, env=env, capture_output=True, timeout=120, check=False
         )
     except subprocess.TimeoutExpired:
-        return False
-    return probe.returncode == 0
+        return "It gave no answer in two minutes."
+    return probe.stderr.decode(errors="replace").strip()[-1000:] if probe.returncode else None
 
 
-def _unpack_debian_modules(scratch: Path) -> Path:
+def _unpack_debian_modules(scratch: Path, failure: str) -> Path:
     mirror = debian.mirror()
     if mirror is None:
         raise cache.FetchError(
             "Bazel's registry does not answer, and this machine has no Debian mirror to take the "
             "rule sets from. Put `common --registry=<a mirror>` in ~/.bazelrc, or "
-            f"{debian.HOW_TO_GET_A_MIRROR}."
+            f"{debian.HOW_TO_GET_A_MIRROR}.\n{failure}"
         )
     packages = [each.package for each in _DEBIAN_MODULES.values()]
     return debian.unpack(mirror, packages, scratch) / "usr" / "share" / "bazel"
 
 
-def _write_overrides(path: Path, scratch: Path) -> list[str]:
-    unpacked = _unpack_debian_modules(scratch)
+def _write_overrides(path: Path, scratch: Path, failure: str) -> list[str]:
+    unpacked = _unpack_debian_modules(scratch, failure)
     declarations = dict(_EMPTY_MODULES)
     for name, module in _DEBIAN_MODULES.items():
         (unpacked / module.directory).rename(path / name)
@@ -118,9 +118,9 @@ def bazelrc(bazel: Sequence[str], env: Mapping[str, str]) -> Path:
         scratch.mkdir()
         # Sandboxes get an empty /tmp, which would hide a cache that is there.
         options = [f"--sandbox_add_mount_pair={cache.root()}"]
-        if not _registry_answers(bazel, env, scratch):
+        if (failure := _registry_failure(bazel, env, scratch)) is not None:
             print("Bazel's registry does not answer: using Debian's rule sets", file=sys.stderr)
-            options += _write_overrides(path, scratch)
+            options += _write_overrides(path, scratch, failure)
         (path / "bazelrc").write_text("".join(f"common {shlex.quote(o)}\n" for o in options))
         shutil.rmtree(scratch)
 

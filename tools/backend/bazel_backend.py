@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,9 @@ import tarfile
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+if sys.version_info < (3, 10):  # noqa: UP036 - installers load this before they ask what it needs.
+    sys.exit("opkiln needs Python 3.10 or newer.")
 
 Settings = Mapping[str, str | Sequence[str]] | None
 
@@ -30,12 +34,19 @@ def _flags(settings: Settings) -> list[str]:
     return flags
 
 
+def _cache() -> Path:
+    """There toolchains are hard links. In /tmp they might be gigabytes of memory."""
+    root: Path = runpy.run_path(str(_ROOT / "toolchains/packages/cache.py"))["root"]()
+    root.mkdir(parents=True, exist_ok=True)
+    return root
+
+
 def build_wheel(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
     # Installers build in a new folder each time. For each, Bazel would leave a server and
     # gigabytes behind; this way only its disk cache remains.
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(prefix="install-", dir=_cache()) as scratch:
         bazel = [sys.executable, "-E", str(_ROOT / "tools/bazel"), "--batch"]
         build = [f"--output_base={scratch}/out", "build", f"--symlink_prefix={scratch}/bazel-"]
         command = [*bazel, *build, *_flags(config_settings), "//:wheel"]
@@ -59,7 +70,7 @@ def _source_names() -> list[str]:
 def build_sdist(sdist_directory: str, config_settings: Settings = None) -> str:
     (version,) = re.findall(r'^    version = "(.*)"', (_ROOT / "MODULE.bazel").read_text(), re.M)
     names = _source_names()
-    header = f"Metadata-Version: 2.1\nName: opkiln\nVersion: {version}\n"
+    header = f"Metadata-Version: 2.1\nName: opkiln\nVersion: {version}\nRequires-Python: >=3.10\n"
     files = {name: (_ROOT / name).read_bytes() for name in names}
     files["SOURCES.txt"] = "".join(f"{name}\n" for name in names).encode()
     files["PKG-INFO"] = f"{header}Description-Content-Type: text/markdown\n\n".encode()

@@ -1,7 +1,9 @@
 """Servers that live and die together."""
 
 import contextlib
+import ctypes
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -9,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _START_SECONDS = 120
+_PR_SET_PDEATHSIG = 1
 
 
 class ServerError(Exception):
@@ -31,7 +34,12 @@ class Servers(contextlib.ExitStack):
         with open(self._directory / f"{name}.log", "wb") as log:
             # In a session of its own, or Ctrl-C would stop them all at once and out of order.
             process = subprocess.Popen(
-                command, stdout=log, stderr=log, env=env, start_new_session=True
+                command,
+                stdout=log,
+                stderr=log,
+                env=env,
+                start_new_session=True,
+                preexec_fn=_end_with_parent,
             )
         self._running[name] = process
         self.callback(_stop, process)
@@ -53,6 +61,11 @@ def answers(address: int | Path) -> bool:
     is_port = isinstance(address, int)
     with socket.socket(socket.AF_INET if is_port else socket.AF_UNIX) as probe:
         return probe.connect_ex(("127.0.0.1", address) if is_port else str(address)) == 0
+
+
+def _end_with_parent() -> None:
+    """Even one that is killed must leave no server behind that asks for no credentials."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

@@ -6,7 +6,7 @@ load("@rules_cc//cc:defs.bzl", "cc_toolchain")
 visibility("private")
 
 _TRIPLE = "x86_64-conda-linux-gnu"
-GCC_DIRECTORY = "lib/gcc/{}/16.2.0".format(_TRIPLE)
+GCC_DIRECTORY = "lib/gcc/{}/16.2.0".format(_TRIPLE)  # As environments.json pins it.
 SYSROOT = _TRIPLE + "/sysroot"
 
 def clang_toolchain(name, compiler_files, linker_files, binary_tools):
