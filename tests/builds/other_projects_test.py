@@ -46,7 +46,8 @@ gpu_kernel(name = "uses", src = ":uses.cu", deps = [":size"])
         project.append(f"{EXAMPLE}/more/{name}", text + "\n")
     targets = ["//more:uses", "//more:uses.wave32.plain.so"]
     project.bazel("build", *targets, *NARROW, within=EXAMPLE)
-    assert len(list((project.path / EXAMPLE / "bazel-bin/more").glob("*/uses.*[on]"))) == 2
+    for name in ("gfx1100/uses.hsaco", "sm_90/uses.cubin"):
+        assert (project.path / EXAMPLE / "bazel-bin/more" / name).is_file()
 
 
 def test_a_wrong_architecture_is_refused_there_too(project):

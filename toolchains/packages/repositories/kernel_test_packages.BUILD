@@ -7,6 +7,7 @@ py_library(
         [
             "site-packages/**/*.py",
             "site-packages/**/*.so",
+            "site-packages/*/METADATA",
         ],
         exclude = ["site-packages/bin/**"],
     ),
