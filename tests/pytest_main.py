@@ -35,6 +35,8 @@ def main() -> None:
     elif mode == "asan":
         env = processes.address_sanitizer()
 
+    # Beside Triton, older DeepSpeeds write there on import. By default it is the read-only home.
+    env["TRITON_CACHE_DIR"] = f"{os.environ['TEST_TMPDIR']}/triton"
     arguments = [*sys.argv[1:], f"--basetemp={os.environ['TEST_TMPDIR']}/pytest"]
     arguments.append(f"--junitxml={os.environ['XML_OUTPUT_FILE']}")
     if wanted := os.environ.get("TESTBRIDGE_TEST_ONLY"):  # Bazel's --test_filter.

@@ -69,7 +69,7 @@ def test_deepspeed_is_served_and_reports_the_op_as_installed(python):
         "fused_lamb",
         "fused_lion",
     ]
-    assert child.stderr.count("opkiln") == 1
+    assert len(re.findall(r"^opkiln", child.stderr, re.M)) == 1
 
 
 def test_the_variable_turns_the_hook_off(python):
