@@ -2,20 +2,22 @@
 
 visibility("//...")
 
-# The gpu_kernel() targets.
-FAMILIES = [
-    "//kernels/adagrad:adagrad",
-    "//kernels/adam:adam",
-    "//kernels/lamb:lamb",
-    "//kernels/lion:lion",
-    "//kernels/multi_tensor:multi_tensor",
+_FOLDERS = [
+    "activation",
+    "adagrad",
+    "adam",
+    "lamb",
+    "lion",
+    "multi_tensor",
+    "norm",
+    "quantize",
+    "rows",
+    "softmax",
+    "tokens",
 ]
 
+# The gpu_kernel() targets.
+FAMILIES = ["//kernels/{0}:{0}".format(folder) for folder in _FOLDERS]
+
 # What is linked into the core library.
-HOST_LIBRARIES = [
-    "//kernels/adagrad:host",
-    "//kernels/adam:host",
-    "//kernels/lamb:host",
-    "//kernels/lion:host",
-    "//kernels/multi_tensor:host",
-]
+HOST_LIBRARIES = ["//kernels/{}:host".format(folder) for folder in _FOLDERS]

@@ -42,6 +42,9 @@ def gpu(request):
 
 
 @pytest.fixture(params=["gpu", pytest.param("host", marks=pytest.mark.launches_nothing)])
-def put(request, gpu):
+def put(request, gpu, monkeypatch):
     """Takes a tensor to the GPU in one run of the test, and to the host in another."""
+    if request.param == "host" and request.config.getoption("--device"):
+        # The mock cannot follow what is allocated inside an op, or by autograd.
+        monkeypatch.setattr("tests.mock_device.memory.default", None)
     return gpu.on_gpu if request.param == "gpu" else gpu.on_host

@@ -5,6 +5,10 @@ load("@rules_python//python:defs.bzl", "py_test")
 visibility("//tests/...")
 
 _MOCK_GPUS = {"wave32": "gfx1100", "wave64": "gfx942", "cuda": "sm_90"}
+
+# The kernels that the mock runs for NVIDIA are those of the first.
+WAVES = ["wave32", "wave64"]
+
 _ASAN_LIBRARIES = ["@llvm//:lib/libclang_rt.asan-x86_64.so", "@llvm//:lib/libstdc++.so.6"]
 
 def _pytest(name, src, args = [], deps = [], size = "medium", tags = [], **kwargs):

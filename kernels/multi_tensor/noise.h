@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/multi_tensor/table.h"
-#include "kernels/portable/target.h"
+#include "kernels/portable/hash.h"
 
 namespace opkiln::multi_tensor {
 
@@ -27,15 +27,6 @@ class Noise {
   }
 
  private:
-  static constexpr uint32_t kGolden = 0x9e3779b9;
-
-  // MurmurHash3's finalizer, with a key between its rounds so that no two steps share a sequence.
-  static OPKILN_DEVICE uint32_t mix(uint32_t x, uint32_t key) {
-    x = (x ^ x >> 16) * 0x85ebca6b;
-    x = (x ^ x >> 13 ^ key) * 0xc2b2ae35;
-    return x ^ x >> 16;
-  }
-
   uint32_t inner_key_;
   uint32_t offset_;
 };

@@ -1,7 +1,7 @@
 // The 16-bit types. They only store: arithmetic is always in fp32.
 #pragma once
 
-#include "kernels/portable/target.h"
+#include "kernels/portable/vector.h"
 
 namespace opkiln {
 
@@ -46,6 +46,57 @@ OPKILN_DEVICE BFloat16 round_to(float x) {
   const uint32_t bits = bit_cast<uint32_t>(x);
   return truncate_keeping_nan(x, bits + 0x7fff + ((bits >> 16) & 1));
 #endif
+}
+
+template <typename T, uint32_t kWidth>
+OPKILN_DEVICE Vector<T, kWidth> round_to(const Vector<float, kWidth>& x) {
+#if defined(OPKILN_ROUNDS_PAIRS)
+  if constexpr (sizeof(T) == 2 && kWidth % 2 == 0) {
+    Vector<uint32_t, kWidth / 2> pairs;
+#pragma unroll
+    for (uint32_t i = 0; i < kWidth / 2; ++i) {
+      const float low = x.elements[2 * i], high = x.elements[2 * i + 1];
+      pairs.elements[i] = kIsSame<T, Half> ? vendor::round_pair_to_fp16(low, high)
+                                           : vendor::round_pair_to_bf16(low, high);
+    }
+    return bit_cast<Vector<T, kWidth>>(pairs);
+  } else
+#endif
+  {
+    Vector<T, kWidth> rounded;
+#pragma unroll
+    for (uint32_t i = 0; i < kWidth; ++i) rounded.elements[i] = round_to<T>(x.elements[i]);
+    return rounded;
+  }
+}
+
+template <typename T, uint32_t kWidth>
+OPKILN_DEVICE Vector<float, kWidth> widen(const Vector<T, kWidth>& vector) {
+  Vector<float, kWidth> wide;
+  if constexpr (kIsSame<T, BFloat16> && kWidth % 2 == 0) {
+    // The upper of a pair is in place already. nvcc would shift it down and up again.
+    const auto pairs = bit_cast<Vector<uint32_t, kWidth / 2>>(vector);
+#pragma unroll
+    for (uint32_t i = 0; i < kWidth / 2; ++i) {
+      wide.elements[2 * i] = bit_cast<float>(pairs.elements[i] << 16);
+      wide.elements[2 * i + 1] = bit_cast<float>(pairs.elements[i] & 0xffff0000);
+    }
+  } else {
+#pragma unroll
+    for (uint32_t i = 0; i < kWidth; ++i) wide.elements[i] = widen(vector.elements[i]);
+  }
+  return wide;
+}
+
+// Applies `function` to the vectors' elements, widened.
+template <typename Function, uint32_t kWidth, typename... T>
+OPKILN_DEVICE auto map(Function function, const Vector<T, kWidth>&... vectors) {
+  Vector<decltype(function(widen(T{})...)), kWidth> results;
+#pragma unroll
+  for (uint32_t i = 0; i < kWidth; ++i) {
+    results.elements[i] = function(widen(vectors).elements[i]...);
+  }
+  return results;
 }
 
 // Rounds away from zero with the probability that makes the mean exact. `noise` is below 2^16.

@@ -29,6 +29,11 @@
 
 namespace opkiln {
 
+template <typename A, typename B>
+constexpr bool kIsSame = false;
+template <typename T>
+constexpr bool kIsSame<T, T> = true;
+
 template <typename To, typename From>
 OPKILN_DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -8,7 +8,7 @@ namespace opkiln {
 // The most that a lane moves in one instruction, on both vendors.
 constexpr uint32_t kWidestAccess = 16;
 
-// kWidth neighbouring elements. In memory they must be aligned to their whole size.
+// kWidth neighbouring elements. In memory they must be aligned to their whole size, or to 16 bytes.
 template <typename T, uint32_t kWidth>
 struct Vector {
   T elements[kWidth];
@@ -19,6 +19,10 @@ namespace detail {
 // Moved as one machine word, a vector is one instruction whatever the optimizer makes of it.
 template <uint32_t kBytes>
 struct Word;
+template <>
+struct Word<1> {
+  using Type = uint8_t;
+};
 template <>
 struct Word<2> {
   using Type = uint16_t;
@@ -38,10 +42,25 @@ struct Word<16> {
 
 }  // namespace detail
 
+// The same value, of which the optimizer knows nothing. It costs no instruction.
+template <typename T>
+OPKILN_DEVICE T opaque(const T& value) {
+  auto words = bit_cast<Vector<uint32_t, sizeof(T) / 4>>(value);
+#pragma unroll
+  for (uint32_t& word : words.elements) vendor::forget_origin(word);
+  return bit_cast<T>(words);
+}
+
 template <uint32_t kWidth, typename T>
 OPKILN_DEVICE Vector<T, kWidth> load(const T* address) {
-  using Word = typename detail::Word<sizeof(T) * kWidth>::Type;
-  return bit_cast<Vector<T, kWidth>>(vendor::load_word<Word>(address));
+  if constexpr (sizeof(T) * kWidth > kWidestAccess) {
+    const Vector<T, kWidth / 2> halves[] = {load<kWidth / 2>(address),
+                                            load<kWidth / 2>(address + kWidth / 2)};
+    return bit_cast<Vector<T, kWidth>>(halves);
+  } else {
+    using Word = typename detail::Word<sizeof(T) * kWidth>::Type;
+    return bit_cast<Vector<T, kWidth>>(vendor::load_word<Word>(address));
+  }
 }
 
 template <typename T>
@@ -51,8 +70,14 @@ OPKILN_DEVICE T load(const T* address) {
 
 template <typename T, uint32_t kWidth>
 OPKILN_DEVICE void store(T* address, const Vector<T, kWidth>& vector) {
-  using Word = typename detail::Word<sizeof(T) * kWidth>::Type;
-  vendor::store_word(address, bit_cast<Word>(vector));
+  if constexpr (sizeof(T) * kWidth > kWidestAccess) {
+    const auto halves = bit_cast<Vector<Vector<T, kWidth / 2>, 2>>(vector);
+    store(address, halves.elements[0]);
+    store(address + kWidth / 2, halves.elements[1]);
+  } else {
+    using Word = typename detail::Word<sizeof(T) * kWidth>::Type;
+    vendor::store_word(address, bit_cast<Word>(vector));
+  }
 }
 
 }  // namespace opkiln

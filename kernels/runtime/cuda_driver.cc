@@ -8,6 +8,7 @@
 namespace opkiln {
 namespace {
 
+constexpr int kAttributeProcessorCount = 16;
 constexpr int kAttributeCapabilityMajor = 75;
 constexpr int kAttributeCapabilityMinor = 76;
 
@@ -39,6 +40,12 @@ class CudaDriver final : public Driver {
     OPKILN_RETURN_IF_FAILED(call(get_attribute_, &minor, kAttributeCapabilityMinor, handle));
     std::snprintf(name->data(), name->size(), "sm_%d%d", major, minor);
     return {};
+  }
+
+  Status count_processors(int device, int* count) override {
+    int handle = 0;
+    OPKILN_RETURN_IF_FAILED(call(get_device_, &handle, device));
+    return call(get_attribute_, count, kAttributeProcessorCount, handle);
   }
 
  private:

@@ -38,6 +38,8 @@ class OPKILN_EXPORT Driver {
   const char* library_path() const;
   Status count_devices(int* count);
   virtual Status get_architecture(int device, ArchitectureName* name) = 0;
+  // NVIDIA's multiprocessors, or AMD's compute units.
+  virtual Status count_processors(int device, int* count) = 0;
 
   // The runtime takes the image's length on trust and keeps pointing into it, so the caller
   // verifies it first and never frees it.

@@ -18,6 +18,8 @@ constexpr PropertiesLayout kPropertiesLayouts[] = {
     {"hipGetDeviceProperties", 396},
 };
 
+constexpr int kAttributeProcessorCount = 63;  // The numbers have been fixed since ROCm 4.5.
+
 class HipDriver final : public Driver {
  public:
   HipDriver()
@@ -41,7 +43,7 @@ class HipDriver final : public Driver {
       if (library.symbol(layout.function) != nullptr) break;
     }
     get_error_name_ = reinterpret_cast<const char* (*)(int)>(library.symbol("hipGetErrorName"));
-    return library.resolve(get_properties_, get_device_, set_device_, clear_error_);
+    return library.resolve(get_properties_, get_attribute_, get_device_, set_device_, clear_error_);
   }
 
   // This is the name under HSA_OVERRIDE_GFX_VERSION, and so that of the code the runtime accepts.
@@ -51,6 +53,10 @@ class HipDriver final : public Driver {
     *name = {};
     std::memcpy(name->data(), properties + architecture_offset_, name->size() - 1);
     return {};
+  }
+
+  Status count_processors(int device, int* count) override {
+    return call(get_attribute_, count, kAttributeProcessorCount, device);
   }
 
  private:
@@ -69,6 +75,7 @@ class HipDriver final : public Driver {
   }
 
   Entry<void*, int> get_properties_{};
+  Entry<int*, int, int> get_attribute_{"hipDeviceGetAttribute"};
   Entry<int*> get_device_{"hipGetDevice"};
   Entry<int> set_device_{"hipSetDevice"};
   Entry<> clear_error_{"hipGetLastError"};

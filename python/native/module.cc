@@ -78,6 +78,12 @@ void bind_driver(py::module_& module) {
             return result_of<ArchitectureName>(&Driver::get_architecture, self, device).data();
           },
           ReleaseGil())
+      .def(
+          "processor_count",
+          [](Driver& self, int device) {
+            return result_of<int>(&Driver::count_processors, self, device);
+          },
+          ReleaseGil())
       .def("load",
            [](Driver& self, int device, py::bytes image) {
              const char* bytes = PyBytes_AsString(image.ptr());

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-__all__ = ["deepspeed", "optim"]
+__all__ = ["deepspeed", "nn", "ops", "optim"]
 __version__: str
 
 

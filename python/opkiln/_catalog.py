@@ -10,7 +10,7 @@ class Op(NamedTuple):
     deepspeed_name: str  # The NAME of DeepSpeed's builder.
     builder: str  # That builder's class.
     front_end: str  # DeepSpeed's module that loads the op.
-    family: str  # Of its kernels.
+    family: str  # Of its kernels, and so its row in the self-test.
     gpu_families: tuple[str, ...] = ()  # All that it needs on a GPU. None, if it is for the CPU.
     benchmarks: tuple[str, ...] = ()
     # Its module in both `selftest` and `bench`. The first has a function named for the op and one
@@ -25,7 +25,7 @@ class Op(NamedTuple):
     @property
     def keeps_state(self) -> bool:
         """If so, its functions cannot be mixed with DeepSpeed's, which would not know its ids."""
-        return not self.gpu_families
+        return self.deepspeed_name.startswith("cpu_")
 
 
 OPS = (
@@ -74,4 +74,50 @@ OPS = (
         "lion",
         benchmarks=("cpu-lion",),
     ),
+    Op(
+        "quantizer",
+        "QuantizerBuilder",
+        "deepspeed.ops.quantizer.quantizer",
+        "quantize",
+        gpu_families=("quantize",),
+        benchmarks=("integers",),
+        topic="quantizers",
+    ),
+    Op(
+        "fp_quantizer",
+        "FPQuantizerBuilder",
+        "deepspeed.ops.fp_quantizer.quantize",
+        "quantize",
+        gpu_families=("quantize",),
+        benchmarks=("floats",),
+        topic="quantizers",
+    ),
+    Op(
+        "inference_core_ops",
+        "InferenceCoreBuilder",
+        "deepspeed.inference.v2.kernels.core_ops",
+        "norm",
+        gpu_families=("norm", "activation"),
+        benchmarks=("norms", "softmax", "activations", "backward", "small-calls"),
+        topic="layers",
+    ),
+    Op(
+        "spatial_inference",
+        "SpatialInferenceBuilder",
+        "deepspeed.ops.transformer.inference.bias_add",
+        "activation",
+        gpu_families=("activation",),
+        benchmarks=("spatial",),
+        topic="layers",
+    ),
+    Op(
+        "random_ltd",
+        "RandomLTDBuilder",
+        "deepspeed.ops.random_ltd.dropping_utils",
+        "tokens",
+        gpu_families=("tokens",),
+        benchmarks=("tokens",),
+        topic="copies",
+    ),
+    Op("utils", "UtilsBuilder", "deepspeed.io.fast_file_writer", "tokens", topic="copies"),
 )

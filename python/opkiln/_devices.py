@@ -21,6 +21,16 @@ class Device:
         self._kernels: dict[tuple[str, str], _native.Kernel] = {}
         self._loading = threading.Lock()
 
+    @property
+    def wave_size(self) -> int:
+        """Known once a kernel has loaded."""
+        best = _code_objects.runnable_on(self.architecture)[0]
+        return _code_objects.manifest().architectures[best].wave_size
+
+    @functools.cached_property
+    def processors(self) -> int:
+        return self.driver.processor_count(self.index)
+
     def kernel(self, family: str, name: str) -> _native.Kernel:
         """Loads the family's code object when it is first needed."""
         if (family, name) not in self._kernels:

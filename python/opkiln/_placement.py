@@ -1,5 +1,6 @@
 """Where a tensor is. The mock device replaces `placement`, and nothing else of opkiln."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -17,10 +18,14 @@ class Placement(NamedTuple):
         return _devices.device(self.vendor, self.ordinal)
 
 
+_placement_of = functools.lru_cache(maxsize=64)(Placement)
+
+
 def placement(tensor: torch.Tensor) -> Placement | None:
     """Returns None for a tensor that is on no AMD or NVIDIA GPU."""
     if not tensor.is_cuda:  # ROCm's torch calls its GPUs `cuda` too.
         return None
     ordinal = tensor.get_device()
-    vendor = "rocm" if torch.version.hip else "cuda"
-    return Placement(vendor, ordinal, torch.cuda.current_stream(ordinal).cuda_stream)
+    # This is what torch's own compiled code calls. torch.cuda.current_stream takes microseconds.
+    stream = torch._C._cuda_getCurrentRawStream(ordinal)
+    return _placement_of("rocm" if torch.version.hip else "cuda", ordinal, stream)

@@ -2,11 +2,13 @@
 
 import pytest
 
-from tests.builds.checkouts import NARROW, NO_DISK_CACHE, CacheServer, Checkout, compiled, run
+from tests.builds.checkouts import NARROW, NO_DISK_CACHE, ROOT, CacheServer, Checkout, compiled, run
 
 FLAGS = ["--config=remote", NO_DISK_CACHE, *NARROW]
 BUILD = ["build", "//:wheel", *FLAGS]
-FAMILIES = ["adagrad", "adam", "lamb", "lion", "multi_tensor"]
+FAMILIES = [
+    source.stem for source in ROOT.glob("kernels/*/*.cu") if source.stem == source.parent.name
+]
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,17 @@ import torch
 import torch.utils.cpp_extension
 
 import opkiln.optim
-from opkiln.bench import _gpu, _optimizers, _results, _settings, _workloads
+from opkiln.bench import (
+    _copies,
+    _gpu,
+    _layers,
+    _optimizers,
+    _quantizers,
+    _results,
+    _settings,
+    _table,
+    _workloads,
+)
 from opkiln.cli._main import main
 from tests.mock_device.session import mock_gpus
 
@@ -28,13 +38,23 @@ class StoppedClock:
         work()
         return 0
 
+    def seconds_of_short_calls(self, work):
+        work()
+        return [(2e-6, 1e-6)]
+
+    def seconds_replayed(self, work, period):
+        return [1e4]
+
+    def cache_bytes(self):
+        return 20
+
     def copy_bandwidth(self):
         return 1.0
 
 
 def settings(*dtypes):
     result = _settings.Settings({"tiny": [(10, 30), (700,)]}, {}, dtypes, threads=[2], repeats=1)
-    result.gpu = StoppedClock()
+    result.gpu, result.matrices = StoppedClock(), [(6, 64)]
     return result
 
 
@@ -80,6 +100,55 @@ def test_every_contender_passes_its_check(tiny, name, kernel, rows):
     results = getattr(_optimizers, name)(settings("float32", "bfloat16"))
     assert sum(isinstance(result, _results.Comparison) for result in results) == rows
     assert kernel in {launch.kernel for launch in tiny.launches}
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, dynamic: function)
+
+
+@pytest.mark.parametrize(
+    ("run", "kernel", "rows"),
+    [
+        (_layers.norms, "norm_of_sum_bfloat16", 3),
+        (_layers.softmax, "softmax_bfloat16", 1),
+        (_layers.activations, "gate_pairs_bfloat16", 4),
+        (_layers.backward, "layer_norm_backward_bfloat16", 2),
+        (_layers.small_calls, "gate_bfloat16", 5),
+        (_layers.spatial, "biased_sum_float16", 1),
+        (_quantizers.integers, "decode_int4_float16", 4),
+        (_quantizers.floats, "encode_fp6_bfloat16", 8),
+        (_copies.tokens, "move_tokens_streamed", 1),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_every_function_passes_its_check(tiny, no_compiler, run, kernel, rows):
+    results = list(run(settings("float16", "bfloat16")))
+    assert sum(isinstance(result, _results.Comparison) for result in results) == rows
+    assert not [result for result in results if "left out" in str(result)]
+    assert kernel in {launch.kernel for launch in tiny.launches}
+
+
+def test_a_short_call_has_its_share_from_the_graph_and_a_table_of_its_own(tiny, no_compiler):
+    comparison, note = _layers.softmax(settings("float32"))
+    assert note == "Liger is not installed, so it is not among the peers."
+    results = _results.from_json("saved", SAVED)
+    results.comparisons.append(comparison)
+    lines = _table.whole(_results.from_json("saved", results.to_json())).splitlines()
+    assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[9:12:2]] == [
+        ["Work", "Contender", "us", "Of limit", "Vs best peer", "Host us"],
+        ["softmax 6x64 float32", "opkiln.ops", "2.0", f"{6 * 64 * 8 / 1e4:.1%}", "1.00x", "1.0"],
+    ]
+
+
+def test_a_wrong_function_is_not_timed(tiny, no_compiler, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, dynamic: lambda x: 1 / 0)
+    note, comparison, _ = _layers.softmax(settings("bfloat16"))
+    assert "torch.compile failed (ZeroDivisionError" in note
+    assert [timing.contender for timing in comparison.timings] == ["opkiln.ops", "torch"]
+    monkeypatch.setattr("opkiln.ops.softmax", lambda x, dim: x.softmax(0))
+    with pytest.raises(_results.BenchmarkError, match=r"opkiln\.ops gave a wrong result"):
+        list(_layers.softmax(settings("bfloat16")))
 
 
 def test_scaling_compares_two_models(tiny, monkeypatch):

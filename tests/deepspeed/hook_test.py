@@ -10,6 +10,7 @@ from deepspeed.ops.op_builder.builder import MissingCUDAException, OpBuilder
 from deepspeed.ops.op_builder.cpu import ShareMemCommBuilder
 from deepspeed.ops.op_builder.fused_adam import FusedAdamBuilder as GpuFusedAdamBuilder
 from deepspeed.ops.op_builder.quantizer import QuantizerBuilder
+from deepspeed.ops.op_builder.ragged_utils import RaggedUtilsBuilder
 
 import opkiln.deepspeed
 from opkiln.deepspeed import _patches
@@ -26,13 +27,21 @@ def compiler(monkeypatch):
     compiler = SimpleNamespace(built=[], calls=[], works=True)
     module = SimpleNamespace(multi_tensor_adam=lambda *args: compiler.calls.append(args), new=42)
 
+    compiler.module = module
+
     def jit_load(builder, verbose=True):
         if not compiler.works:
             raise MissingCUDAException("CUDA_HOME does not exist")
         compiler.built.append(builder.name)
         return module
 
-    for builder in (FusedAdamBuilder, GpuFusedAdamBuilder, CPUAdamBuilder, QuantizerBuilder):
+    for builder in (
+        FusedAdamBuilder,
+        GpuFusedAdamBuilder,
+        CPUAdamBuilder,
+        QuantizerBuilder,
+        RaggedUtilsBuilder,
+    ):
         monkeypatch.setattr(builder, "jit_load", jit_load)
     opkiln.deepspeed.enable()
     return compiler
@@ -64,8 +73,15 @@ def test_enabling_twice_wraps_once():
 
 
 def test_other_ops_are_deepspeeds(machine, compiler):
-    QuantizerBuilder().load()
-    assert compiler.built == ["quantizer"]
+    RaggedUtilsBuilder().load()
+    assert compiler.built == ["ragged_ops"]
+
+
+def test_deepspeeds_own_build_is_given_its_own_enums(machine, compiler, monkeypatch):
+    narrow_to(monkeypatch, "gfx1036")
+    compiler.module.Asymmetric, compiler.module.quantize = "its own", lambda *args: args[1:]
+    op = QuantizerBuilder().load()
+    assert op.quantize(memory.put(torch.ones(8), 1), 1, 8, op.Asymmetric) == (1, 8, "its own")
 
 
 def test_with_no_gpu_the_cpu_accelerator_is_served(compiler):
@@ -179,7 +195,9 @@ def test_a_later_subclass_that_overrides_load(machine, compiler):
     assert op.new == 42
 
 
-@pytest.mark.parametrize(("base", "served"), [(FusedAdamBuilder, True), (QuantizerBuilder, False)])
+@pytest.mark.parametrize(
+    ("base", "served"), [(FusedAdamBuilder, True), (RaggedUtilsBuilder, False)]
+)
 def test_a_probe_that_raises(machine, base, served):
     class WithoutToolkit(base):
         def is_compatible(self, verbose=False):

@@ -65,9 +65,15 @@ def test_deepspeed_is_served_and_reports_the_op_as_installed(python):
         "cpu_adagrad",
         "cpu_adam",
         "cpu_lion",
+        "fp_quantizer",
         "fused_adam",
         "fused_lamb",
         "fused_lion",
+        "inference_core_ops",
+        "quantizer",
+        "random_ltd",
+        "spatial_inference",
+        "utils",
     ]
     assert len(re.findall(r"^opkiln", child.stderr, re.M)) == 1
 

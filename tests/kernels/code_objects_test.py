@@ -22,7 +22,23 @@ def in_every_format(*rules):
     return {f"{rule}_{name}" for rule in rules for name in FORMATS}
 
 
+def over_rows(dtypes, *names):
+    return {f"{name}_{form}" for name in names for form in ["streamed", *dtypes]}
+
+
+CODES = ["int4", "int8", "fp4", "fp6", "fp8", "fp12"]
 KERNELS = {
+    "activation": over_rows(DTYPES, "activate", "gate", "activate_backward")
+    | over_rows(DTYPES[1:], "gate_pairs", "biased_sum"),
+    "norm": over_rows(DTYPES, "norm", "norm_of_sum", "rms_norm_backward", "layer_norm_backward"),
+    "quantize": over_rows(
+        DTYPES[1:], *(f"{way}code_{code}" for way in ("en", "de") for code in CODES)
+    )
+    | over_rows([], *(f"encode_{code}_feedback" for code in CODES[:2]), "add_int4", "add_int8")
+    | over_rows([], "decode_uint4", "decode_uint8", "fake_quantize"),
+    "rows": {"column_sums"},
+    "softmax": over_rows(DTYPES, "softmax", "softmax_backward"),
+    "tokens": over_rows([], "move_tokens"),
     "adagrad": in_every_format("adagrad"),
     "adam": in_every_format("adam", "amsgrad"),
     "lamb": in_every_format("lamb_moments", "lamb_apply")
@@ -41,6 +57,9 @@ ACCESSES = {
     "lamb_moments": (4, 2),
     "lamb_apply": (3, 1),
     "grad_squares": (1, 0),
+    "softmax": (1, 1),
+    "softmax_backward": (2, 1),
+    "gate": (2, 1),
 }
 
 

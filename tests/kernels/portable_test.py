@@ -59,6 +59,19 @@ def test_exp_minus_one(gpu):
     torch.testing.assert_close(actual, values.double().expm1(), rtol=2**-22, atol=0)
 
 
+def test_powers_of_two_keep_denormals(gpu):
+    values = torch.linspace(-150, 127, 1024)
+    values[0] = -math.inf
+    actual = probe(gpu, "power_of_two", values).double()
+    torch.testing.assert_close(actual, values.double().exp2(), rtol=2**-22, atol=2**-149)
+
+
+def test_the_quick_reciprocal(gpu):
+    values = torch.logspace(-37, 37, 1024)
+    actual = probe(gpu, "reciprocal", values).double()
+    torch.testing.assert_close(actual, 1 / values.double(), rtol=2**-22, atol=0)
+
+
 def test_reductions(gpu):
     values = torch.randint(-100, 100, [5, THREADS]).float()
     architecture = _placement.placement(values.to(gpu.device)).device.architecture

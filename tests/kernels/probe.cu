@@ -15,16 +15,16 @@ struct Buffers {
 
 // Writes `function` of each thread's element.
 template <typename In, typename Function>
-OPKILN_DEVICE void map(const Buffers& buffers, Function function) {
+OPKILN_DEVICE void probe(const Buffers& buffers, Function function) {
   using Out = decltype(function(In{}));
   const uint32_t index = block_index() * kThreads + thread_index();
   const Out result = function(load(static_cast<const In*>(buffers.input) + index));
   store(static_cast<Out*>(buffers.output) + index, Vector<Out, 1>{result});
 }
 
-#define PROBE(name, In, expression)                      \
-  OPKILN_KERNEL(name, kThreads, Buffers) {               \
-    map<In>(arguments, [](In x) { return expression; }); \
+#define PROBE(name, In, expression)                        \
+  OPKILN_KERNEL(name, kThreads, Buffers) {                 \
+    probe<In>(arguments, [](In x) { return expression; }); \
   }
 
 PROBE(widen_float16, Half, widen(x))
@@ -33,6 +33,8 @@ PROBE(round_to_float16, float, round_to<Half>(x))
 PROBE(round_to_bfloat16, float, round_to<BFloat16>(x))
 PROBE(square_root, float, opkiln::sqrt(x))
 PROBE(exp_minus_one, float, opkiln::expm1(x))
+PROBE(power_of_two, float, opkiln::exp2(x))
+PROBE(reciprocal, float, quick_reciprocal(x))
 PROBE(wave_sum, float, wave_reduce(x, Sum{}))
 PROBE(block_sum, float, block_reduce<kThreads>(x, Sum{}))
 PROBE(block_sum_twice, float, block_reduce<kThreads>(block_reduce<kThreads>(x, Sum{}) + x, Sum{}))

@@ -19,6 +19,7 @@ __attribute__((visibility("default"))) Word (*opkiln_mock_handler)(const char*, 
   }
 
 #if defined(HIP_MAJOR_VERSION)
+FORWARD(hipDeviceGetAttribute)
 FORWARD(hipDeviceGetName)
 FORWARD(hipDeviceGetPCIBusId)
 FORWARD(hipGetDevice)

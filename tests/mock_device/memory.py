@@ -9,6 +9,8 @@ from torch.overrides import TorchFunctionMode
 HOST = None
 _ATTRIBUTE = "_mock_device"
 
+default: int | None = 0
+
 
 def _is_plain(value: object) -> bool:
     return (
@@ -29,7 +31,9 @@ def device_of(tensor: torch.Tensor) -> int | None:
     with torch._C.DisableTorchFunction():
         if not tensor.is_cpu:
             return HOST
-        return getattr(tensor.untyped_storage(), _ATTRIBUTE, 0) if _is_plain(tensor) else 0
+        return (
+            getattr(tensor.untyped_storage(), _ATTRIBUTE, default) if _is_plain(tensor) else default
+        )
 
 
 class Inheritance(TorchFunctionMode):

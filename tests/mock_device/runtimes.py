@@ -18,6 +18,7 @@ from tests.mock_device.machine import (
 
 _Words = ctypes.POINTER(ctypes.c_size_t)
 _Handler = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_char_p, _Words)
+PROCESSORS = 2  # Few, so that small tests fill the GPU several times over.
 _CONTEXT_OF_DEVICE_0 = 0xC000
 
 
@@ -156,6 +157,10 @@ class Hip(Runtime):
     def hipGetDevicePropertiesR0600(self, properties: int, device: int) -> None:
         self._properties(properties, device, size=1472, name_offset=1160)
 
+    def hipDeviceGetAttribute(self, value: int, attribute: int, device: int) -> None:
+        self._machine.gpu(_int(device))
+        _put_int(value, {63: PROCESSORS}[_int(attribute)])
+
     def hipRuntimeGetVersion(self, version: int) -> None:
         major, minor = self._machine.runtime_version
         _put_int(version, major * 10_000_000 + minor * 100_000 + 42134)
@@ -206,7 +211,7 @@ class Cuda(Runtime):
 
     def cuDeviceGetAttribute(self, value: int, attribute: int, device: int) -> None:
         major, minor = divmod(int(self._machine.gpu(_int(device)).removeprefix("sm_")), 10)
-        _put_int(value, {75: major, 76: minor}[_int(attribute)])
+        _put_int(value, {16: PROCESSORS, 75: major, 76: minor}[_int(attribute)])
 
     def cuDevicePrimaryCtxRetain(self, context: int, device: int) -> None:
         _put_pointer(context, _CONTEXT_OF_DEVICE_0 + _int(device))

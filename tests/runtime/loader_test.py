@@ -162,7 +162,7 @@ def test_a_steady_step_only_launches():
 def test_the_real_placement(monkeypatch, hip_version, vendor):
     monkeypatch.setattr(torch.version, "hip", hip_version)
     monkeypatch.setattr(
-        torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=0x100 + device)
+        torch._C, "_cuda_getCurrentRawStream", lambda device: 0x100 + device, raising=False
     )
     on_second_gpu = SimpleNamespace(is_cuda=True, get_device=lambda: 1)
     assert _placement.placement(on_second_gpu) == (vendor, 1, 0x101)

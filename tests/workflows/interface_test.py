@@ -14,7 +14,11 @@ from tests.workflows import call_sites
 REPOSITORIES = {"0.14.5": "deepspeed_0_14_5", "0.17.5": "deepspeed_0_17_5", "0.20.3": "pypi"}
 
 # By release, each `op.function` that does not fit, and why it may stay so.
-KNOWN_GAPS: dict[str, dict[str, str]] = {version: {} for version in REPOSITORIES}
+FP6 = dict.fromkeys(
+    ["inference_core_ops.cuda_wf6af16_linear", "inference_core_ops.preprocess_weight"],
+    "DeepSpeed builds these itself, and allows them only on sm_8x.",
+)
+KNOWN_GAPS = dict.fromkeys(REPOSITORIES, FP6)
 
 
 def fits(call, adapter):

@@ -8,6 +8,7 @@ from tests.support import processes
 
 CASES = [
     "tests/workflows/front_ends_test.py",
+    "tests/workflows/small_ops_test.py",
     "tests/workflows/zero_test.py::test_on_the_gpu",
     "tests/workflows/zero_test.py::test_offloaded",
     "tests/workflows/own_optimizers_test.py::test_offloaded",

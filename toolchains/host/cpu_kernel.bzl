@@ -31,7 +31,11 @@ def cpu_kernel(name, src, hdrs = [], deps = []):
             name = "{}.{}".format(name, instruction_set),
             srcs = [name + ".cc"],
             copts = KERNEL_COPTS + flags,
-            local_defines = macros + ["OPKILN_INSTRUCTION_SET=" + instruction_set],
+            local_defines = macros + [
+                "OPKILN_INSTRUCTION_SET=" + instruction_set,
+                # Of a function that is not inlined, the linker would keep one copy for all three.
+                "opkiln=opkiln_for_" + instruction_set,
+            ],
             implementation_deps = [name + ".source"],
             alwayslink = True,
             **private

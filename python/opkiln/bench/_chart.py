@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 from opkiln import _requirements
-from opkiln.bench._results import BenchmarkError, Results
+from opkiln.bench._results import BenchmarkError, Results, Timing
 
 FORMATS = (".svg", ".png", ".pdf")
 # With these an SVG's text stays text, and the same results give the same file.
@@ -27,6 +27,11 @@ def check(path: Path) -> None:
         raise BenchmarkError(f"--chart needs matplotlib: {_requirements.installer()} matplotlib")
 
 
+def _time(timing: Timing) -> str:
+    is_short = timing.on_host is not None
+    return f"{timing.in_a_loop * 1e3:.0f} us" if is_short else f"{timing.in_a_loop:.1f} ms"
+
+
 def _draw(results: Results, kind: str) -> bytes:
     import matplotlib
     from matplotlib.figure import Figure
@@ -40,7 +45,7 @@ def _draw(results: Results, kind: str) -> bytes:
         raise BenchmarkError("No work has a peer, so there is nothing to chart.")
     speedups = [peer.in_a_loop / ours.in_a_loop for _, ours, peer in bars]
     labels = [
-        f"{speedup:.2f}x: {ours.in_a_loop:.1f} ms; {peer.contender}, {peer.in_a_loop:.1f} ms"
+        f"{speedup:.2f}x: {_time(ours)}; {peer.contender}, {_time(peer)}"
         for speedup, (_, ours, peer) in zip(speedups, bars, strict=True)
     ]
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type, unused-ignore]

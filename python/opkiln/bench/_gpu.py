@@ -1,6 +1,7 @@
 """Clocks and counters of the GPU under test. Only a real one is worth timing."""
 
 import contextlib
+import functools
 import itertools
 import statistics
 import time
@@ -12,6 +13,7 @@ import torch
 from opkiln.bench._results import BenchmarkError
 
 _WARM_UPS = 3
+_CALLS_IN_SAMPLE = 10
 
 
 def is_present() -> bool:
@@ -67,6 +69,43 @@ class Gpu:
             end.record()
         torch.cuda.synchronize()
         return [a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise(ends[_WARM_UPS:])]
+
+    def seconds_of_short_calls(self, work: Callable[[], object]) -> list[tuple[float, float]]:
+        """Returns the time of a call in a loop, and the host's part of it. Each is the mean of
+        several, as an event takes about as long as a launch.
+        """
+        on_host = []
+
+        def several() -> None:
+            start = time.perf_counter()
+            for _ in range(_CALLS_IN_SAMPLE):
+                work()
+            on_host.append(time.perf_counter() - start)
+
+        in_a_loop = self.seconds_in_a_loop(several)
+        pairs = zip(in_a_loop, on_host[-len(in_a_loop) :], strict=True)
+        return [(a / _CALLS_IN_SAMPLE, b / _CALLS_IN_SAMPLE) for a, b in pairs]
+
+    def seconds_replayed(self, work: Callable[[], object], period: int) -> list[float]:
+        """The time of a call in a graph, and so without the host's. Inputs recur by `period`."""
+        calls = period * -(-_CALLS_IN_SAMPLE // period)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._capturing_stream):
+            graph.capture_begin()
+            for _ in range(calls):
+                work()
+            graph.capture_end()
+        samples = [seconds / calls for seconds in self.seconds_in_a_loop(graph.replay)]
+        del graph
+        torch.cuda.empty_cache()  # A graph's memory is of no use to any other.
+        return samples
+
+    @functools.cached_property
+    def _capturing_stream(self) -> Any:
+        return torch.cuda.Stream()
+
+    def cache_bytes(self) -> int:
+        return getattr(torch.cuda.get_device_properties(self.device), "L2_cache_size", 0) or 2**26
 
     def copy_bandwidth(self) -> float:
         """Returns the bytes read and written in a second by copies far larger than any cache."""

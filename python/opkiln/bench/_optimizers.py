@@ -63,7 +63,7 @@ def _first_call_seconds() -> float:
 def adamw(settings: Settings) -> Results:
     notes: list[str] = []
     contenders = {"opkiln.optim": opkiln.optim.AdamW, "torch fused": _TORCH_ADAMW}
-    peers = _peers.deepspeed("fused_adam", "FusedAdam", notes)
+    peers = _peers.optimizers(settings, "fused_adam", "FusedAdam", notes)
     race = _like_adamw("AdamW", 7, _ADAMW, **contenders, **peers)
     yield from _on_gpu(settings, race, "float32", "bfloat16", "float16")
     yield from notes
@@ -96,8 +96,8 @@ def stochastic(settings: Settings) -> Results:
 
 def lion(settings: Settings) -> Results:
     notes: list[str] = []
-    contenders = {"opkiln.optim": opkiln.optim.Lion} | _peers.deepspeed(
-        "fused_lion", "FusedLion", notes
+    contenders = {"opkiln.optim": opkiln.optim.Lion} | _peers.optimizers(
+        settings, "fused_lion", "FusedLion", notes
     )
     yield from _on_gpu(settings, _like_adamw("Lion", 5, _LION, **contenders), "float32", "bfloat16")
     yield from notes
@@ -124,7 +124,7 @@ def lamb(settings: Settings) -> Results:
     notes: list[str] = []
     ours: dict[str, _peers.Contender] = {"opkiln.optim": opkiln.optim.Lamb}
     race = Race("LAMB", 10, _LAMB, _lamb_change, ours)
-    peers = _peers.deepspeed("fused_lamb", "FusedLamb", notes)
+    peers = _peers.optimizers(settings, "fused_lamb", "FusedLamb", notes)
     yield from _on_gpu(settings, race._replace(contenders=ours | peers), "float32")
     yield from _on_gpu(settings, race, "bfloat16")  # DeepSpeed's own op has no such kernel.
     yield from notes
@@ -136,7 +136,9 @@ def _on_cpu(settings: Settings, race: Race, op: str, class_name: str) -> Results
     if not dtypes:
         return
     notes: list[str] = []
-    race = race._replace(contenders=race.contenders | _peers.deepspeed(op, class_name, notes))
+    race = race._replace(
+        contenders=race.contenders | _peers.optimizers(settings, op, class_name, notes)
+    )
     for threads in settings.threads:
         with Host(threads, settings.repeats) as host:
             for shapes, dtype in itertools.product(settings.cpu_workloads.values(), dtypes):

@@ -1,7 +1,8 @@
-"""DeepSpeed's optimizers, on opkiln's op and on DeepSpeed's own build of it."""
+"""The other libraries: DeepSpeed, on opkiln's op and on its own build of it, and Liger."""
 
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -14,10 +15,59 @@ import torch
 import opkiln.deepspeed
 from opkiln import _catalog, _child
 from opkiln.bench._results import BenchmarkError
+from opkiln.bench._settings import Settings
 from opkiln.deepspeed._serving import ServedOp
 from opkiln.diagnosis._privacy import anonymous
 
 Contender = Callable[..., torch.optim.Optimizer]
+
+_OPS = {op.deepspeed_name: op for op in _catalog.OPS}
+
+
+def is_importable(package: str, title: str, notes: list[str]) -> bool:
+    """Says in `notes` which release it is, or why it is not among the peers."""
+    if importlib.util.find_spec(package) is None:
+        notes.append(f"{title} is not installed, so it is not among the peers.")
+        return False
+    try:
+        module = importlib.import_module(package)
+        version = getattr(module, "__version__", None) or importlib.metadata.version(package)
+    except Exception as error:
+        notes.append(f"{title} does not import: {anonymous(_child.describe(error))}")
+        return False
+    notes.append(f"{title} is {version}.")
+    return True
+
+
+def _own_build(builder: Any) -> Any:
+    """Returns the module, or a note."""
+    print(f"DeepSpeed is building its own {builder.name}, which can take minutes.", file=sys.stderr)
+    try:
+        own = builder.jit_load(verbose=False)
+    except Exception as error:  # The very thing that opkiln is for.
+        reason = anonymous(_child.describe(error))
+        return f"DeepSpeed could not build its own {builder.name}: {reason}"
+    if not getattr(own, "__file__", "").endswith(".so"):
+        raise BenchmarkError(f"DeepSpeed's own op should be a compiled module, but is {own!r}.")
+    return own
+
+
+def modules(settings: Settings, name: str, notes: list[str]) -> dict[str, Any]:
+    """Returns what can be had of the op's two builds, and says in `notes` why not the rest."""
+    opkiln.deepspeed.enable()
+    if not is_importable("deepspeed", "DeepSpeed", notes):
+        return {}
+    builder = getattr(importlib.import_module("deepspeed.ops.op_builder"), _OPS[name].builder)
+    served = builder().load()
+    if not isinstance(served, ServedOp):
+        raise BenchmarkError("DeepSpeed did not get opkiln's op. Is OPKILN_DEEPSPEED_SKIP set?")
+    if name not in settings.deepspeed_builds:
+        settings.deepspeed_builds[name] = _own_build(builder())
+    own = settings.deepspeed_builds[name]
+    if isinstance(own, str):
+        notes.append(own)
+        return {"DeepSpeed on opkiln": served}
+    return {"DeepSpeed on opkiln": served, "DeepSpeed": own}
 
 
 def _on_module(op: _catalog.Op, class_name: str, module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -28,34 +78,11 @@ def _on_module(op: _catalog.Op, class_name: str, module: Any, *args: Any, **kwar
         return getattr(front_end, class_name)(*args, **kwargs)
 
 
-def deepspeed(name: str, class_name: str, notes: list[str]) -> dict[str, Contender]:
-    """Returns what can be had of the two, and says in `notes` why not the rest."""
-    if importlib.util.find_spec("deepspeed") is None:
-        notes.append("DeepSpeed is not installed, so it is not among the peers.")
-        return {}
-    opkiln.deepspeed.enable()
-    try:
-        version = importlib.import_module("deepspeed").__version__
-    except Exception as error:
-        notes.append(f"DeepSpeed does not import: {anonymous(_child.describe(error))}")
-        return {}
-    notes.append(f"DeepSpeed is {version}.")
-    (op,) = (op for op in _catalog.OPS if op.deepspeed_name == name)
-    builder = getattr(importlib.import_module(op.front_end), op.builder)
-
-    served = builder().load()
-    if not isinstance(served, ServedOp):
-        raise BenchmarkError("DeepSpeed did not get opkiln's op. Is OPKILN_DEEPSPEED_SKIP set?")
-    on = functools.partial(functools.partial, _on_module, op, class_name)
-    contenders: dict[str, Contender] = {"DeepSpeed on opkiln": on(served)}
-    print(f"DeepSpeed is building its own {name}, which can take minutes.", file=sys.stderr)
-    try:
-        own = builder().jit_load(verbose=False)
-    except Exception as error:  # The very thing that opkiln is for.
-        notes.append(
-            f"DeepSpeed could not build its own {name}: {anonymous(_child.describe(error))}"
-        )
-        return contenders
-    if not getattr(own, "__file__", "").endswith(".so"):
-        raise BenchmarkError(f"DeepSpeed's own op should be a compiled module, but is {own!r}.")
-    return contenders | {"DeepSpeed": on(own)}
+def optimizers(
+    settings: Settings, name: str, class_name: str, notes: list[str]
+) -> dict[str, Contender]:
+    """Returns DeepSpeed's class on each of those builds."""
+    return {
+        title: functools.partial(_on_module, _OPS[name], class_name, module)
+        for title, module in modules(settings, name, notes).items()
+    }

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from opkiln.bench._peers import Contender
-from opkiln.bench._results import BenchmarkError, Comparison, Timing, is_peer
+from opkiln.bench._results import BenchmarkError, Comparison, Timing, is_peer, milliseconds
 from opkiln.bench._workloads import Shape
 
 _ROUNDS = 3  # The contenders take turns, as a shared host changes speed from second to second.
@@ -68,7 +68,7 @@ def _is_right_first_step(
 
 
 def _milliseconds(seconds: Sequence[float]) -> float:
-    return float(f"{statistics.median(seconds) * 1e3:.5g}")
+    return milliseconds(statistics.median(seconds))
 
 
 @torch.no_grad()

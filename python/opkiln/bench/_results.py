@@ -15,6 +15,10 @@ def is_peer(contender: str) -> bool:
     return "opkiln" not in contender
 
 
+def milliseconds(seconds: float) -> float:
+    return float(f"{seconds * 1e3:.5g}")
+
+
 @dataclasses.dataclass
 class Timing:
     """Medians, in milliseconds."""
@@ -22,6 +26,9 @@ class Timing:
     contender: str
     in_a_loop: float
     from_idle: float | None  # None where nothing is queued, and so the two are one.
+    # Only for short calls: the time in a replayed graph, and that which the host takes.
+    replayed: float | None = None
+    on_host: float | None = None
 
 
 @dataclasses.dataclass
@@ -62,6 +69,8 @@ def _comparison(saved: dict[str, Any]) -> Comparison:
             str(each["contender"]),
             _time(each["in_a_loop"]),
             _time(each["from_idle"], optional=True),
+            _time(each.get("replayed"), optional=True),
+            _time(each.get("on_host"), optional=True),
         )
         for each in saved["timings"]
     ]

@@ -5,6 +5,7 @@ import functools
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from opkiln.bench._gpu import Gpu
 from opkiln.bench._workloads import Shape
@@ -17,6 +18,9 @@ class Settings:
     dtypes: Sequence[str]
     threads: Sequence[int]
     repeats: int
+    matrices: Sequence[Shape] = ()
+    # By op, DeepSpeed's own module or why there is none.
+    deepspeed_builds: dict[str, Any] = dataclasses.field(default_factory=dict)
     stage: str = ""  # Which of the chosen benchmarks is running.
     _start: float = dataclasses.field(default_factory=time.monotonic)
 

@@ -1,4 +1,4 @@
-"""The shapes that optimizers are timed on."""
+"""The shapes that ops are timed on."""
 
 import math
 import re
@@ -27,6 +27,11 @@ _PROTEIN_MODEL_BLOCK: list[Shape] = [
 ]
 
 PARAMETERS = {"large": _gpt2_large(), "many-small": _PROTEIN_MODEL_BLOCK * 500}
+
+# For the ops over rows. All have the bytes of the first, or a row less.
+MATRICES: dict[str, Shape] = {"rows": (32768, 4096)} | {
+    f"rows-{width}": (2**27 // width, width) for width in (768, 1024, 2048, 16384)
+}
 
 # ZeRO gives a CPU optimizer one flat tensor for each group.
 CPU_PARAMETERS: dict[str, list[Shape]] = {"flat": [(2**27,)]}

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import math
 import os
 import shlex
 import sys
@@ -42,8 +43,9 @@ def _are_shapes(texts: Sequence[str]) -> bool:
 
 
 _DTYPE_NAMES = ["float32", "bfloat16", "float16"]
+_WORKLOAD_NAMES = [*_workloads.PARAMETERS, *_workloads.MATRICES]
 _OPS = _choices_flag("ops", list(_TOPICS), "What to time")
-_WORKLOADS = _choices_flag("workloads", list(_workloads.PARAMETERS), "The GPU's sets of shapes")
+_WORKLOADS = _choices_flag("workloads", _WORKLOAD_NAMES, "The GPU's shapes")
 _SHAPES = flags.DEFINE_list(
     "shapes",
     [],
@@ -102,16 +104,16 @@ def _measure(results: Results, table: TextIO) -> None:
 
     from opkiln.bench import _gpu, _settings
 
-    own = {"own shapes": _workloads.parse(_SHAPES.value)} if _SHAPES.value else {}
+    shapes, chosen = _workloads.parse(_SHAPES.value), _WORKLOADS.value or _WORKLOAD_NAMES
+    own = {"own shapes": shapes} if shapes else {}
+    own_matrices = [(math.prod(shape[:-1]), shape[-1]) for shape in dict.fromkeys(shapes)]
     settings = _settings.Settings(
-        own
-        or {
-            name: _workloads.PARAMETERS[name] for name in _WORKLOADS.value or _workloads.PARAMETERS
-        },
+        own or {name: each for name, each in _workloads.PARAMETERS.items() if name in chosen},
         own or _workloads.CPU_PARAMETERS,
         _DTYPES.value or _DTYPE_NAMES,
         [int(count) for count in _THREADS.value] or [torch.get_num_threads()],
         _REPEATS.value,
+        own_matrices or [shape for name, shape in _workloads.MATRICES.items() if name in chosen],
     )
     names = list(dict.fromkeys(_OPS.value or _TOPICS))
     if _OPS.value is None and not _gpu.is_present():
@@ -131,11 +133,12 @@ def _measure(results: Results, table: TextIO) -> None:
                 outcomes += 1
                 if not isinstance(result, str):
                     results.comparisons.append(result)
-                    print(_table.rows(result), file=table, flush=True)
+                    rows = _table.rows(results, len(results.comparisons) - 1)
+                    print(rows, file=table, flush=True)
                 elif result not in results.notes:
                     results.notes.append(result)
             if not outcomes:
-                results.notes.append(f"{name} takes none of the chosen dtypes.")
+                results.notes.append(f"{name} takes none of the chosen dtypes or workloads.")
 
 
 def _load(name: str) -> Results:

@@ -112,9 +112,10 @@ def _list_supplied_builders(module: Any) -> None:
     """`ds_report` and the table of compatible ops go by this list."""
     package = importlib.import_module(_BUILDERS)
     for op in _catalog.OPS:
-        builder = getattr(package, op.builder)
-        if getattr(builder, "NAME", "") == op.deepspeed_name and builder.NAME not in module.ALL_OPS:
-            module.ALL_OPS[builder.NAME] = builder()
+        builder = getattr(package, op.builder, None)  # 0.14 has no `utils`.
+        name = op.deepspeed_name
+        if builder and getattr(builder, "NAME", "") == name and name not in module.ALL_OPS:
+            module.ALL_OPS[name] = builder()
 
 
 BY_MODULE = {

@@ -6,7 +6,8 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from enum import Enum
+from types import FunctionType, ModuleType
 from typing import Any
 
 import opkiln
@@ -27,13 +28,17 @@ def is_left_to_deepspeed(name: str) -> bool:
     return name in _requirements.skipped_ops(os.environ) or name == _left_to_deepspeed.get()
 
 
+def is_older_than(release: tuple[int, ...]) -> bool:
+    version = _requirements.release(getattr(sys.modules.get("deepspeed"), "__version__", ""))
+    # A checkout that was never installed says 0.0.0, and one still being imported says nothing.
+    return (0, 0) < version < release
+
+
 def is_offered(name: str) -> bool:
     """Whether opkiln has the op, and may serve it. This does not touch the GPU."""
     if name not in _OPS or is_left_to_deepspeed(name):
         return False
-    version = _requirements.release(getattr(sys.modules.get("deepspeed"), "__version__", ""))
-    # A checkout that was never installed says 0.0.0, and one still being imported says nothing.
-    return not (0, 0) < version < _requirements.OLDEST_DEEPSPEED
+    return not is_older_than(_requirements.OLDEST_DEEPSPEED)
 
 
 def _can_run(op: _catalog.Op) -> bool:
@@ -97,16 +102,23 @@ class ServedOp(ModuleType):
         self._keeps_state = op.keeps_state
         adapter = importlib.import_module(op.adapter)
         for name in adapter.__all__:
-            setattr(self, name, self._with_own_build_for_other_gpus(getattr(adapter, name)))
+            member = getattr(adapter, name)
+            if isinstance(member, FunctionType):
+                member = self._with_own_build_for_other_gpus(name, member)
+            setattr(self, name, member)
 
-    def _with_own_build_for_other_gpus(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _with_own_build_for_other_gpus(
+        self, name: str, function: Callable[..., Any]
+    ) -> Callable[..., Any]:
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             try:
                 return function(*args, **kwargs)
             except _code_objects.NoCodeError as error:
                 own = _own_build(self.__name__, self._load_own, error)
-            return getattr(own, function.__name__)(*args, **kwargs)
+            # It takes only its own enums.
+            own_args = (getattr(own, arg.name) if isinstance(arg, Enum) else arg for arg in args)
+            return getattr(own, name)(*own_args, **kwargs)
 
         return wrapper
 

@@ -1,0 +1,90 @@
+// Elementwise maps with a bias or a gate.
+#include "kernels/activation/functions.h"
+#include "kernels/rows/row.h"
+
+namespace opkiln {
+
+using rows::Floats;
+
+template <uint32_t kWidth>
+OPKILN_DEVICE Floats<kWidth> activated(uint32_t chosen, Floats<kWidth> x) {
+  with_function(chosen, [&](auto function) {
+    x = map([&](float value) { return function(value).value; }, x);
+  });
+  return x;
+}
+
+template <uint32_t kWidth, typename A, typename B>
+OPKILN_DEVICE Floats<kWidth> product(const Vector<A, kWidth>& a, const Vector<B, kWidth>& b) {
+  return map([](float a, float b) { return a * b; }, a, b);
+}
+
+template <typename Row>
+OPKILN_DEVICE void activate(Row& row, const Activation& op) {
+  const auto x = row.keep(row.of(op.input));
+  row.for_each([&](typename Row::At at) {
+    row.of(op.output).write(at, activated(op.function, with_bias(row, op.bias, at, x(at))));
+  });
+}
+
+template <typename Row>
+OPKILN_DEVICE void gate(Row& row, const Activation& op) {
+  const auto x = row.keep(row.of(op.input)), up = row.keep(row.of(op.up));
+  row.for_each([&](typename Row::At at) {
+    row.of(op.output).write(at, product(activated(op.function, widen(x(at))), up(at)));
+  });
+}
+
+// Each even column of input + bias gates the next. The grid is as wide as the input.
+template <typename Row>
+OPKILN_DEVICE void gate_pairs(Row& row, const Activation& op) {
+  const auto x = row.keep(row.of(op.input));
+  row.for_each([&](typename Row::At at) {
+    const auto pairs = with_bias(row, op.bias, at, x(at));
+    Floats<Row::kWidth / 2> gates, ups;
+#pragma unroll
+    for (uint32_t i = 0; i < Row::kWidth / 2; ++i) {
+      gates.elements[i] = pairs.elements[2 * i];
+      ups.elements[i] = pairs.elements[2 * i + 1];
+    }
+    row.of(op.output).write(at.halved(), product(activated(op.function, gates), ups));
+  });
+}
+
+template <typename Row>
+OPKILN_DEVICE void activate_backward(Row& row, const ActivationBackward& op) {
+  const bool is_gated = op.up.address != nullptr;
+  const auto x = row.keep(row.of(op.input)), grad = row.keep(row.of(op.output_grad));
+  row.for_each([&](typename Row::At at) {
+    const auto dy = widen(grad(at));
+    const auto through_gate = is_gated ? product(dy, row.of(op.up)(at)) : dy;
+    Floats<Row::kWidth> values = with_bias(row, op.bias, at, x(at)), slopes;
+    with_function(op.function, [&](auto function) {
+#pragma unroll
+      for (uint32_t i = 0; i < Row::kWidth; ++i) {
+        const Activated result = function(values.elements[i]);
+        values.elements[i] = result.value;
+        slopes.elements[i] = result.slope;
+      }
+    });
+    row.of(op.input_grad).write(at, product(through_gate, slopes));
+    if (is_gated) row.of(op.up_grad).write(at, product(dy, values));
+  });
+}
+
+template <typename Row>
+OPKILN_DEVICE void biased_sum(Row& row, const BiasedSum& op) {
+  const auto x = row.keep(row.of(op.input)), other = row.keep(row.of(op.other));
+  row.for_each([&](typename Row::At at) {
+    row.of(op.output).write(at, Sum{}(with_bias(row, op.bias, at, x(at)),
+                                      with_bias(row, op.other_bias, at, other(at))));
+  });
+}
+
+OPKILN_ROW_KERNELS(activate, rows::Mapping<4>, Activation, activate)
+OPKILN_ROW_KERNELS(gate, rows::Mapping<1>, Activation, gate)
+OPKILN_16_BIT_ROW_KERNELS(gate_pairs, rows::Mapping<2>, Activation, gate_pairs)
+OPKILN_ROW_KERNELS(activate_backward, rows::Mapping<1>, ActivationBackward, activate_backward)
+OPKILN_16_BIT_ROW_KERNELS(biased_sum, rows::Mapping<1>, BiasedSum, biased_sum)
+
+}  // namespace opkiln

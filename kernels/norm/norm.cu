@@ -1,0 +1,111 @@
+// RMSNorm and LayerNorm.
+#include "kernels/norm/arguments.h"
+#include "kernels/rows/row.h"
+
+namespace opkiln {
+
+using rows::Floats;
+
+template <typename Row, typename Source>
+OPKILN_DEVICE void normalize(Row& row, const Norm& norm, const Source& x) {
+  // The variance is a second pass. As E[x^2] - mean^2, it would cancel in a row far from zero.
+  float mean = 0.0f, squares = 0.0f;
+  if (norm.is_centered) {
+    for_each_element(row, [&](float value) { mean += value; }, x);
+    mean = row.sum(mean) / static_cast<float>(norm.grid.width);
+  }
+  for_each_element(
+      row, [&](float value) { squares = fma(value - mean, value - mean, squares); }, x);
+  const float scale = 1.0f / sqrt(fma(row.sum(squares), norm.inverse_width, norm.eps));
+  if (norm.statistics != nullptr && row.is_leader()) {
+    store(norm.statistics + uint64_t{2} * row.index(), Floats<2>{mean, scale});
+  }
+
+  row.for_each([&](typename Row::At at) {
+    const auto values = x(at);
+    auto y = map([&](float value) { return (value - mean) * scale; }, values);
+    if (norm.weight.address != nullptr) {
+      y = map([](float a, float b) { return a * b; }, y, row.of_weights(norm.weight)(at));
+    }
+    if (norm.sum.address != nullptr) row.of(norm.sum).write(at, values);
+    row.of(norm.output).write(at, with_bias(row, norm.bias, at, y));
+  });
+}
+
+template <typename Row>
+OPKILN_DEVICE void norm_of_input(Row& row, const Norm& norm) {
+  normalize(row, norm, row.keep(row.of(norm.input)));
+}
+
+// The sum is rounded first, as that is what the backward pass will have of it.
+template <typename Row>
+OPKILN_DEVICE void norm_of_sum(Row& row, const Norm& norm) {
+  const auto input = row.keep(row.of(norm.input)), residual = row.keep(row.of(norm.residual));
+  normalize(row, norm, row.keep([&](typename Row::At at) {
+    return row.of(norm.input).rounded(Sum{}(widen(input(at)), widen(residual(at))));
+  }));
+}
+
+// With n the normalized input and g the output's gradient times the weight, the input's gradient is
+// scale * (g - mean(g) - n * mean(g * n)). Each team takes many rows, and adds up its share of the
+// weights' gradients on the way, so the input and the gradient are read only once.
+template <bool kIsCentered, typename Row>
+OPKILN_DEVICE void norm_backward(Row& row, const NormBackward& norm) {
+  using At = typename Row::At;
+  const auto weights = weights_or(1.0f, row, norm.weight);
+  typename Row::ColumnTotals weight_totals(row, norm.weight_totals);
+  typename Row::ColumnTotals bias_totals(row, norm.bias_totals);
+
+  do {
+    const auto x = row.keep(row.of(norm.input)), grad = row.keep(row.of(norm.output_grad));
+    Floats<2> statistics{};
+    if (row.exists()) statistics = load<2>(norm.statistics + uint64_t{2} * row.index());
+    const float mean = kIsCentered ? statistics.elements[0] : 0.0f, scale = statistics.elements[1];
+    const auto normalized = [&](At at) {
+      return map([&](float value) { return (value - mean) * scale; }, x(at));
+    };
+
+    float along = 0.0f, total = 0.0f;
+    row.for_each([&](At at) {
+      const auto w = weights(at), n = normalized(at), dy = widen(grad(at));
+      weight_totals.update(at, [](float sum, float dy, float n) { return fma(dy, n, sum); }, dy, n);
+      if constexpr (kIsCentered) bias_totals.update(at, Sum{}, dy);
+      const auto gather = [&](float dy, float w, float n) {
+        along = fma(dy * w, n, along);
+        total += dy * w;
+      };
+      for_each_column(at, gather, dy, w, n);
+    });
+    if constexpr (kIsCentered) {
+      const Floats<2> sums = row.sum(Floats<2>{along, total});
+      along = sums.elements[0] * norm.inverse_width;
+      total = sums.elements[1] * norm.inverse_width;
+    } else {
+      along = row.sum(along) * norm.inverse_width;
+      total = 0.0f;
+    }
+
+    row.for_each([&](At at) {
+      const auto w = weights(at);
+      const auto through_norm = [&](float dy, float w, float n) {
+        return fma(-n, along, dy * w - total) * scale;
+      };
+      auto dx = map(through_norm, grad(at), w, normalized(at));
+      if (norm.sum_grad.address != nullptr) dx = Sum{}(dx, widen(row.of(norm.sum_grad)(at)));
+      row.of(norm.input_grad).write(at, dx);
+    });
+  } while (row.next_row());
+
+  weight_totals.finish();
+  if constexpr (kIsCentered) bias_totals.finish();
+}
+
+using OneOperand = rows::Reducing<1024, 4>;
+using TwoOperands = rows::Reducing<512, 4>;
+
+OPKILN_ROW_KERNELS(norm, OneOperand, Norm, norm_of_input)
+OPKILN_ROW_KERNELS(norm_of_sum, TwoOperands, Norm, norm_of_sum)
+OPKILN_ROW_KERNELS(rms_norm_backward, TwoOperands, NormBackward, norm_backward<false>)
+OPKILN_ROW_KERNELS(layer_norm_backward, TwoOperands, NormBackward, norm_backward<true>)
+
+}  // namespace opkiln

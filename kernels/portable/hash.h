@@ -1,0 +1,17 @@
+// Random bits without a generator: a hash of whatever tells one draw from another.
+#pragma once
+
+#include "kernels/portable/target.h"
+
+namespace opkiln {
+
+constexpr uint32_t kGolden = 0x9e3779b9;
+
+// MurmurHash3's finalizer, with a key between its rounds so that no two keys share a sequence.
+OPKILN_DEVICE uint32_t mix(uint32_t x, uint32_t key) {
+  x = (x ^ x >> 16) * 0x85ebca6b;
+  x = (x ^ x >> 13 ^ key) * 0xc2b2ae35;
+  return x ^ x >> 16;
+}
+
+}  // namespace opkiln

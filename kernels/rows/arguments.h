@@ -1,0 +1,39 @@
+// What the arguments of every row kernel are made of. ops/_rows.py fills them in, in this order.
+#pragma once
+
+#include <stdint.h>
+
+namespace opkiln::rows {
+
+// Who works on what. A team of neighbouring threads takes one segment of one row.
+struct Grid {
+  uint64_t width;
+  uint64_t segment_width;
+  uint32_t segments;  // In a row. A kernel that reduces has one.
+  uint32_t rows;
+  uint32_t lanes;       // In a team: a power of two within a wave, or else the whole block.
+  uint32_t team_shift;  // Takes a thread's index to that of its team in the block.
+  uint32_t teams_in_block;
+  uint32_t teams;  // Where they are fewer than the rows, the kernel calls next_row().
+};
+
+enum : uint32_t { kFloat32, kFloat16, kBFloat16 };
+
+// A matrix whose rows are dense. With a stride of zero, it is one vector for all rows.
+struct Operand {
+  void* address;        // Null, if it is absent.
+  uint64_t row_stride;  // In bytes.
+  uint32_t dtype;
+};
+
+// Adds up each chunk of the input's rows into one row of the output.
+struct ColumnSums {
+  Operand input;
+  Operand output;
+  uint64_t width;
+  uint32_t rows;
+  uint32_t rows_in_chunk;
+  uint32_t blocks_in_chunk;
+};
+
+}  // namespace opkiln::rows

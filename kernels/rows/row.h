@@ -1,0 +1,238 @@
+// A thread's share of a row, in two forms with one interface. An op is written once, for both.
+//
+//   of(operand)       the span of this row in an operand.
+//   keep(source)      a source that gives the same packets, and is cheap to read in several passes.
+//   for_each(visit)   calls `visit` with each of the thread's packets.
+//   ColumnTotals      adds packets up over all the rows that the team visits.
+//
+// A source is anything that takes a packet to its values: a span, or a lambda over other sources.
+#pragma once
+
+#include "kernels/rows/span.h"
+#include "kernels/rows/team.h"
+
+namespace opkiln::rows {
+
+// How a tuned kernel is laid out: the most threads in a block, and the packets that each holds.
+// ops/_rows.py is told the same.
+template <uint32_t kMostThreads, uint32_t kPackets>
+struct Reducing {
+  static constexpr uint32_t kThreads = kMostThreads, kSlots = kPackets;
+  static constexpr bool kSplitsRows = false;
+};
+
+template <uint32_t kPackets>
+struct Mapping {
+  static constexpr uint32_t kThreads = 256, kSlots = kPackets;
+  static constexpr bool kSplitsRows = true;
+};
+
+// The tuned form. Every operand has the dtype T and is aligned, and the row fits in registers.
+template <typename T, typename Layout>
+class Resident : public Team {
+  static constexpr uint32_t kSlots = Layout::kSlots;
+
+ public:
+  static constexpr bool kIsAligned = true;
+  static constexpr uint32_t kWidth = kWidestAccess / sizeof(T);
+  using At = Packet<kWidth>;
+
+  OPKILN_DEVICE explicit Resident(const Grid& grid) : Team(grid, Layout::kSplitsRows) {}
+
+  OPKILN_DEVICE Span<T> of(const Operand& operand) const {
+    return Span<T>(address_of(operand, index()));
+  }
+
+  // Weights may also be in fp32.
+  OPKILN_DEVICE auto of_weights(const Operand& operand) const {
+    return [&operand](At at) {
+      if (operand.dtype == kFloat32) return Span<float>(operand.address)(at);
+      return widen(Span<T>(operand.address)(at));
+    };
+  }
+
+  template <typename Visit>
+  OPKILN_DEVICE void for_each(Visit visit) const {
+    const uint32_t end = static_cast<uint32_t>(columns());
+#pragma unroll
+    for (uint32_t slot = 0; slot < kSlots; ++slot) {
+      if (offset_of(slot) >= end) break;
+      visit(packet(slot));
+    }
+  }
+
+  // Bandwidth comes from bytes in flight. Keeping a span issues its loads, and waits for none.
+  template <typename Source>
+  OPKILN_DEVICE auto keep(const Source& source) const {
+    Registers<decltype(source(At{}))> kept{};
+    const uint32_t end = static_cast<uint32_t>(columns());
+#pragma unroll
+    for (uint32_t slot = 0; slot < kSlots; ++slot) {
+      if (offset_of(slot) < end) kept.set(source, packet(slot));
+    }
+    return kept;
+  }
+
+  class ColumnTotals {
+   public:
+    OPKILN_DEVICE ColumnTotals(const Resident& row, const Operand& totals)
+        : row_(row), totals_(totals) {}
+
+    template <typename Add, typename... Terms>
+    OPKILN_DEVICE void update(At at, Add add, const Terms&... terms) {
+      slots_[at.slot] = map(add, slots_[at.slot], terms...);
+    }
+
+    // Call this when the team is back at its first row.
+    OPKILN_DEVICE void finish() const {
+      if (totals_.address == nullptr) return;
+      const Span<float> span(address_of(totals_, row_.index()));
+      row_.for_each([&](At at) { span.write(at, slots_[at.slot]); });
+    }
+
+   private:
+    const Resident& row_;
+    const Operand& totals_;
+    Floats<kWidth> slots_[kSlots] = {};
+  };
+
+ private:
+  OPKILN_DEVICE uint32_t offset_of(uint32_t slot) const {
+    return (lane_ + slot * grid_.lanes) * kWidth;
+  }
+
+  OPKILN_DEVICE At packet(uint32_t slot) const { return {start_ + offset_of(slot), kWidth, slot}; }
+
+  // They are whole words, as compilers would take 16-bit values apart and put them together again.
+  template <typename Values>
+  struct Registers {
+    using Words = Vector<uint32_t, sizeof(Values) / 4>;
+
+    OPKILN_DEVICE void set(const Span<T>& span, At at) { slots[at.slot] = span.words(at); }
+
+    template <typename Source>
+    OPKILN_DEVICE void set(const Source& source, At at) {
+      slots[at.slot] = bit_cast<Words>(source(at));
+    }
+
+    // Opaque, or one pass's widened values would be kept for the next, in twice the registers.
+    OPKILN_DEVICE Values operator()(At at) const {
+      return bit_cast<Values>(opaque(slots[at.slot]));
+    }
+
+    Words slots[kSlots];
+  };
+};
+
+// The form for everything else. It keeps nothing: each pass reads the row again, from the cache.
+// An op that may work in place therefore writes only in its last pass.
+class Streamed : public Team {
+ public:
+  static constexpr bool kIsAligned = false;
+  static constexpr uint32_t kWidth = 8;
+  using At = Packet<kWidth>;
+
+  OPKILN_DEVICE explicit Streamed(const Grid& grid) : Team(grid, /*splits_rows=*/true) {}
+
+  OPKILN_DEVICE AnySpan of(const Operand& operand, uint32_t row) const {
+    return {address_of(operand, row), operand.dtype};
+  }
+
+  OPKILN_DEVICE AnySpan of(const Operand& operand) const { return of(operand, index()); }
+  OPKILN_DEVICE AnySpan of_weights(const Operand& operand) const { return of(operand, 0); }
+
+  template <typename Visit>
+  OPKILN_DEVICE void for_each(Visit visit) const {
+    const uint64_t end = start_ + columns();
+#pragma unroll 1
+    for (uint64_t column = start_ + lane_ * kWidth; column < end; column += grid_.lanes * kWidth) {
+      visit(At{column, end - column < kWidth ? static_cast<uint32_t>(end - column) : kWidth, 0});
+    }
+  }
+
+  template <typename Source>
+  OPKILN_DEVICE Source keep(const Source& source) const {
+    return source;
+  }
+
+  class ColumnTotals {
+   public:
+    OPKILN_DEVICE ColumnTotals(const Streamed& row, const Operand& totals)
+        : span_(address_of(totals, row.index()), kFloat32), is_wanted_(totals.address != nullptr) {
+      if (is_wanted_) row.for_each([&](At at) { span_.write(at, Floats<kWidth>{}); });
+    }
+
+    template <typename Add, typename... Terms>
+    OPKILN_DEVICE void update(At at, Add add, const Terms&... terms) const {
+      if (is_wanted_) span_.write(at, map(add, span_(at), terms...));
+    }
+
+    OPKILN_DEVICE void finish() const {}
+
+   private:
+    AnySpan span_;
+    bool is_wanted_;
+  };
+};
+
+// Calls `visit` with the elements of each column that the packet really has, widened.
+template <typename Visit, uint32_t kWidth, typename... T>
+OPKILN_DEVICE void for_each_column(Packet<kWidth> at, Visit visit,
+                                   const Vector<T, kWidth>&... vectors) {
+#pragma unroll
+  for (uint32_t i = 0; i < kWidth; ++i) {
+    if (i < at.count) visit(widen(vectors).elements[i]...);
+  }
+}
+
+// Likewise for all of the thread's packets.
+template <typename Row, typename Visit, typename... Sources>
+OPKILN_DEVICE void for_each_element(const Row& row, Visit visit, const Sources&... sources) {
+  row.for_each([&](typename Row::At at) { for_each_column(at, visit, sources(at)...); });
+}
+
+// A source of the vector `weights`, or of `otherwise` if there is none.
+template <typename Row>
+OPKILN_DEVICE auto weights_or(float otherwise, const Row& row, const Operand& weights) {
+  return [&row, &weights, otherwise](typename Row::At at) {
+    if (weights.address != nullptr) return row.of_weights(weights)(at);
+    return map([&](float) { return otherwise; }, Floats<Row::kWidth>{});
+  };
+}
+
+// `values`, plus the vector `bias` if there is one.
+template <typename Row, typename T>
+OPKILN_DEVICE Floats<Row::kWidth> with_bias(const Row& row, const Operand& bias,
+                                            typename Row::At at,
+                                            const Vector<T, Row::kWidth>& values) {
+  if (bias.address == nullptr) return widen(values);
+  return Sum{}(widen(values), row.of_weights(bias)(at));
+}
+
+}  // namespace opkiln::rows
+
+// Each defines kernels that call `function(row, arguments)`. ops/_rows.py knows their suffixes.
+#define OPKILN_ROW_KERNEL(name, threads, Arguments, function, ...) \
+  OPKILN_KERNEL(name, threads, Arguments) {                        \
+    __VA_ARGS__ row(arguments.grid);                               \
+    function(row, arguments);                                      \
+  }
+
+#define OPKILN_STREAMED_KERNEL(name, Arguments, function) \
+  OPKILN_ROW_KERNEL(name##_streamed, rows::kStreamedThreads, Arguments, function, rows::Streamed)
+
+#if OPKILN_ON_CPU
+#define OPKILN_RESIDENT_KERNEL(...)
+#else
+#define OPKILN_RESIDENT_KERNEL(name, Layout, Arguments, function, T) \
+  OPKILN_ROW_KERNEL(name, Layout::kThreads, Arguments, function, rows::Resident<T, Layout>)
+#endif
+
+#define OPKILN_16_BIT_ROW_KERNELS(name, Layout, Arguments, function)        \
+  OPKILN_STREAMED_KERNEL(name, Arguments, function)                         \
+  OPKILN_RESIDENT_KERNEL(name##_float16, Layout, Arguments, function, Half) \
+  OPKILN_RESIDENT_KERNEL(name##_bfloat16, Layout, Arguments, function, BFloat16)
+
+#define OPKILN_ROW_KERNELS(name, Layout, Arguments, function)  \
+  OPKILN_16_BIT_ROW_KERNELS(name, Layout, Arguments, function) \
+  OPKILN_RESIDENT_KERNEL(name##_float32, Layout, Arguments, function, float)

@@ -1,0 +1,66 @@
+// Sums over rows, for the gradients of weights. The order is fixed, so the bits repeat.
+#include "kernels/rows/row.h"
+
+namespace opkiln {
+namespace {
+
+// Four lanes across make whole sectors of a row. The rest of the block goes down the rows.
+constexpr uint32_t kThreads = 512, kAcross = 4, kDown = kThreads / kAcross, kWidth = 8;
+using Totals = rows::Floats<kWidth>;
+
+template <typename T>
+OPKILN_DEVICE Totals add_rows(const rows::Operand& input, rows::Packet<kWidth> at, uint64_t first,
+                              uint64_t end) {
+  constexpr uint32_t kInFlight = 4;
+  Totals totals{};
+  for (; first < end; first += kInFlight * kDown) {
+    Vector<T, kWidth> terms[kInFlight] = {};
+#pragma unroll
+    for (uint32_t i = 0; i < kInFlight; ++i) {
+      const uint64_t row = first + i * kDown;
+      const char* address = static_cast<const char*>(input.address) + row * input.row_stride;
+      if (row < end) terms[i] = rows::load_anywhere(reinterpret_cast<const T*>(address), at);
+    }
+#pragma unroll
+    for (const auto& term : terms) totals = Sum{}(totals, widen(term));
+  }
+  return totals;
+}
+
+}  // namespace
+
+OPKILN_KERNEL(column_sums, kThreads, rows::ColumnSums) {
+  const auto& [input, output, width, row_count, rows_in_chunk, blocks_in_chunk] = arguments;
+  const uint32_t chunk = block_index() / blocks_in_chunk, across = thread_index() % kAcross;
+  const uint64_t column = (uint64_t{block_index() % blocks_in_chunk} * kAcross + across) * kWidth;
+  const uint64_t rest = column < width ? width - column : 0;
+  const rows::Packet<kWidth> at{column, rest < kWidth ? static_cast<uint32_t>(rest) : kWidth, 0};
+
+  const uint64_t start = uint64_t{chunk} * rows_in_chunk, first = start + thread_index() / kAcross;
+  const uint64_t end = rest == 0                           ? 0
+                       : row_count - start < rows_in_chunk ? row_count
+                                                           : start + rows_in_chunk;
+  Totals totals = input.dtype == rows::kFloat32   ? add_rows<float>(input, at, first, end)
+                  : input.dtype == rows::kFloat16 ? add_rows<Half>(input, at, first, end)
+                                                  : add_rows<BFloat16>(input, at, first, end);
+
+#pragma unroll
+  for (uint32_t mask = kWaveSize / 2; mask >= kAcross; mask /= 2) {
+    totals = Sum{}(totals, shuffle_xor(totals, mask));
+  }
+  struct Partials {
+    Totals of_wave[kThreads / kWaveSize][kAcross];
+  };
+  Partials& partials = shared<Partials>();
+  if (lane_index() < kAcross) partials.of_wave[wave_index()][across] = totals;
+  block_barrier();
+  if (thread_index() >= kAcross) return;
+#pragma unroll 4
+  for (uint32_t wave = 1; wave < kThreads / kWaveSize; ++wave) {
+    totals = Sum{}(totals, partials.of_wave[wave][across]);
+  }
+  char* destination = static_cast<char*>(output.address) + chunk * output.row_stride;
+  rows::AnySpan(destination, output.dtype).write(at, totals);
+}
+
+}  // namespace opkiln

@@ -1,0 +1,100 @@
+// The threads that share a row, and how they reduce across it.
+#pragma once
+
+#include "kernels/portable/math.h"
+#include "kernels/portable/reduce.h"
+#include "kernels/rows/arguments.h"
+
+namespace opkiln::rows {
+
+constexpr uint32_t kMaxThreads = 1024;
+constexpr uint32_t kStreamedThreads = 512;
+
+class Team {
+ public:
+  OPKILN_DEVICE Team(const Grid& grid, bool splits_rows) : grid_(grid), splits_rows_(splits_rows) {
+    const uint32_t in_block = thread_index() >> grid.team_shift;
+    lane_ = thread_index() - in_block * grid.lanes;
+    row_ = first_row_ = block_index() * grid.teams_in_block + in_block;
+    if (splits_rows && grid.segments > 1) {
+      row_ = first_row_ / grid.segments;
+      start_ = (first_row_ - row_ * grid.segments) * grid.segment_width;
+    }
+  }
+
+  OPKILN_DEVICE uint32_t index() const { return row_; }
+
+  // A team past the last row has no columns. It still takes part in its wave's shuffles.
+  OPKILN_DEVICE bool exists() const { return row_ < grid_.rows; }
+
+  // The one thread that writes what there is one of in a row.
+  OPKILN_DEVICE bool is_leader() const { return lane_ == 0 && exists(); }
+
+  // Returns false once the whole block has run out of rows, and goes back to the team's first.
+  OPKILN_DEVICE bool next_row() {
+    const uint32_t first_of_block = row_ - (thread_index() >> grid_.team_shift);
+    const bool more = grid_.rows - first_of_block > grid_.teams;
+    row_ = more ? row_ + grid_.teams : first_row_;
+    lane_ = opaque(lane_);  // Or every address that follows from it would hold registers for good.
+    return more;
+  }
+
+  // Every thread of the block calls these, and receives the result for its own team.
+  template <typename T>
+  OPKILN_DEVICE T sum(T value) {
+    return reduce(value, Sum{}, T{});
+  }
+
+  OPKILN_DEVICE float largest(float value) {
+    return reduce(value, [](float a, float b) { return max(a, b); }, -kInfinity);
+  }
+
+ protected:
+  // Of the team's segment.
+  OPKILN_DEVICE uint64_t columns() const {
+    if (!exists()) return 0;
+    const uint64_t rest = grid_.width - start_;
+    return splits_rows_ && rest > grid_.segment_width ? grid_.segment_width : rest;
+  }
+
+  static OPKILN_DEVICE void* address_of(const Operand& operand, uint32_t row) {
+    return static_cast<char*>(operand.address) + row * operand.row_stride;
+  }
+
+  const Grid& grid_;
+  uint32_t lane_;
+  uint64_t start_ = 0;
+
+ private:
+  template <typename T>
+  struct Partials {
+    T of_wave[2][kMaxThreads / 32];
+  };
+
+  template <typename T, typename Combine>
+  OPKILN_DEVICE T reduce(T value, Combine combine, T identity) {
+    if constexpr (OPKILN_ON_CPU) return value;
+    if (grid_.lanes < kWaveSize) {
+      for (uint32_t mask = grid_.lanes / 2; mask > 0; mask /= 2) {
+        value = combine(value, shuffle_xor(value, mask));
+      }
+      return value;
+    }
+    value = wave_reduce(value, combine);
+    if (grid_.lanes == kWaveSize) return value;
+
+    // Two buffers take turns, so that this one barrier also protects the last call's readers.
+    T* const partials = shared<Partials<T>>().of_wave[turn_ ^= 1];
+    if (lane_index() == 0) partials[wave_index()] = value;
+    block_barrier();
+    const bool has_wave = lane_index() < grid_.lanes / kWaveSize;
+    return wave_reduce(has_wave ? partials[lane_index()] : identity, combine);
+  }
+
+  bool splits_rows_;
+  uint32_t first_row_;
+  uint32_t row_;
+  uint32_t turn_ = 0;
+};
+
+}  // namespace opkiln::rows

@@ -1,0 +1,44 @@
+// Gathers and scatters whole tokens, of any dtype.
+#include "kernels/rows/row.h"
+#include "kernels/tokens/arguments.h"
+
+namespace opkiln {
+
+class TokenTeam : public rows::Team {
+ public:
+  OPKILN_DEVICE explicit TokenTeam(const rows::Grid& grid) : Team(grid, /*splits_rows=*/true) {}
+
+  // With no source, it writes zeros.
+  template <uint32_t kBytes>
+  OPKILN_DEVICE void copy(uint8_t* destination, const uint8_t* source) const {
+    const uint64_t end = start_ + columns();
+    for (uint64_t at = start_ + lane_ * kBytes; at < end; at += grid_.lanes * kBytes) {
+      store(destination + at, source ? load<kBytes>(source + at) : Vector<uint8_t, kBytes>{});
+    }
+  }
+};
+
+// A position out of range, which a negative one is too, gathers zeros and scatters nothing.
+OPKILN_DEVICE void move_tokens(const TokenTeam& team, const TokenMove& op) {
+  if (!team.exists()) return;
+  const uint32_t sequence = team.index() / op.chosen_length;
+  const auto token = [&](const Sequences& in, uint32_t position) {
+    return in.address + sequence * in.batch_stride + position * in.token_stride;
+  };
+  const uint32_t position = load(op.positions + team.index());
+  uint8_t* in_all = position < op.length ? token(op.all, position) : nullptr;
+  uint8_t* in_chosen = token(op.chosen, team.index() % op.chosen_length);
+  uint8_t* destination = op.scatters ? in_all : in_chosen;
+  const uint8_t* source = op.scatters ? in_chosen : in_all;
+  if (destination == nullptr) return;
+
+  const uint64_t low_bits =
+      reinterpret_cast<uintptr_t>(in_all) | reinterpret_cast<uintptr_t>(in_chosen) | op.grid.width;
+  if (low_bits % kWidestAccess == 0) return team.copy<kWidestAccess>(destination, source);
+  if (low_bits % 2 == 0) return team.copy<2>(destination, source);
+  team.copy<1>(destination, source);
+}
+
+OPKILN_ROW_KERNEL(move_tokens_streamed, rows::kStreamedThreads, TokenMove, move_tokens, TokenTeam)
+
+}  // namespace opkiln

@@ -1,0 +1,132 @@
+"""Times functions of tensors against each other, once each has shown that it is right."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from opkiln import _child
+from opkiln.bench._results import BenchmarkError, Comparison, Timing, is_peer, milliseconds
+from opkiln.bench._settings import Settings
+from opkiln.bench._workloads import Shape
+from opkiln.diagnosis._privacy import anonymous
+
+_ROUNDS = 3
+_MAX_INPUT_SETS = 64
+
+Results = Iterator[Comparison | str]
+
+
+class Entry(NamedTuple):
+    """Only `call` is timed."""
+
+    call: Callable[..., Any]
+    prepare: Callable[..., Sequence[Any]] = lambda *inputs: inputs  # Gives the call's arguments.
+    finish: Callable[[Any], Any] = lambda result: result  # Gives the tensors to check.
+
+
+class Contest(NamedTuple):
+    name: str
+    inputs: Callable[[Shape], Sequence[Shape]]  # Their shapes, from that of the workload.
+    formula: Callable[..., Any]  # It is given float64.
+    bytes_per_element: Callable[[int], float] | None  # The least, from the dtype's size.
+    entries: dict[str, Entry]  # opkiln's own interface comes first.
+    tolerance: float = 0.0  # Of the error's norm over the result's, beyond the dtype's rounding.
+
+
+def compiled(function: Callable[..., Any]) -> Entry:
+    """Compiles it anew for each workload, as it would be for one model."""
+    current = torch.compile(function, dynamic=False)
+    shapes: list[torch.Size] = []
+
+    def prepare(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        if inputs[0].shape not in shapes:
+            shapes[:] = [inputs[0].shape]
+            torch.compiler.reset()
+        return inputs
+
+    return Entry(current, prepare)
+
+
+def _as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
+    return (results,) if isinstance(results, torch.Tensor) else tuple(results)
+
+
+def _objection(
+    contest: Contest, entry: Entry, inputs: Sequence[torch.Tensor], expected: Any
+) -> str | None:
+    results = _as_tuple(entry.finish(entry.call(*entry.prepare(*inputs))))
+    tolerance = contest.tolerance + 4 * torch.finfo(inputs[0].dtype).eps + 1e-5
+    for actual, wanted in zip(results, _as_tuple(expected), strict=True):
+        error = (actual.reshape(wanted.shape) - wanted).norm()
+        if not error <= tolerance * wanted.norm():
+            return "gave a wrong result"
+    return None
+
+
+def _entrants(
+    contest: Contest, work: str, inputs: Sequence[torch.Tensor]
+) -> tuple[dict[str, Entry], list[str]]:
+    """Returns those that are right, and a note on each peer that is not."""
+    expected = contest.formula(*(each.double() for each in inputs))
+    entrants, notes = {}, []
+    for name, entry in contest.entries.items():
+        try:
+            objection = _objection(contest, entry, inputs, expected)
+        except Exception as error:
+            if not is_peer(name) or isinstance(error, torch.cuda.OutOfMemoryError):
+                raise
+            objection = f"failed ({anonymous(_child.describe(error))})"
+        if objection is None:
+            entrants[name] = entry
+        elif is_peer(name):
+            notes.append(f"{work}: {name} {objection}, and is left out.")
+        else:
+            raise BenchmarkError(f"{work}: {name} {objection}, so its time would mean nothing.")
+    return entrants, notes
+
+
+def _in_rotation(entry: Entry, input_sets: Sequence[Sequence[torch.Tensor]]) -> Callable[[], Any]:
+    arguments, call = itertools.cycle([entry.prepare(*each) for each in input_sets]), entry.call
+    return lambda: call(*next(arguments))
+
+
+def run(settings: Settings, contest: Contest, shape: Shape, dtype: torch.dtype) -> Results:
+    """Yields a note for each peer that is left out, and the comparison."""
+    work = f"{contest.name} {'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')}"
+    settings.show_progress(work)
+    gpu, size = settings.gpu, torch.Size(shape).numel()
+    least_bytes = contest.bytes_per_element and contest.bytes_per_element(dtype.itemsize) * size
+    # The inputs take turns, or the cache would be measured. The smallest are 4 bits an element.
+    sets = min(int(8 * gpu.cache_bytes() / size) + 1, _MAX_INPUT_SETS) if least_bytes else 1
+    torch.manual_seed(0)
+    input_sets = [
+        [torch.randn(each, dtype=dtype, device=gpu.device) for each in contest.inputs(shape)]
+        for _ in range(sets)
+    ]
+    entrants, notes = _entrants(contest, work, input_sets[0])
+    yield from notes
+
+    calls = {name: _in_rotation(entry, input_sets) for name, entry in entrants.items()}
+    samples: dict[str, tuple[list[float], ...]] = {name: ([], [], []) for name in calls}
+    for _, (name, call) in itertools.product(range(_ROUNDS), calls.items()):
+        eager, host, replayed = samples[name]
+        for on_gpu, on_host in gpu.seconds_of_short_calls(call):
+            eager.append(on_gpu)
+            host.append(on_host)
+        replayed += gpu.seconds_replayed(call, sets)
+    timings = []
+    for name, columns in samples.items():
+        eager_ms, host_ms, replayed_ms = (milliseconds(statistics.median(c)) for c in columns)
+        timings.append(Timing(name, eager_ms, None, replayed_ms, host_ms))
+    limit = milliseconds(least_bytes / gpu.copy_bandwidth()) if least_bytes else None
+    yield Comparison(work, limit, timings)
+
+
+def on_each_matrix(settings: Settings, contest: Contest, *dtypes: str) -> Results:
+    """Runs it in the first of `dtypes` that has been chosen."""
+    for name in [each for each in dtypes if each in settings.dtypes][:1]:
+        for shape in settings.matrices:
+            yield from run(settings, contest, shape, getattr(torch, name))

@@ -1,0 +1,28 @@
+"""Adds up the rows of a matrix, in fp32 and in an order that depends only on its shape."""
+
+import torch
+
+from opkiln import _placement
+from opkiln.ops import _repeats, _rows
+from opkiln.ops._grids import ceil_div
+from opkiln.ops._repeats import Launch, remembered
+
+_THREADS, _COLUMNS_IN_BLOCK = 512, 32
+# A taller matrix takes two steps, so that a narrow one still fills the GPU.
+_ROWS_IN_CHUNK = 4096
+
+
+@remembered
+def column_sums(matrix: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    """Returns them in `shape`. `matrix` is not empty, and its rows are dense."""
+    place = _placement.placement(matrix)
+    if place is None:
+        return matrix.sum(0, dtype=torch.float32).to(dtype).view(shape)
+    rows, width = matrix.shape
+    chunks, blocks_in_chunk = ceil_div(rows, _ROWS_IN_CHUNK), ceil_div(width, _COLUMNS_IN_BLOCK)
+    sums = matrix.new_empty((chunks, width), dtype=dtype if chunks == 1 else torch.float32)
+    operands = *_rows.operand(matrix), *_rows.operand(sums)
+    fields = *operands, width, rows, _ROWS_IN_CHUNK, blocks_in_chunk
+    kernel, blocks = place.device.kernel("rows", "column_sums"), chunks * blocks_in_chunk
+    _repeats.launch(Launch(_rows.queue(place), kernel, blocks, _THREADS, "ColumnSums", fields))
+    return sums.view(shape) if chunks == 1 else column_sums(sums, dtype, shape)

@@ -1,0 +1,151 @@
+"""Chooses between the two forms of a kernel in kernels/rows/row.h, and launches it."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from opkiln import _cpu, _devices, _native
+from opkiln._placement import Placement
+from opkiln.ops import _grids, _repeats
+from opkiln.ops._repeats import Launch
+from opkiln.ops._tensor_reader import DTYPES
+
+HALVES = (torch.float16, torch.bfloat16)
+
+_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_WIDEST_ACCESS = 16
+_STREAMED_THREADS, _STREAMED_PER_THREAD = 512, 32
+_ABSENT = (0, 0, 0)
+_queue_of_stream = functools.lru_cache(maxsize=64)(_native.Queue.of_stream)
+
+Tensors = Sequence[torch.Tensor | None]
+
+
+def operand(matrix: torch.Tensor | None) -> tuple[int, int, int]:
+    """Returns the fields of an Operand, for a tensor of two dimensions."""
+    if matrix is None:
+        return _ABSENT
+    return matrix.data_ptr(), matrix.stride(0) * matrix.itemsize, _DTYPE_CODES[matrix.dtype]
+
+
+def queue(place: Placement | None) -> _native.Queue:
+    if place is None:
+        return _native.Queue.of_cpu(torch.get_num_threads())
+    return _queue_of_stream(place.stream)
+
+
+class Plan(NamedTuple):
+    kernel: _native.Kernel
+    grid: _grids.Grid
+    struct: str
+
+    def launch(self, place: Placement | None, *fields: float) -> None:
+        """Takes the fields that follow the grid."""
+        kernel, grid, struct = self
+        _repeats.launch(
+            Launch(queue(place), kernel, grid.blocks, grid.threads, struct, grid + fields)
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernels:
+    """What one OPKILN_ROW_KERNELS defines. Its struct has a grid, matrices, vectors and more."""
+
+    family: str
+    name: str
+    struct: str
+    threads: int = 0  # These three describe the resident kernels: their layout, and their dtypes.
+    slots: int = 0
+    dtypes: tuple[torch.dtype, ...] = tuple(DTYPES)
+    reduces: bool = True  # If not, a long row is split among teams.
+    takes_many_rows: bool = False
+
+    def bind(
+        self,
+        place: Placement | None,
+        rows: int,
+        width: int,
+        matrices: Tensors,
+        vectors: Tensors = (),
+        streamed: bool = False,
+    ) -> tuple[Plan, list[int]]:
+        """Returns the plan and the operands' fields. The tensors come from `_operands.as_rows`."""
+        fields: list[int] = []
+        dtype, low_bits = None, 0
+        for matrix in matrices:
+            if matrix is None:
+                fields += _ABSENT
+                continue
+            address, own_dtype = matrix.data_ptr(), matrix.dtype
+            if matrix.is_contiguous():
+                stride = matrix.nbytes // rows
+            else:
+                stride = matrix.stride(0) * own_dtype.itemsize
+            fields += address, stride, _DTYPE_CODES[own_dtype]
+            low_bits |= address | stride
+            streamed |= dtype is not None and own_dtype is not dtype
+            dtype = own_dtype
+        for vector in vectors:
+            if vector is None:
+                fields += _ABSENT
+                continue
+            address, own_dtype = vector.data_ptr(), vector.dtype
+            fields += address, 0, _DTYPE_CODES[own_dtype]
+            low_bits |= address
+            streamed |= own_dtype is not dtype and own_dtype is not torch.float32
+        if streamed or low_bits % _WIDEST_ACCESS:
+            dtype = None
+        return _plan(self, place and place.device, rows, width, dtype), fields
+
+    def launch(
+        self,
+        place: Placement | None,
+        rows: int,
+        width: int,
+        matrices: Tensors,
+        vectors: Tensors,
+        *rest: float,
+        streamed: bool = False,
+    ) -> None:
+        if rows and width:
+            plan, fields = self.bind(place, rows, width, matrices, vectors, streamed)
+            plan.launch(place, *fields, *rest)
+
+
+def _resident_columns(kernels: Kernels, width: int, dtype: torch.dtype | None) -> int:
+    """Returns how many a thread holds, or zero if the row must be streamed."""
+    if dtype is None or dtype not in kernels.dtypes:
+        return 0
+    packet = _WIDEST_ACCESS // dtype.itemsize
+    columns = kernels.slots * packet
+    fits = width <= columns * kernels.threads or not kernels.reduces
+    return columns if fits and width % packet == 0 else 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    kernels: Kernels,
+    gpu: _devices.Device | None,
+    rows: int,
+    width: int,
+    dtype: torch.dtype | None,
+) -> Plan:
+    columns = gpu and _resident_columns(kernels, width, dtype)
+    form = DTYPES[dtype] if dtype and columns else "streamed"
+    kernel = (gpu or _cpu.BEST).kernel(kernels.family, f"{kernels.name}_{form}")
+    if gpu is None:
+        grid = _grids.on_cpu(rows, width, splits_rows=not kernels.reduces)
+    else:
+        grid = _grids.on_gpu(
+            rows,
+            width,
+            per_thread=columns or _STREAMED_PER_THREAD,
+            max_lanes=kernels.threads if columns else _STREAMED_THREADS,
+            wave_size=gpu.wave_size,
+            splits_rows=not kernels.reduces,
+            processors=gpu.processors if kernels.takes_many_rows else None,
+        )
+    return Plan(kernel, grid, kernels.struct)

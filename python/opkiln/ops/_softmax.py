@@ -1,0 +1,91 @@
+"""Softmax."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opkiln.ops import _library, _operands
+from opkiln.ops._operands import as_rows, new_like
+from opkiln.ops._repeats import remembered
+from opkiln.ops._rows import Kernels
+from opkiln.ops._tensor_reader import DTYPES
+
+_SOFTMAX = Kernels("softmax", "softmax", "Softmax", threads=1024, slots=4)
+_SOFTMAX_BACKWARD = Kernels("softmax", "softmax_backward", "SoftmaxBackward", threads=512, slots=4)
+
+
+def _forward(input: Tensor) -> Tensor:
+    place = _operands.common_place(input=input)
+    if place is None:
+        return input.softmax(-1).contiguous()
+    output, width = new_like(input), input.size(-1)
+    _SOFTMAX.launch(
+        place, width and input.numel() // width, width, (as_rows(input, width), output), ()
+    )
+    return output
+
+
+@remembered
+def _backward(output: Tensor, output_grad: Tensor) -> Tensor:
+    place = _operands.common_place(output=output, output_grad=output_grad)
+    input_grad, width = new_like(output), output.size(-1)
+    if place is None:
+        y, dy = output.float(), output_grad.float()
+        return input_grad.copy_(y * (dy - (y * dy).sum(-1, keepdim=True)))
+    matrices = as_rows(output, width), as_rows(output_grad, width), input_grad
+    _SOFTMAX_BACKWARD.launch(place, width and output.numel() // width, width, matrices, ())
+    return input_grad
+
+
+def _remember(ctx: Any, inputs: object, output: Tensor) -> None:
+    ctx.save_for_backward(output)
+
+
+def _differentiate(ctx: Any, output_grad: Tensor) -> Tensor:
+    return _BACKWARD(*ctx.saved_tensors, output_grad)
+
+
+_FORWARD: Callable[..., Tensor] = _library.define(
+    "softmax(Tensor input) -> Tensor", _forward, new_like, _differentiate, _remember
+)
+_BACKWARD: Callable[..., Tensor] = _library.define(
+    "softmax_backward(Tensor output, Tensor output_grad) -> Tensor",
+    _backward,
+    lambda output, _: new_like(output),
+)
+
+
+@remembered
+def _softmax(input: Tensor, dim: int | None, dtype: torch.dtype | None) -> Tensor:
+    _operands.check("input", input, DTYPES if dtype is None else None)
+    if dtype is None:
+        input = _library.widened_by_autocast(input)
+    elif dtype in DTYPES:
+        input = input.to(dtype)
+    else:
+        raise TypeError(f"dtype must be float32, float16 or bfloat16, not {dtype}.")
+    rank = input.dim()
+    if dim is None:
+        dim = 0 if rank in (0, 1, 3) else 1
+    if not -(rank or 1) <= dim < (rank or 1):
+        raise IndexError(f"dim must be one of input's {rank} dimensions, not {dim}.")
+
+    if rank == 0:
+        return _FORWARD(input.view(1)).view(())
+    if dim in (-1, rank - 1):
+        return _FORWARD(input)
+    return _FORWARD(input.movedim(dim, -1)).movedim(-1, dim).contiguous()
+
+
+def softmax(input: Tensor, dim: int | None = None, *, dtype: torch.dtype | None = None) -> Tensor:
+    """Returns `exp(input) / sum(exp(input))` along `dim`.
+
+    Args:
+        input: Of any shape.
+        dim: Any but the last costs a copy each way. None chooses as torch does: the first of one or
+            three dimensions, and otherwise the second.
+        dtype: What to convert `input` to first.
+    """
+    return _softmax(input, dim, dtype)

@@ -1,0 +1,165 @@
+"""Each function under the rest of torch: the compiler, autocast, streams and graphs."""
+
+import concurrent.futures
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from opkiln import ops
+from tests.support.gpus import MockGpu
+
+# Each takes a matrix and a vector.
+FUNCTIONS = {
+    "rms_norm": lambda x, w: ops.rms_norm(x, w.shape, w),
+    "layer_norm": lambda x, w: ops.layer_norm(x, w.shape, w, w),
+    "add_rms_norm": lambda x, w: sum(ops.add_rms_norm(x, 2 * x, w.shape, w)),
+    "add_layer_norm": lambda x, w: ops.add_layer_norm(x, x, w.shape, None, w)[0],
+    "softmax": lambda x, w: ops.softmax(x * w, 0),
+    "bias_activation": lambda x, w: ops.bias_activation(x, w, "gelu"),
+    "swiglu": lambda x, w: ops.swiglu(x, x * w),
+    "quantize": lambda x, w: x * w * ops.dequantize(ops.quantize(x, "e4m3")),
+}
+each_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+
+
+def inputs(put, rows=5, dtype=torch.float32):
+    return [put(torch.randn(shape).to(dtype)).requires_grad_() for shape in ((rows, 16), (16,))]
+
+
+def with_gradients(function, x, w):
+    output = function(x, w)
+    return [output, *torch.autograd.grad(output.square().sum(), (x, w))]
+
+
+def test_opcheck(put):
+    x, w = inputs(put)
+    y, plain = x.detach().clone().requires_grad_(), x.detach()
+    statistics, quantized = plain[:, :2].contiguous(), ops.quantize(plain, "int4")
+    cases = [
+        ("norm", x, None, w, None, 1, 1e-5, False),
+        ("norm", x.detach().t().requires_grad_(), None, None, None, 2, 1e-5, True),
+        ("norm", x, y, w, w.detach().clone().requires_grad_(), 1, 1e-5, True),
+        ("norm_backward", plain, 1, plain, plain, plain[0], statistics, True, x.dtype, None),
+        ("softmax", x),
+        ("softmax_backward", plain, plain),
+        ("activation", x, w, None, "gelu"),
+        ("activation", x, None, y, "silu"),
+        ("activation_backward", plain, plain[0], None, plain, "relu"),
+        ("quantize", plain, "e3m2", 8, False),
+        ("dequantize", quantized.codes, quantized.scales, "int4", 16, torch.float16),
+    ]
+    for name, *arguments in cases:
+        torch.library.opcheck(getattr(torch.ops.opkiln, name).default, tuple(arguments))
+
+
+@each_function
+def test_it_compiles_whole_for_any_number_of_rows(gpu, function):
+    torch.compiler.reset()
+    # For CPU tensors, inductor would need a C++ compiler.
+    backend = "aot_eager" if isinstance(gpu, MockGpu) else "inductor"
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+    for rows in (5, 7):
+        x, w = inputs(gpu.on_gpu, rows)
+        torch.testing.assert_close(with_gradients(compiled, x, w), with_gradients(function, x, w))
+
+
+@pytest.mark.launches_nothing
+@each_function
+def test_meta_tensors(gpu, function):
+    output = function(torch.empty(5, 16, device="meta"), torch.empty(16, device="meta"))
+    assert (output.shape, output.is_meta) == ((5, 16), True)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, torch.float32) for name in list(FUNCTIONS)[:5]] + [("bias_activation", torch.bfloat16)],
+)
+def test_autocast_widens_what_torch_widens(gpu, name, dtype):
+    x, w = inputs(gpu.on_gpu, dtype=torch.bfloat16)
+    with torch.autocast(gpu.device.type, torch.bfloat16):
+        output, x_grad, w_grad = with_gradients(FUNCTIONS[name], x, w)
+    assert (output.dtype, x_grad.dtype, w_grad.dtype) == (dtype, x.dtype, w.dtype)
+    expected = FUNCTIONS[name](x.float(), w.float())
+    torch.testing.assert_close(output.float(), expected, rtol=0.02, atol=0.02)
+
+
+@each_function
+def test_a_replayed_graph_reads_the_new_values(gpu, function):
+    x, w = (each.detach() for each in inputs(gpu.on_gpu))
+    if isinstance(gpu, MockGpu):  # It replays only our kernels, so those must be all there are.
+        function = {
+            FUNCTIONS["add_rms_norm"]: lambda x, w: ops.add_rms_norm(x, x, w.shape, w)[0],
+            FUNCTIONS["softmax"]: lambda x, w: ops.softmax(x, 1),
+            FUNCTIONS["swiglu"]: lambda x, w: ops.swiglu(x, x),
+            FUNCTIONS["quantize"]: lambda x, w: ops.dequantize(ops.quantize(x, "e4m3")),
+        }.get(function, function)
+    with gpu.capture() as replay:
+        output = function(x, w)
+    x.copy_(torch.randn(x.shape))
+    replay()
+    assert torch.equal(output, function(x, w))
+
+
+def test_a_side_stream_is_followed_and_not_waited_for(gpu):
+    x, zeros = gpu.on_gpu(torch.tensor([-2.0, 3.0])), gpu.on_gpu(torch.zeros(2))
+    ops.bias_activation(x, zeros, "relu")
+    with gpu.new_stream() as stream, gpu.busy():
+        filled = ops.bias_activation(x, x, "identity")
+        output = ops.bias_activation(filled, zeros, "relu")
+    assert output.tolist() == [0, 6]
+    if isinstance(gpu, MockGpu):
+        assert [launch.stream for launch in gpu._machine.launches] == [0, stream, stream]
+
+
+def test_from_other_threads(gpu):
+    x, w = inputs(gpu.on_gpu)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda function: function(x, w), FUNCTIONS.values()))
+    for result, function in zip(results, FUNCTIONS.values(), strict=True):
+        assert torch.equal(result, function(x, w))
+
+
+def test_inference_mode_checkpointing_and_vmap(gpu):
+    function, (x, w) = FUNCTIONS["layer_norm"], inputs(gpu.on_gpu)
+    expected = with_gradients(function, x, w)
+    with torch.inference_mode():
+        assert torch.equal(function(x.clone(), w), expected[0])
+
+    def checkpointed(x, w):
+        return torch.utils.checkpoint.checkpoint(function, x, w, use_reentrant=False)
+
+    torch.testing.assert_close(with_gradients(checkpointed, x, w), expected)
+    torch.testing.assert_close(torch.vmap(function, (0, None))(x, w), expected[0])
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "softmax", "swiglu"])
+def test_derivatives_that_we_lack_are_refused(gpu, name):
+    x, w = inputs(gpu.on_gpu)
+    (grad,) = torch.autograd.grad(FUNCTIONS[name](x, w).square().sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        grad.sum().backward()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        FUNCTIONS[name](forward_ad.make_dual(x.detach(), x.detach()), w.detach())
+
+
+@pytest.mark.real_gpu
+def test_offsets_past_32_bits(gpu):
+    x = torch.zeros(2**23 + 16, 256, dtype=torch.bfloat16, device=gpu.device)
+    x[-1] = 1
+    ones = x[-1].clone()
+    for function, last in [
+        (lambda: ops.rms_norm(x, 256, ones), 1),
+        (lambda: ops.rms_norm(x[:, 1:], 255), 1),
+        (lambda: ops.swiglu(x, x), 0.73046875),
+        (lambda: ops.bias_activation(x, 0 * ones, "relu"), 1),
+        (lambda: ops.dequantize(ops.quantize(x, "e4m3")), 1),
+        (lambda: ops.dequantize(ops.quantize(x, "int8", symmetric=False)), 1),
+    ]:
+        output = function()
+        assert (output[-1] == last).all()
+        assert not output[:-1].any()
+        del output
+    weight = ones.requires_grad_()
+    (grad,) = torch.autograd.grad(ops.rms_norm(x, 256, weight), weight, x)
+    assert (grad == 1).all()
