@@ -67,7 +67,11 @@ OPKILN_DEVICE void activate_backward(Row& row, const ActivationBackward& op) {
         slopes.elements[i] = result.slope;
       }
     });
-    row.of(op.input_grad).write(at, product(through_gate, slopes));
+    // Where ReLU is shut, not even an infinite gradient gets through.
+    const auto chain = [&](float grad, float slope) {
+      return op.function == kRelu && slope == 0.0f ? 0.0f : grad * slope;
+    };
+    row.of(op.input_grad).write(at, map(chain, through_gate, slopes));
     if (is_gated) row.of(op.up_grad).write(at, product(dy, values));
   });
 }

@@ -6,17 +6,37 @@ namespace opkiln {
 
 using rows::Floats;
 
+struct Moments {
+  float mean, variance;
+};
+
+// The variance is a second pass. As E[x^2] - mean^2, it would cancel in a row far from zero.
 template <typename Row, typename Source>
-OPKILN_DEVICE void normalize(Row& row, const Norm& norm, const Source& x) {
-  // The variance is a second pass. As E[x^2] - mean^2, it would cancel in a row far from zero.
-  float mean = 0.0f, squares = 0.0f;
+OPKILN_DEVICE Moments moments_of(Row& row, const Norm& norm, const Source& x) {
+  float mean = 0.0f, squares = 0.0f, excess = 0.0f;
   if (norm.is_centered) {
     for_each_element(row, [&](float value) { mean += value; }, x);
     mean = row.sum(mean) / static_cast<float>(norm.grid.width);
   }
-  for_each_element(
-      row, [&](float value) { squares = fma(value - mean, value - mean, squares); }, x);
-  const float scale = 1.0f / sqrt(fma(row.sum(squares), norm.inverse_width, norm.eps));
+  const auto deviate = [&](float value) {
+    squares = fma(value - mean, value - mean, squares);
+    excess += value - mean;
+  };
+  for_each_element(row, deviate, x);
+
+  // Sums of 16-bit values have digits to spare. In fp32, what rounding did to the mean would be all
+  // that is left of a constant row, so it is measured and taken out.
+  constexpr bool kIsWide = kIsSame<decltype(x(typename Row::At{})), Floats<Row::kWidth>>;
+  if (!kIsWide || !norm.is_centered) return {mean, row.sum(squares) * norm.inverse_width};
+  const Floats<2> sums = row.sum(Floats<2>{squares, excess});
+  const float drift = sums.elements[1] * norm.inverse_width;
+  return {mean + drift, abs(fma(-drift, drift, sums.elements[0] * norm.inverse_width))};
+}
+
+template <typename Row, typename Source>
+OPKILN_DEVICE void normalize(Row& row, const Norm& norm, const Source& x) {
+  const Moments moments = moments_of(row, norm, x);
+  const float mean = moments.mean, scale = 1.0f / sqrt(moments.variance + norm.eps);
   if (norm.statistics != nullptr && row.is_leader()) {
     store(norm.statistics + uint64_t{2} * row.index(), Floats<2>{mean, scale});
   }

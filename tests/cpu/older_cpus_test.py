@@ -34,6 +34,19 @@ reader = _native.TensorReader(columns[0][0], describe, use_c_functions=False)
 (batch,), _ = _native.Batcher(reader, print).add(columns, 2, None, None, True)
 batch.update(_native.Queue.of_cpu(2), _cpu.BEST.kernel("adam", "adam_float32"), options, 0)
 print(_cpu.BEST.instruction_set, *{round(value, 6) for value in columns[0][0]})
+
+# This kernel has functions that are not inlined, which each instruction set must keep to itself.
+values, codes = array.array("f", [-128, 1, 2, 3] * 4), array.array("b", [0] * 16)
+scale = array.array("f", [0])
+fields = [16, 16, 1, 1, 1, 0, 1, 1, values.buffer_info()[0], 0, 0, 0, 0, 0]
+fields += [codes.buffer_info()[0], 0, scale.buffer_info()[0]]
+size, layout = _native.struct_layout("IntegerEncoding")
+arguments = bytearray(size)
+for (_, code, offset), value in zip(layout, fields):
+    struct.pack_into(code, arguments, offset, value)
+kernel = _cpu.BEST.kernel("quantize", "encode_int8_streamed")
+_native.Queue.of_cpu(1).launch(kernel, 1, 1, bytes(arguments))
+print(*codes[-4:], *scale)
 try:
     _native.cpu_kernel("avx512", "adam_float32")
 except RuntimeError as error:
@@ -56,5 +69,6 @@ def test_the_best_code_that_runs_is_chosen(processor, chosen):
     child = subprocess.run(command, capture_output=True, text=True, check=False)
     assert child.stdout.splitlines() == [
         f"{chosen} 0.9",
+        "-128 1 2 3 1.0",
         "this CPU: does not have that instruction set",
     ], child.stderr

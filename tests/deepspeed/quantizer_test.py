@@ -53,6 +53,20 @@ def test_any_dtype_and_group_size(put, bits, kind, dtype, groups, size):
     assert torch.equal(wide.cpu().half(), expected[2].view(x.shape))
 
 
+def test_a_gathered_weight_whose_padding_was_cut_off(put):
+    data, params, decoded = encoded(torch.randn(64), 2, 8, 0)
+    actual = op.dequantize(put(data[:63].view(7, 9)), put(params), 2, 8, op.Symmetric)
+    assert torch.equal(actual.cpu(), decoded.flatten()[:63].view(7, 9))
+    with pytest.raises(ValueError, match="groups must divide the 61 values"):
+        op.dequantize(put(data[:61]), put(params), 2, 8, op.Symmetric)
+
+
+def test_fake_quantization_leaves_what_is_over(put):
+    x = torch.randn(5, 10)
+    expected = torch.cat([op.ds_quantize_fp32(put(x.flatten()[:48]), 3, 4).cpu(), x[4, 8:]])
+    assert torch.equal(op.ds_quantize_fp32(put(x), 3, 4).cpu().flatten(), expected)
+
+
 def swizzled(x, stages, nodes, devices):
     return x.view(nodes, devices, stages, -1).permute(2, 1, 0, 3).reshape(x.shape)
 

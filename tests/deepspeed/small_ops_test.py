@@ -80,6 +80,9 @@ def test_products_go_to_torch(gpu, layout):
     core.create_handle()
     core.blas_linear(out, x, torch.nn.Parameter(w))
     torch.testing.assert_close(out, torch.einsum("bhik,jk->bhij", x, w))
+    kept = out.clone()
+    core.blas_linear(out, x, w[-1:])
+    torch.testing.assert_close(out, torch.cat([kept[..., -1:], kept[..., 1:]], -1))
     core.blas_4d_matmul(out, x, batched)
     torch.testing.assert_close(out, torch.einsum("bhik,bhjk->bhij", x, batched))
 
@@ -184,7 +187,7 @@ def test_bad_arguments(gpu):
         (core.bias_activation, (x, None, 3), r"activation_type must be one of \[0, 1, 2, 6\]"),
         (core.gated_activation, (out, x, None, 3), "half as wide as input"),
         (core.gated_activation, (out, x[..., :5], None, 3), "even number of channels"),
-        (core.blas_linear, (out, x, x[0]), "output must have the shape"),
+        (core.blas_linear, (out[..., :3], x, x[0]), "output must have the shape"),
         (spatial.nhwc_bias_add_add, (x, vector, x[0]), "other must have the shape"),
         (ltd.token_gather, (x, kept, False), "is batch_first right"),
         (ltd.token_gather, (x, gpu.on_host(kept), True), "sorted_indices must be on GPU 0"),

@@ -22,8 +22,9 @@ DS_REPORT = f"""
     empty = torch.empty  # On the mock, CPU tensors stand for the GPU's.
     torch.empty = lambda *args, device=None, **options: empty(*args, **options)
 
-    with mock_gpus("gfx1100"):
+    with mock_gpus("gfx1100") as machine:
         import deepspeed
+        assert machine.calls == [], "a process that has started the runtime cannot fork"
         print("imported", deepspeed.__version__, deepspeed.get_accelerator().device_name())
         from deepspeed import env_report
         env_report.cli_main()

@@ -101,6 +101,13 @@ def test_extremes(gpu, name):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0, equal_nan=True)
 
 
+def test_gradients_that_are_infinite_or_have_no_memory(put):
+    x = put(torch.tensor([-1.0, 4.0])).requires_grad_()
+    ops.bias_activation(x, None, "relu").sqrt().sum().backward()
+    ops.softmax(x, 0).sgn().sum().backward()
+    assert x.grad.tolist() == [0, 0.25]
+
+
 def test_the_halves_of_one_tensor_are_gated_where_they_are(gpu):
     both = gpu.on_gpu(torch.randn(2, 3, 128).bfloat16())
     gate, up = both.chunk(2, dim=-1)

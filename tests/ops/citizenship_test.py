@@ -84,6 +84,15 @@ def test_autocast_widens_what_torch_widens(gpu, name, dtype):
     torch.testing.assert_close(output.float(), expected, rtol=0.02, atol=0.02)
 
 
+def test_autocast_leaves_the_sum_and_the_host_alone(gpu):
+    x = torch.ones(2, 8).bfloat16()
+    with torch.autocast(gpu.device.type, torch.bfloat16):
+        output, total = ops.add_rms_norm(gpu.on_gpu(x), gpu.on_gpu(x), 8)
+    assert (output.dtype, total.dtype) == (torch.float32, x.dtype)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert ops.softmax(gpu.on_host(x), 1).dtype == x.dtype
+
+
 @each_function
 def test_a_replayed_graph_reads_the_new_values(gpu, function):
     x, w = (each.detach() for each in inputs(gpu.on_gpu))

@@ -112,12 +112,26 @@ def test_a_row_far_from_zero_does_not_cancel(put):
     assert (ops.layer_norm(put(x), 512).cpu() - expected).abs().max() < 3e-3
 
 
-def test_a_constant_row_is_zeros_and_a_nan_stays_in_its_row(put):
-    x = torch.full([3, 24], 3.0)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("width", [24, 768, 5120, 1001])
+def test_a_constant_row_is_zeros_and_a_nan_stays_in_its_row(put, dtype, width):
+    x = torch.tensor([[100.1], [1.0], [-60_000.1]]).repeat(1, width).to(dtype)
     x[1, 5] = torch.nan
-    output = ops.layer_norm(put(x), 24).cpu()
+    output = ops.layer_norm(put(x), width).cpu()
     assert output[1].isnan().all()
     assert not output[::2].any()
+
+
+def test_a_weight_that_was_released_or_never_loaded_is_refused(gpu):
+    x, weight = gpu.on_gpu(torch.randn(2, 16)).requires_grad_(), gpu.on_gpu(torch.ones(16))
+    with pytest.raises(ValueError, match="has a parameter not been loaded"):
+        ops.layer_norm(x, 16, weight.to("meta"))
+    with pytest.raises(ValueError, match="of 32 elements, and has one of 16"):
+        torch.ops.opkiln.norm(x.view(32), None, weight, None, 1, EPS, True)
+    output = ops.layer_norm(x, 16, weight)
+    weight.data = weight.new_empty(0)
+    with pytest.raises(ValueError, match="has it changed since it was saved"):
+        output.sum().backward()
 
 
 def test_either_result_alone_carries_its_gradient(put):

@@ -145,6 +145,8 @@ def blas_linear(output: Tensor, input: Tensor, weights: Tensor) -> None:
             f"not {tuple(weights.shape)}."
         )
     shape = *input.shape[:-1], weights.size(-2)
+    if output.dim() > 0:  # Qwen2-MoE pads its one column to eight.
+        output = output[..., : shape[-1]]
     _operands.check_shape("output", output, shape, "that of the product")
     _operands.common_place(input=input, weights=weights, output=output)
     with _in_place.writing((input, weights), elementwise=False, output=output) as (written,):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -34,6 +35,8 @@ def _wrap_is_compatible(probe: Callable[..., bool]) -> Callable[..., bool]:
                 return True
         except Exception as error:  # With no toolkit, these would make `import deepspeed` fail.
             builder.error_log = str(error)
+        if "initialize" not in dir(sys.modules.get("deepspeed")):  # Older releases probe on import.
+            return _serving.expects_to_serve(builder.name)
         return _serving.serves(builder.name)
 
     return wrapper

@@ -160,12 +160,28 @@ def quantize(input_vals: Tensor, groups: int, num_bits: int, quant_type: int) ->
     return [codes.view(shape), params]
 
 
+def _trimmed_padding(length: int, groups: int) -> int:
+    """Before 0.20, ZeRO cuts its padding off a gathered weight's codes, but keeps every scale.
+
+    That padding is less than a value for each rank, and ZeRO's groups are multiples of 8.
+    """
+    if groups < 1 or length % groups == 0:
+        return 0
+    ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    padding = -length % (8 * groups)
+    return padding if padding < max(groups, ranks) else 0
+
+
 @remembered
 def dequantize(
     quantized_data: Tensor, params: Tensor, groups: int, num_bits: int, quant_type: int
 ) -> Tensor:
-    values = _decode(quantized_data, params, groups, num_bits, quant_type, torch.float16)
-    return values.view(_resized(quantized_data.shape, 8 // num_bits))
+    _operands.check("quantized_data", quantized_data, _BYTES)
+    codes, length = quantized_data, quantized_data.numel()
+    if num_bits == 8 and (padding := _trimmed_padding(length, groups)):
+        codes = torch.nn.functional.pad(codes.flatten(), (0, padding))
+    values = _decode(codes, params, groups, num_bits, quant_type, torch.float16)
+    return values[: length * 8 // num_bits].view(_resized(quantized_data.shape, 8 // num_bits))
 
 
 def dequantize_fp32(
@@ -288,13 +304,15 @@ def _fake_quantizer(*, has_offset: bool, stochastic: bool) -> Callable[..., Tens
         """Rounds each group to 2^bits levels. The dtype is the tensor's, whatever the name says."""
         _operands.check("vals", vals)
         place = _operands.native_place(vals=vals)
-        size = _divided("values", vals.numel(), "groups", groups)
+        if groups < 1:
+            raise ValueError(f"groups must be at least 1, not {groups}.")
+        size = vals.numel() // groups  # MoQ has one count for all weights. What is over stays.
         if not 1 <= bits <= _MAX_FAKE_BITS:
             raise ValueError(f"bits must be from 1 to {_MAX_FAKE_BITS}, not {bits}.")
         with _in_place.writing((vals,), vals=vals) as (written,):
             _integer_codes.fake_quantize(
                 place,
-                written.view(groups, size),
+                written.view(-1)[: groups * size].view(groups, size),
                 bits,
                 has_offset=has_offset,
                 stochastic=stochastic,

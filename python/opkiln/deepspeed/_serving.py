@@ -69,6 +69,13 @@ def _can_run(op: _catalog.Op) -> bool:
     raise errors[place.ordinal]
 
 
+def expects_to_serve(name: str) -> bool:
+    """The answer to give where the GPU must not be touched, whatever its architecture."""
+    from deepspeed.accelerator import get_accelerator
+
+    return is_offered(name) and get_accelerator()._name in ("cpu", "cuda")
+
+
 def serves(name: str) -> bool:
     try:
         return is_offered(name) and _can_run(_OPS[name])

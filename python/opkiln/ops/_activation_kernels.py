@@ -14,7 +14,7 @@ from opkiln.ops._rows import HALVES, Kernels, Tensors
 _map = functools.partial(Kernels, "activation", threads=256, reduces=False)
 _ACTIVATE = _map("activate", "Activation", slots=4)
 _GATE = _map("gate", "Activation", slots=1)
-_GATE_PAIRS = _map("gate_pairs", "Activation", slots=2, dtypes=HALVES)
+_GATE_PAIRS = _map("gate_pairs", "Activation", slots=2, dtypes=HALVES, halves_rows=True)
 _BACKWARD = _map("activate_backward", "ActivationBackward", slots=1)
 _BIASED_SUM = _map("biased_sum", "BiasedSum", slots=1, dtypes=HALVES)
 
@@ -29,7 +29,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _CODES = {name: code for code, name in enumerate(FUNCTIONS)}
 _SLOPES_TIMES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "identity": lambda grad, x: grad,
-    "relu": lambda grad, x: grad * ~(x <= 0),
+    "relu": lambda grad, x: grad.masked_fill(x <= 0, 0),
     "silu": torch.ops.aten.silu_backward,
     "gelu": torch.ops.aten.gelu_backward,
     "gelu_tanh": functools.partial(torch.ops.aten.gelu_backward, approximate="tanh"),

@@ -3,11 +3,14 @@
 Going through the dispatcher and back into Python takes longer than a small kernel does.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
+
+from opkiln import _placement
 
 PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter])
 
@@ -30,7 +33,10 @@ def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
         return True
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
     if not is_watched():
-        return any(type(each) not in PLAIN_TYPES or each.is_meta for each in tensors)
+        return any(
+            type(each) not in PLAIN_TYPES or each.is_meta or each._is_zerotensor()
+            for each in tensors
+        )
     if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
         # The dispatcher would drop the tangent in silence.
         raise NotImplementedError("opkiln.ops has no forward-mode derivatives; use torch's op.")
@@ -48,6 +54,17 @@ def is_unobserved(*tensors: torch.Tensor | None) -> bool:
     return not (_needs_dispatcher(tensors) or _needs_gradients(tensors))
 
 
+def _on_meta(fake: Callable[..., Any], *arguments: Any) -> Any:
+    """One meta tensor brings a call here, and beside a real one it would return unset memory."""
+    devices = {each.device.type for each in arguments if isinstance(each, torch.Tensor)}
+    if len(devices) > 1:
+        raise ValueError(
+            f"The tensors must be on one device, but are on {' and '.join(sorted(devices))}; has "
+            "a parameter not been loaded?"
+        )
+    return fake(*arguments)
+
+
 def _refuse_gradient(context: object, *grads: object) -> NoReturn:
     raise NotImplementedError("opkiln.ops has first derivatives only; use torch's op for more.")
 
@@ -63,7 +80,7 @@ def define(
     name = schema.partition("(")[0]
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, fake, "Meta")
+    _LIBRARY.impl(name, functools.partial(_on_meta, fake), "Meta")
     op = getattr(torch.ops.opkiln, name).default
     torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
 
@@ -83,16 +100,17 @@ def define(
 
 
 def autocast_state() -> object:
-    """All that `widened_by_autocast` goes by, apart from its tensor."""
+    """All that `is_widened_by_autocast` goes by, apart from its tensor."""
     if not _is_any_autocast_enabled():
         return None
     return torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")
 
 
-def widened_by_autocast(tensor: torch.Tensor) -> torch.Tensor:
-    """Under autocast, torch's GPU norms and softmax take and give float32."""
-    if torch.compiler.is_compiling() or _is_any_autocast_enabled():
-        kind = tensor.device.type
-        if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
-            return tensor.float()
-    return tensor
+def is_widened_by_autocast(tensor: torch.Tensor) -> bool:
+    """Under autocast, torch's norms and softmax take and give float32 on a GPU, and only there."""
+    if torch.compiler.is_compiling():
+        is_on_gpu = tensor.device.type == "cuda"
+    else:
+        is_on_gpu = _is_any_autocast_enabled() and _placement.placement(tensor) is not None
+    kind = tensor.device.type
+    return is_on_gpu and tensor.dtype != torch.float32 and torch.is_autocast_enabled(kind)

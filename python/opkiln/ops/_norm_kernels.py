@@ -52,7 +52,9 @@ def forward(
 
     total = input if residual is None else (input + residual).to(input.dtype)
     x = total.reshape(-1, width).float()
-    mean = x.mean(1, keepdim=True) if is_centered else x.new_zeros(len(x), 1)
+    mean = x.new_zeros(len(x), 1)
+    for _ in range(2 if is_centered else 0):  # The second round takes out the first one's rounding.
+        mean += (x - mean).mean(1, keepdim=True)
     x = x - mean
     scale = (x.square().mean(1, keepdim=True) + eps).rsqrt()
     x *= scale

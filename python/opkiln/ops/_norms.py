@@ -133,10 +133,12 @@ def _norm(
     if not 0 <= eps < 1e38:
         raise ValueError(f"eps must be a finite number that is not negative, not {eps}.")
 
-    input = _library.widened_by_autocast(input)
     if residual is not None and residual.dtype != input.dtype:
         dtype = torch.promote_types(input.dtype, residual.dtype)
         input, residual = input.to(dtype), residual.to(dtype)
+    if _library.is_widened_by_autocast(input):  # The sum stays as narrow as torch's would.
+        total = input if residual is None else input + residual
+        return _norm(total.float(), None, shape, weight, bias, eps, is_centered)[0], total
     if not _library.is_unobserved(input, residual, weight, bias):
         output, sum, _ = _FORWARD(input, residual, weight, bias, len(shape), eps, is_centered)
         return output, sum

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Callable
 
 import torch
@@ -28,9 +29,19 @@ def _check_dtype(dtype: torch.dtype) -> None:
 
 
 def _count_groups(size: int, group_size: int) -> int:
-    if not isinstance(group_size, int | torch.SymInt) or group_size < 1 or size % group_size:
+    if not isinstance(group_size, (int, torch.SymInt)) or group_size < 1 or size % group_size:
         raise ValueError(f"group_size must divide the {size} elements, and {group_size} does not.")
     return size // group_size
+
+
+def _check_layout(codes: Tensor, scales: Tensor, format: str, count: int, group_size: int) -> None:
+    has_offset = format in _INTEGERS and scales.shape[1:] == (2,)
+    columns = _groups.code_bytes(group_size, _BITS[format]), 2 if has_offset else 1
+    if codes.shape != (count, columns[0]) or scales.shape != (count, columns[1]):
+        raise ValueError(
+            f"codes {tuple(codes.shape)} and scales {tuple(scales.shape)} are not those of {count} "
+            f"groups of {group_size} in {format}."
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,13 +79,7 @@ class Quantized:
         _operands.check("codes", self.codes, (torch.uint8,))
         _operands.check("scales", self.scales, (torch.float32,))
         count = _count_groups(math.prod(self.shape), self.group_size)
-        codes = count, _groups.code_bytes(self.group_size, _BITS[self.format])
-        has_offset = self.format in _INTEGERS and self.scales.shape[1:] == (2,)
-        if self.codes.shape != codes or self.scales.shape != (count, 2 if has_offset else 1):
-            raise ValueError(
-                f"codes {tuple(self.codes.shape)} and scales {tuple(self.scales.shape)} are not "
-                f"those of {count} groups of {self.group_size} in {self.format}."
-            )
+        _check_layout(self.codes, self.scales, self.format, count, self.group_size)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Loading then calls the constructor, and so checks the file."""
@@ -116,6 +121,7 @@ def _room_for_values(
 def _decode(
     codes: Tensor, scales: Tensor, format: str, group_size: int, dtype: torch.dtype
 ) -> Tensor:
+    _check_layout(codes, scales, format, len(codes), group_size)
     place = _operands.native_place(codes=codes, scales=scales)
     groups = Groups(codes.contiguous(), _operands.dense(scales))
     output = _room_for_values(codes, scales, format, group_size, dtype)
@@ -158,6 +164,8 @@ def quantize(
         raise ValueError(f"symmetric=False is for int8 and int4, as {format} has a sign.")
     if group_size is None:
         group_size = (input.shape[-1] if input.dim() else 1) or 1
+    elif isinstance(group_size, numbers.Integral):  # numpy's too.
+        group_size = int(group_size)
     _count_groups(input.numel(), group_size)
     input = input.detach() if input.requires_grad else input
     codes, scales = _ENCODE(input, format, group_size, not symmetric)

@@ -62,6 +62,19 @@ class Kernels:
     dtypes: tuple[torch.dtype, ...] = tuple(DTYPES)
     reduces: bool = True  # If not, a long row is split among teams.
     takes_many_rows: bool = False
+    halves_rows: bool = False  # Its last matrix is half as wide.
+
+    def _check_sizes(self, rows: int, width: int, matrices: Tensors, vectors: Tensors) -> None:
+        """A traced call skips the other checks, and a saved tensor may have shrunk since them."""
+        sizes = [rows * width] * len(matrices) + [width] * len(vectors)
+        if self.halves_rows:
+            sizes[len(matrices) - 1] //= 2
+        for tensor, size in zip((*matrices, *vectors), sizes, strict=True):
+            if tensor is not None and tensor.numel() != size:
+                raise ValueError(
+                    f"{self.name} needs a tensor of {size} elements, and has one of "
+                    f"{tensor.numel()}; has it changed since it was saved or traced?"
+                )
 
     def bind(
         self,
@@ -73,6 +86,7 @@ class Kernels:
         streamed: bool = False,
     ) -> tuple[Plan, list[int]]:
         """Returns the plan and the operands' fields. The tensors come from `_operands.as_rows`."""
+        self._check_sizes(rows, width, matrices, vectors)
         fields: list[int] = []
         dtype, low_bits = None, 0
         for matrix in matrices:

@@ -61,7 +61,7 @@ _BACKWARD: Callable[..., Tensor] = _library.define(
 def _softmax(input: Tensor, dim: int | None, dtype: torch.dtype | None) -> Tensor:
     _operands.check("input", input, DTYPES if dtype is None else None)
     if dtype is None:
-        input = _library.widened_by_autocast(input)
+        input = input.float() if _library.is_widened_by_autocast(input) else input
     elif dtype in DTYPES:
         input = input.to(dtype)
     else:

@@ -30,7 +30,7 @@ def _floats(name: str, size: int) -> Tensor:
     format = FORMATS[name]
     top, steps = 2 ** (format.exponent_bits - 1), 2**format.mantissa_bits
     mantissas = 1 + torch.randint(steps, (_GROUPS, size)).double() / steps
-    values = mantissas * 2.0 ** torch.randint(2 - top, top + 1, mantissas.shape).double()
+    values: Tensor = mantissas * 2.0 ** torch.randint(2 - top, top + 1, mantissas.shape).double()
     values[:, 3] = (2 - 1 / steps) * 2.0**top
     return values.copysign(torch.randn(values.shape))
 
