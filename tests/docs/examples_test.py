@@ -10,7 +10,9 @@ from tests.docs.manual import PAGES
 
 EXAMPLES = [
     pytest.param(
-        code, id=f"{page}-{number}", marks=[] if "step()" in code else pytest.mark.launches_nothing
+        code,
+        id=f"{page}-{number}",
+        marks=[] if re.search(r"(step|backward)\(\)", code) else pytest.mark.launches_nothing,
     )
     for page, text in PAGES.items()
     for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S))

@@ -48,6 +48,11 @@ KERNELS = {
     "multi_tensor": {"advance_step_counts", "add_partials"}
     | {f"grad_squares_{dtype}" for dtype in DTYPES},
 }
+# These give each of 512 threads 128 registers. Later chips have at least twice as many.
+VEGA = ["gfx900", "gfx906", "gfx90c"]
+SPILLING_ON_VEGA = {"column_sums"} | {
+    f"{kind}_norm_backward_{dtype}" for kind in ("rms", "layer") for dtype in DTYPES[1:]
+}
 # How many operands each reads, and how many it writes.
 ACCESSES = {
     "adagrad": (3, 2),
@@ -88,13 +93,16 @@ def test_the_table():
 
 @pytest.mark.parametrize("architecture", MANIFEST.architectures)
 @pytest.mark.parametrize("family", KERNELS)
-def test_every_kernel_is_there_and_spills_nothing(family, architecture):
+def test_every_kernel_is_there_and_only_known_ones_spill(family, architecture):
     code = code_object.parse(image(family, architecture))
     assert code.architecture == architecture  # With no xnack or sramecc setting, too.
     assert code.kernels.keys() == KERNELS[family]
+    spilling = {
+        name for name, each in code.kernels.items() if each.scratch_bytes or each.spilled_registers
+    }
+    assert spilling == (SPILLING_ON_VEGA & KERNELS[family] if architecture in VEGA else set())
     for kernel in code.kernels.values():
         assert kernel.wave_size == MANIFEST.architectures[architecture].wave_size
-        assert (kernel.scratch_bytes, kernel.spilled_registers) == (0, 0)
         assert kernel.argument_bytes <= 4096 - 256
 
 

@@ -20,11 +20,9 @@ def test_zeros_weight_quantizer(gpu):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_zero_inferences_dequantizer(gpu, bits, monkeypatch):
+def test_zero_inferences_dequantizer(gpu, bits):
     from deepspeed.inference.quantization import utils
 
-    if getattr(utils, "device", None) == "cpu":  # Older releases use the op only on "cuda".
-        monkeypatch.setattr(utils, "device", "cuda")
     config = {"num_bits": bits, "group_size": 32, "group_dim": 1, "symmetric": False}
     weight = gpu.on_gpu(torch.randn(8, 64).half())
     decoded = utils.DeQuantizer(config, torch.float16).dequantize(

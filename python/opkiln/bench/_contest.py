@@ -54,9 +54,8 @@ def _as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
     return (results,) if isinstance(results, torch.Tensor) else tuple(results)
 
 
-def _objection(
-    contest: Contest, entry: Entry, inputs: Sequence[torch.Tensor], expected: Any
-) -> str | None:
+def _objection(contest: Contest, entry: Entry, inputs: Sequence[torch.Tensor]) -> str | None:
+    expected = contest.formula(*(each.double() for each in inputs))
     results = _as_tuple(entry.finish(entry.call(*entry.prepare(*inputs))))
     tolerance = contest.tolerance + 4 * torch.finfo(inputs[0].dtype).eps + 1e-5
     for actual, wanted in zip(results, _as_tuple(expected), strict=True):
@@ -67,14 +66,17 @@ def _objection(
 
 
 def _entrants(
-    contest: Contest, work: str, inputs: Sequence[torch.Tensor]
+    contest: Contest, work: str, new_inputs: Callable[[], Sequence[torch.Tensor]]
 ) -> tuple[dict[str, Entry], list[str]]:
-    """Returns those that are right, and a note on each peer that is not."""
-    expected = contest.formula(*(each.double() for each in inputs))
+    """Returns those that are right, and a note on each peer that is not.
+
+    Each gets its own inputs. Otherwise one that writes nothing could be handed the memory in which
+    the one before has left the right result.
+    """
     entrants, notes = {}, []
     for name, entry in contest.entries.items():
         try:
-            objection = _objection(contest, entry, inputs, expected)
+            objection = _objection(contest, entry, new_inputs())
         except Exception as error:
             if not is_peer(name) or isinstance(error, torch.cuda.OutOfMemoryError):
                 raise
@@ -102,13 +104,14 @@ def run(settings: Settings, contest: Contest, shape: Shape, dtype: torch.dtype) 
     # The inputs take turns, or the cache would be measured. The smallest are 4 bits an element.
     sets = min(int(8 * gpu.cache_bytes() / size) + 1, _MAX_INPUT_SETS) if least_bytes else 1
     torch.manual_seed(0)
-    input_sets = [
-        [torch.randn(each, dtype=dtype, device=gpu.device) for each in contest.inputs(shape)]
-        for _ in range(sets)
-    ]
-    entrants, notes = _entrants(contest, work, input_sets[0])
+
+    def new_inputs() -> Sequence[torch.Tensor]:
+        return [torch.randn(each, dtype=dtype, device=gpu.device) for each in contest.inputs(shape)]
+
+    entrants, notes = _entrants(contest, work, new_inputs)
     yield from notes
 
+    input_sets = [new_inputs() for _ in range(sets)]
     calls = {name: _in_rotation(entry, input_sets) for name, entry in entrants.items()}
     samples: dict[str, tuple[list[float], ...]] = {name: ([], [], []) for name in calls}
     for _, (name, call) in itertools.product(range(_ROUNDS), calls.items()):
