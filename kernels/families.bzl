@@ -16,8 +16,10 @@ _FOLDERS = [
     "tokens",
 ]
 
+_HOST_ONLY_FOLDERS = ["all_reduce", "file_io"]
+
 # The gpu_kernel() targets.
 FAMILIES = ["//kernels/{0}:{0}".format(folder) for folder in _FOLDERS]
 
 # What is linked into the core library.
-HOST_LIBRARIES = ["//kernels/{}:host".format(folder) for folder in _FOLDERS]
+HOST_LIBRARIES = ["//kernels/{}:host".format(folder) for folder in _FOLDERS + _HOST_ONLY_FOLDERS]

@@ -1,5 +1,6 @@
 """The two kinds of test. Both run `<name>.py` with pytest, against the contents of the wheel."""
 
+load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("@rules_python//python:defs.bzl", "py_test")
 
 visibility("//tests/...")
@@ -72,6 +73,28 @@ def device_test(name, kernels = [], data = [], mocks = _MOCK_GPUS.keys(), asan =
         tags = ["device", "local", "exclusive", "external"],
         toolchains = ["//tests:device_python"],
     )
+
+def sanitized_programs(name, srcs, deps):
+    """Declares `<name>.address` and `<name>.thread`, and `<name>` for both.
+
+    Args:
+      name: The name of the filegroup.
+      srcs: All that is compiled with the sanitizer, the product's sources too.
+      deps: Their headers.
+    """
+    sanitizers = ["address", "thread"]
+    for sanitizer in sanitizers:
+        cc_binary(
+            name = "{}.{}".format(name, sanitizer),
+            testonly = True,
+            srcs = srcs,
+            additional_linker_inputs = ["@llvm//:sanitizer_runtimes"],
+            copts = ["-fsanitize=" + sanitizer, "-fno-sanitize-ignorelist", "-gline-tables-only"],
+            linkopts = ["-fsanitize=" + sanitizer],
+            deps = deps,
+        )
+    programs = ["{}.{}".format(name, sanitizer) for sanitizer in sanitizers]
+    native.filegroup(name = name, testonly = True, srcs = programs)
 
 def _device_python_flag_impl(ctx):
     return platform_common.TemplateVariableInfo({"DEVICE_PYTHON": ctx.build_setting_value})

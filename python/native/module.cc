@@ -11,7 +11,9 @@
 #include "kernels/multi_tensor/launch.h"
 #include "kernels/runtime/driver.h"
 #include "kernels/runtime/struct_layout.h"
+#include "python/native/all_reduce.h"
 #include "python/native/batcher.h"
+#include "python/native/file_io.h"
 #include "python/native/state_walker.h"
 #include "python/native/tensor_reader.h"
 
@@ -225,6 +227,8 @@ PYBIND11_MODULE(_native, module) {
   bind_struct_layout(module);
   bind_tensors(module);
   bind_batch(module);
+  all_reduce::bind(module);
+  file_io::bind(module);
 }
 
 }  // namespace opkiln

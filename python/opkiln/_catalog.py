@@ -16,16 +16,13 @@ class Op(NamedTuple):
     # Its module in both `selftest` and `bench`. The first has a function named for the op and one
     # for the family, and the second one for each benchmark.
     topic: str = "optimizers"
+    # If so, its functions cannot be mixed with DeepSpeed's, which would not know that state.
+    keeps_state: bool = False
 
     @property
     def adapter(self) -> str:
         """The module whose `__all__` stands in for DeepSpeed's compiled one."""
         return f"opkiln.deepspeed._{self.deepspeed_name}"
-
-    @property
-    def keeps_state(self) -> bool:
-        """If so, its functions cannot be mixed with DeepSpeed's, which would not know its ids."""
-        return self.deepspeed_name.startswith("cpu_")
 
 
 OPS = (
@@ -59,6 +56,7 @@ OPS = (
         "deepspeed.ops.adam.cpu_adam",
         "adam",
         benchmarks=("cpu-adamw",),
+        keeps_state=True,
     ),
     Op(
         "cpu_adagrad",
@@ -66,6 +64,7 @@ OPS = (
         "deepspeed.ops.adagrad.cpu_adagrad",
         "adagrad",
         benchmarks=("adagrad", "cpu-adagrad"),
+        keeps_state=True,
     ),
     Op(
         "cpu_lion",
@@ -73,6 +72,7 @@ OPS = (
         "deepspeed.ops.lion.cpu_lion",
         "lion",
         benchmarks=("cpu-lion",),
+        keeps_state=True,
     ),
     Op(
         "quantizer",
@@ -120,4 +120,33 @@ OPS = (
         topic="copies",
     ),
     Op("utils", "UtilsBuilder", "deepspeed.io.fast_file_writer", "tokens", topic="copies"),
+    Op(
+        "async_io",
+        "AsyncIOBuilder",
+        "deepspeed.ops.aio",
+        "transfers",
+        benchmarks=("disk", "disk-memory"),
+        topic="files",
+        keeps_state=True,
+    ),
+    Op(
+        "pin_memory",
+        "PinMemoryBuilder",
+        "deepspeed.ops.pin_memory",
+        "transfers",
+        topic="files",
+        keeps_state=True,
+    ),
+    Op(
+        "deepspeed_shm_comm",
+        "ShareMemCommBuilder",
+        "deepspeed.comm.torch",
+        "transfers",
+        benchmarks=("all-reduce",),
+        topic="ranks",
+        keeps_state=True,
+    ),
 )
+
+# Those of DeepSpeed's other ops for which there is more to say than that opkiln lacks them.
+NOT_SERVED = {"deepspeed_ccl_comm": "it needs oneCCL, and stays with DeepSpeed"}

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -101,3 +101,48 @@ class Batcher:
     ) -> tuple[list[Batch], list[int]]: ...
     def add_extent(self, begin: int, size: int, written: bool, /) -> None: ...
     def has_overlap(self) -> bool: ...
+
+class Segment:
+    def __init__(
+        self, address: int, descriptor: int, rank: int, ranks: int, has_core_each: bool
+    ) -> None: ...
+    @staticmethod
+    def bytes_for(ranks: int, /) -> int: ...
+    def sum(
+        self,
+        address: int,
+        count: int,
+        element_bytes: int,
+        dtype: int,
+        kernel: Kernel,
+        threads: int,
+        seconds: float,
+        /,
+    ) -> tuple[Literal["differs", "gone"], int] | None: ...
+
+class File:
+    def __init__(
+        self, buffered: int, direct: int, alignment: int, device: int, inode: int
+    ) -> None: ...
+
+class Outcome:
+    @property
+    def error(self) -> int: ...
+
+class Engine:
+    @staticmethod
+    def open(block_bytes: int, threads: int, ring_depth: int) -> Engine: ...
+    def close(self) -> None: ...
+    def submit(
+        self,
+        outcome: Outcome,
+        file: File,
+        writes: bool,
+        address: int,
+        offset: int,
+        size: int,
+        extends_file: bool,
+        /,
+    ) -> None: ...
+    def has_ended(self, outcome: Outcome, /) -> bool: ...
+    def wait(self, outcome: Outcome, milliseconds: int, /) -> bool: ...

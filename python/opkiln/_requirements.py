@@ -34,12 +34,22 @@ def installer() -> str:
     return "python -m pip install" if has_pip() else "uv pip install"
 
 
+def is_turned_off(name: str, variables: Mapping[str, str]) -> bool:
+    return variables.get(name, "").strip().lower() in ("0", "false", "no", "off")
+
+
 def is_hook_turned_off(variables: Mapping[str, str]) -> bool:
-    return variables.get("OPKILN_DEEPSPEED", "").strip().lower() in ("0", "false", "no", "off")
+    return is_turned_off("OPKILN_DEEPSPEED", variables)
 
 
-def skipped_ops(variables: Mapping[str, str]) -> list[str]:
-    return re.findall(r"\w+", variables.get("OPKILN_DEEPSPEED_SKIP", "").lower())
+def with_partners(ops: set[str]) -> set[str]:
+    """DeepSpeed's builds of these find its registry of pinned memory through a C++ symbol."""
+    return ops | {"async_io", "pin_memory"} if ops & {"async_io", "pin_memory", "gds"} else ops
+
+
+def skipped_ops(variables: Mapping[str, str]) -> set[str]:
+    named = re.findall(r"\w+", variables.get("OPKILN_DEEPSPEED_SKIP", "").lower())
+    return with_partners(set(named))
 
 
 def require_torch() -> None:

@@ -1,5 +1,7 @@
 import importlib.util
 import json
+import os
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +12,7 @@ import torch.utils.cpp_extension
 import opkiln.optim
 from opkiln.bench import (
     _copies,
+    _files,
     _gpu,
     _layers,
     _optimizers,
@@ -151,6 +154,14 @@ def test_a_wrong_function_is_not_timed(tiny, no_compiler, monkeypatch):
         list(_layers.softmax(settings("bfloat16")))
 
 
+def test_a_peer_cannot_pass_on_the_result_that_another_left_behind(tiny, monkeypatch):
+    left = []
+    monkeypatch.setattr("opkiln.ops.softmax", lambda x, dim: left.append(x.softmax(dim)) or left[0])
+    monkeypatch.setattr(torch, "compile", lambda function, dynamic: lambda x: left[0])
+    note, *_ = _layers.softmax(settings("bfloat16"))
+    assert "torch.compile gave a wrong result" in note
+
+
 def test_scaling_compares_two_models(tiny, monkeypatch):
     monkeypatch.setattr(_workloads, "TENFOLD", {"growth": ([(3,)], [(30,)])})
     lines = list(_optimizers.scaling(settings()))
@@ -179,24 +190,42 @@ def bench(monkeypatch, capfd, *arguments):
 
 
 def test_with_no_gpu_the_cpu_is_timed_and_the_json_is_all_that_is_printed(tmp_path):
-    code = "import torch.utils.cpp_extension as c; c.load = None; import opkiln.__main__"
+    # The ranks of the all-reduce are new processes, which must not compile either.
+    (tmp_path / "sitecustomize.py").write_text("import torch.utils.cpp_extension as c; c.load = 0")
     flags = ["--shapes=30X20:2, 7", "--dtypes=float32", "--threads=3", "--repeats=1"]
     chart = tmp_path / "a chart $(x).svg"
+    (tmp_path / "a folder: $(x)").mkdir()
+    flags.append(f"--folder={tmp_path}/a folder: $(x)")
     child = subprocess.run(
-        [sys.executable, "-c", code, "bench", *flags, "--json", f"--chart={chart}"],
+        [sys.executable, "-m", "opkiln", "bench", *flags, "--json", f"--chart={chart}"],
+        env=os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"},
         capture_output=True,
         text=True,
         check=True,
     )
     results = json.loads(child.stdout)
-    adamw, adagrad, lion = (
+    adamw, adagrad, lion, *disk, all_reduce = (
         [timing["contender"] for timing in each["timings"]] for each in results["comparisons"]
     )
     assert adamw == adagrad == ["opkiln.optim", "torch fused", "DeepSpeed on opkiln"]
     assert lion == ["opkiln.optim", "DeepSpeed on opkiln"]
+    assert disk == [["opkiln", "opkiln on threads", *["fio"] * bool(shutil.which("fio"))]] * 4
+    assert all_reduce == ["opkiln", "opkiln's torch op", "gloo"]
+    assert sum("MiB more memory" in note for note in results["notes"]) == 4
+    assert list((tmp_path / "a folder: $(x)").iterdir()) == []
     assert results["notes"][0] == "torch sees no GPU, so only the CPU was timed."
     assert "s] CPU AdamW 3 threads float32\n" in child.stderr
     assert "CPU AdamW 3 threads float32" in chart.read_text()
+
+
+def test_a_handle_that_loses_bytes_is_not_timed(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr("opkiln.offload._request.Request.start", lambda *_: None)
+    chosen = _settings.Settings({}, {}, [], [1], 1, own_elements=1000)
+    monkeypatch.setattr("opkiln.offload._open_file.OpenFile.check_size", lambda *_, **__: None)
+    monkeypatch.setattr(torch, "from_file", lambda *_, size, dtype: torch.zeros(size, dtype=dtype))
+    with pytest.raises(_results.BenchmarkError, match="opkiln gave wrong bytes"):
+        list(_files.disk(chosen))
 
 
 def test_a_peer_that_is_not_installed_is_named(tiny, monkeypatch):

@@ -1,5 +1,6 @@
 """Who gets to provide an op: the hook never leaves a user worse off than without it."""
 
+import sys
 from types import SimpleNamespace
 
 import deepspeed
@@ -7,13 +8,13 @@ import pytest
 import torch
 from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
 from deepspeed.ops.op_builder.builder import MissingCUDAException, OpBuilder
-from deepspeed.ops.op_builder.cpu import ShareMemCommBuilder
+from deepspeed.ops.op_builder.cpu import AsyncIOBuilder, PinMemoryBuilder, ShareMemCommBuilder
 from deepspeed.ops.op_builder.fused_adam import FusedAdamBuilder as GpuFusedAdamBuilder
+from deepspeed.ops.op_builder.gds import GDSBuilder
 from deepspeed.ops.op_builder.quantizer import QuantizerBuilder
 from deepspeed.ops.op_builder.ragged_utils import RaggedUtilsBuilder
 
 import opkiln.deepspeed
-from opkiln.deepspeed import _patches
 from opkiln.deepspeed._serving import ServedOp
 from tests.mock_device import memory
 from tests.mock_device.session import mock_gpus
@@ -208,15 +209,45 @@ def test_a_probe_that_raises(machine, base, served):
     assert builder.error_log == "CUDA_HOME does not exist"
 
 
-def test_probes_that_ran_before_the_hook_are_corrected():
-    ops = SimpleNamespace(__compatible_ops__={"deepspeed_shm_comm": True, "cpu_adam": True})
-    _patches.BY_MODULE["deepspeed.ops"](ops)
-    assert ops.__compatible_ops__ == {"deepspeed_shm_comm": False, "cpu_adam": True}
+@pytest.mark.parametrize("builder", [AsyncIOBuilder, PinMemoryBuilder, ShareMemCommBuilder])
+def test_host_ops_need_neither_compiler_nor_library(monkeypatch, capsys, builder):
+    monkeypatch.setattr(OpBuilder, "has_function", pytest.fail)
+    assert builder().is_compatible(verbose=True)
+    assert "libaio" not in capsys.readouterr().out
+    op = builder().load()
+    assert isinstance(op, ServedOp)
+    with pytest.raises(AttributeError, match=f"OPKILN_DEEPSPEED_SKIP={builder.NAME}"):
+        op.something_new  # noqa: B018
 
 
-def test_shared_memory_comm_is_not_compiled_unless_asked_for(monkeypatch):
-    assert not ShareMemCommBuilder().is_compatible()
-    monkeypatch.setattr(ShareMemCommBuilder, "jit_load", lambda self, _: self.is_compatible())
-    assert ShareMemCommBuilder().load()
-    monkeypatch.setenv("OPKILN_DEEPSPEED_SKIP", "deepspeed_shm_comm")
-    assert ShareMemCommBuilder().is_compatible()
+@pytest.fixture
+def pinning_builds(monkeypatch, compiler):
+    monkeypatch.setattr(sys, "_deepspeed_pin_memory_op_module", None, raising=False)
+    for builder in (AsyncIOBuilder, PinMemoryBuilder, GDSBuilder):
+        monkeypatch.setattr(builder, "jit_load", FusedAdamBuilder.jit_load)
+    return compiler.built
+
+
+def test_gds_gets_deepspeeds_own_pin_memory_and_everyone_else_ours(pinning_builds):
+    assert isinstance(PinMemoryBuilder().load(), ServedOp)
+    assert not isinstance(GDSBuilder().load(), ServedOp)
+    assert pinning_builds == ["pin_memory", "gds"]
+    assert isinstance(PinMemoryBuilder().load(), ServedOp)
+    assert isinstance(AsyncIOBuilder().load(), ServedOp)
+
+
+@pytest.mark.parametrize("has_libaio", [False, True])
+def test_gds_still_asks_for_libaio(monkeypatch, has_libaio):
+    monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", "cuda")
+    monkeypatch.setattr(
+        OpBuilder, "has_function", lambda self, funcname, *_, **__: has_libaio or "cu" in funcname
+    )
+    assert GDSBuilder().is_compatible() == has_libaio
+
+
+@pytest.mark.parametrize("skipped", ["async_io", "pin_memory"])
+def test_async_io_and_pin_memory_are_skipped_together(monkeypatch, pinning_builds, skipped):
+    monkeypatch.setenv("OPKILN_DEEPSPEED_SKIP", skipped)
+    assert not isinstance(AsyncIOBuilder().load(), ServedOp)
+    assert pinning_builds == ["pin_memory", "async_io"]
+    assert not isinstance(PinMemoryBuilder().load(), ServedOp)

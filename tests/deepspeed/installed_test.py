@@ -62,14 +62,17 @@ def test_deepspeed_is_served_and_reports_the_op_as_installed(python):
     assert "0.9 0.9" in child.stdout
     installed = re.findall(r"^(\w+) \.+ \S*\[YES\].*\[OKAY\]", child.stdout, re.M)
     assert sorted(installed) == [
+        "async_io",
         "cpu_adagrad",
         "cpu_adam",
         "cpu_lion",
+        "deepspeed_shm_comm",
         "fp_quantizer",
         "fused_adam",
         "fused_lamb",
         "fused_lion",
         "inference_core_ops",
+        "pin_memory",
         "quantizer",
         "random_ltd",
         "spatial_inference",

@@ -9,6 +9,7 @@ import pytest
 import opkiln
 from opkiln import _code_objects
 from opkiln.bench import _chart, _results, _table
+from tests.docs import digests
 from tests.docs.manual import PAGES, ROOT
 
 RESULTS = ROOT / "docs" / "benchmarks"
@@ -31,6 +32,26 @@ def test_the_benchmarks_are_the_saved_results(name):
     assert _table.whole(results) in PAGES["docs/benchmarks.md"]
 
 
+def test_the_short_tables_are_made_from_the_saved_results():
+    layers, quantizers = measured("h100-layers.json"), measured("h100-quantizers.json")
+    small = [each for each in layers.comparisons if not each.limit]
+    tables = digests.by_width(layers, quantizers), digests.times(small, "on_host", "Microseconds")
+    for text in (layers.command, quantizers.command, *tables):
+        assert text in PAGES["docs/benchmarks.md"], f"It should hold:\n{text}"
+
+
+def test_the_figures_of_offload_are_the_saved_results():
+    results = measured("epyc-transfers.json")
+    disk = [each for each in results.comparisons if "all-reduce" not in each.work]
+    sums = [each for each in results.comparisons if each not in disk]
+    tables = (
+        digests.times(disk, "in_a_loop", "Milliseconds"),
+        digests.times(sums, "in_a_loop", "Microseconds"),
+    )
+    for text in (results.command, *tables, _table.footer(results)):
+        assert text in PAGES["docs/offload.md"], f"It should hold:\n{text}"
+
+
 def test_the_chart_is_drawn_from_the_saved_results(tmp_path):
     _chart.write(measured("h100.json"), tmp_path / "h100.svg")
     drawn, shown = (
@@ -46,7 +67,7 @@ def test_every_finding_is_explained():
     pattern = r'(?:problem\(|note\(|Finding\(|return )\s*"(\w+(?:-\w+)+)"'
     codes = {code for source in sources for code in re.findall(pattern, source.read_text())}
     explained = set(re.findall(r"`([a-z]+(?:-[a-z]+)+)`", PAGES["docs/troubleshooting.md"]))
-    assert codes == explained - {"libaio-dev"}
+    assert codes == explained
 
 
 @pytest.mark.parametrize("command", ["report", "selftest", "bench"])

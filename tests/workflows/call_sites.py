@@ -99,11 +99,13 @@ class Release:
         return found
 
     def unfollowed(self) -> set[tuple[str, str]]:
-        """Returns the op and place of each builder made other than in `name = Builder().load()`."""
+        """Returns the op and place of each builder whose op is neither assigned nor called."""
         followed = {
-            assignment.value.func.value
-            for path, assignment in self._nodes[ast.Assign]
-            if isinstance(assignment.value, ast.Call) and self._value(path, assignment.value)
+            part
+            for kind, field in ((ast.Assign, "value"), (ast.Call, "func"))
+            for path, node in self._nodes[kind]
+            if self._value(path, getattr(node, field))
+            for part in ast.walk(getattr(node, field))
         }
         return {
             (op, f"{path.name}:{call.lineno}")

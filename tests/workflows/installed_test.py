@@ -3,54 +3,18 @@
 These processes have no mock, so every op runs opkiln's code for the CPU.
 """
 
-import os
-import socket
-import subprocess
-import sys
-import venv
-from pathlib import Path
-
 import pytest
 import torch
 
-from tests.support import processes
-from tests.workflows import problem, references
+from tests.workflows import installing, problem, references
+from tests.workflows.installing import SCRIPTS, free_port
 
-ROOT = Path(__file__).parents[2]
-SCRIPTS = Path(__file__).parent / "scripts"
 ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    path = tmp_path_factory.mktemp("environment")
-    venv.create(path, symlinks=True)
-    (wheel,) = (ROOT / "tests" / "whole_wheel").glob("*.whl")
-    pip = [sys.executable, "-m", "pip", f"--python={path}", "install", "--no-index", "--no-deps"]
-    subprocess.run([*pip, "--ignore-installed", wheel], check=True)
-    common = {
-        "PYTHONPATH": f"{ROOT}:{processes.runfile('*pypi/site-packages')}",
-        "DS_ACCELERATOR": "cpu",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-
-    def run(*arguments, **env):
-        child = subprocess.run(
-            [path / "bin" / "python", *arguments],
-            env=os.environ | common | env,
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        assert child.returncode == 0, child.stdout + child.stderr
-
-    return run
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return installing.environment(tmp_path_factory.mktemp("environment"))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,14 @@ FP6 = dict.fromkeys(
     "DeepSpeed builds these itself, and allows them only on sm_8x.",
 )
 KNOWN_GAPS = dict.fromkeys(REPOSITORIES, FP6)
+# What a release lacks. Each makes the all-reduce's builder from a string, which nvme_test covers.
+NOT_CALLED = {
+    "0.14.5": {"deepspeed_shm_comm", "pin_memory", "utils"},
+    "0.17.5": {"deepspeed_shm_comm", "pin_memory"},
+    "0.20.3": {"deepspeed_shm_comm"},
+}
+# The first two only probe async_io, and nvme_test runs the third.
+UNFOLLOWED = {"perf_run_sweep.py", "validate_async_io.py", "partitioned_param_swapper.py"}
 
 
 def fits(call, adapter):
@@ -45,8 +53,9 @@ def test_the_gaps_are_those_listed(version):
     adapters = {op.deepspeed_name: importlib.import_module(op.adapter) for op in OPS}
 
     calls = release.calls()
-    assert {call.op for call in calls} >= set(adapters)
-    assert [place for op, place in release.unfollowed() if op in adapters] == []
+    assert set(adapters) - {call.op for call in calls} == NOT_CALLED[version]
+    unfollowed = {place.partition(":")[0] for op, place in release.unfollowed() if op in adapters}
+    assert unfollowed <= UNFOLLOWED
     assert gaps(calls, adapters) == set(KNOWN_GAPS[version])
 
 

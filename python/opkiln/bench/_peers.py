@@ -16,6 +16,7 @@ import opkiln.deepspeed
 from opkiln import _catalog, _child
 from opkiln.bench._results import BenchmarkError
 from opkiln.bench._settings import Settings
+from opkiln.deepspeed import _serving
 from opkiln.deepspeed._serving import ServedOp
 from opkiln.diagnosis._privacy import anonymous
 
@@ -39,11 +40,15 @@ def is_importable(package: str, title: str, notes: list[str]) -> bool:
     return True
 
 
-def _own_build(builder: Any) -> Any:
+def own_build(builder: Any) -> Any:
     """Returns the module, or a note."""
     print(f"DeepSpeed is building its own {builder.name}, which can take minutes.", file=sys.stderr)
     try:
-        own = builder.jit_load(verbose=False)
+        with _serving.left_to_deepspeed(builder.name):
+            if builder.name == "async_io":  # This first builds the pin_memory that it links to.
+                own = builder.load(verbose=False)
+            else:
+                own = builder.jit_load(verbose=False)
     except Exception as error:  # The very thing that opkiln is for.
         reason = anonymous(_child.describe(error))
         return f"DeepSpeed could not build its own {builder.name}: {reason}"
@@ -62,7 +67,7 @@ def modules(settings: Settings, name: str, notes: list[str]) -> dict[str, Any]:
     if not isinstance(served, ServedOp):
         raise BenchmarkError("DeepSpeed did not get opkiln's op. Is OPKILN_DEEPSPEED_SKIP set?")
     if name not in settings.deepspeed_builds:
-        settings.deepspeed_builds[name] = _own_build(builder())
+        settings.deepspeed_builds[name] = own_build(builder())
     own = settings.deepspeed_builds[name]
     if isinstance(own, str):
         notes.append(own)

@@ -19,6 +19,8 @@ class Settings:
     threads: Sequence[int]
     repeats: int
     matrices: Sequence[Shape] = ()
+    own_elements: int | None = None  # Of all the user's own shapes.
+    folder: str | None = None  # For files.
     # By op, DeepSpeed's own module or why there is none.
     deepspeed_builds: dict[str, Any] = dataclasses.field(default_factory=dict)
     stage: str = ""  # Which of the chosen benchmarks is running.

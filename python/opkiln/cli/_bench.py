@@ -19,6 +19,8 @@ from opkiln.bench._results import BenchmarkError, Results
 from opkiln.cli import _flags
 
 _TOPICS = {name: op.topic for op in _catalog.OPS for name in op.benchmarks}
+_WITHOUT_GPU = {name for op in _catalog.OPS if not op.gpu_families for name in op.benchmarks}
+_WITHOUT_GPU -= {"adagrad"}  # DeepSpeed has it for the CPU alone, and opkiln for GPUs too.
 _MAX_JSON_BYTES = 2**24
 FLAGS = flags.FlagValues()
 
@@ -67,6 +69,9 @@ flags.register_validator(
 _REPEATS = flags.DEFINE_integer(
     "repeats", 20, "Timings in each of three rounds.", 1, 10_000, flag_values=FLAGS
 )
+_FOLDER = flags.DEFINE_string(
+    "folder", None, "Where `disk` and `disk-memory` write. Default: TMPDIR.", flag_values=FLAGS
+)
 _JSON = _flags.json(FLAGS)
 _CHART = flags.DEFINE_string(
     "chart",
@@ -114,14 +119,16 @@ def _measure(results: Results, table: TextIO) -> None:
         [int(count) for count in _THREADS.value] or [torch.get_num_threads()],
         _REPEATS.value,
         own_matrices or [shape for name, shape in _workloads.MATRICES.items() if name in chosen],
+        own_elements=sum(map(math.prod, shapes)) or None,
+        folder=_FOLDER.value and os.path.expanduser(_FOLDER.value),
     )
     names = list(dict.fromkeys(_OPS.value or _TOPICS))
     if _OPS.value is None and not _gpu.is_present():
-        names = [name for name in names if name.startswith("cpu-")]
+        names = [name for name in names if name in _WITHOUT_GPU]
         results.notes.append("torch sees no GPU, so only the CPU was timed.")
 
     with _gpu.explaining_lack_of_memory():
-        if any(not name.startswith("cpu-") for name in names):
+        if not _WITHOUT_GPU.issuperset(names):
             results.machine.append(settings.gpu.description)
         results.machine.append(f"opkiln {opkiln.__version__}, torch {torch.__version__}")
         print(_table.header(results), file=table, flush=True)

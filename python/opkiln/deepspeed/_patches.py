@@ -8,11 +8,10 @@ from types import ModuleType
 from typing import Any
 
 from opkiln import _catalog
-from opkiln.deepspeed import _client_optimizers, _gathered_lamb, _serving
+from opkiln.deepspeed import _client_optimizers, _gathered_lamb, _routed_all_reduce, _serving
 
 _BUILDERS = "deepspeed.ops.op_builder"
-# Whenever this counts as compatible, all training on the CPU compiles it.
-_SHARED_MEMORY_COMM = "deepspeed_shm_comm"
+_SWAPPERS = ["partitioned_param", "partitioned_optimizer", "pipelined_optimizer"]
 
 
 def _wrap_load(load: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,12 +26,13 @@ def _wrap_load(load: Callable[..., Any]) -> Callable[..., Any]:
 def _wrap_is_compatible(probe: Callable[..., bool]) -> Callable[..., bool]:
     @functools.wraps(probe)
     def wrapper(builder: Any, *args: Any, **kwargs: Any) -> bool:
-        if builder.name == _SHARED_MEMORY_COMM and not _serving.is_left_to_deepspeed(builder.name):
-            return False
+        if _serving.is_offered_for_host(builder.name):  # Its probe would run a compiler, and warn.
+            return True
         try:
             # DeepSpeed's answer comes first, as ours starts the GPU runtime, which forbids forking.
-            if probe(builder, *args, **kwargs):
-                return True
+            with _serving.left_to_deepspeed(builder.name):
+                if probe(builder, *args, **kwargs):
+                    return True
         except Exception as error:  # With no toolkit, these would make `import deepspeed` fail.
             builder.error_log = str(error)
         if "initialize" not in dir(sys.modules.get("deepspeed")):  # Older releases probe on import.
@@ -87,13 +87,6 @@ def _patch_installed_ops(module: Any) -> None:
     module.accelerator_name = accelerator
 
 
-def _patch_probed_ops(module: ModuleType) -> None:
-    """If DeepSpeed was imported first, it may have run its probes already."""
-    probed = vars(module).get("__compatible_ops__", {})
-    if _SHARED_MEMORY_COMM in probed and not _serving.is_left_to_deepspeed(_SHARED_MEMORY_COMM):
-        probed[_SHARED_MEMORY_COMM] = False
-
-
 def _supply_builders(module: ModuleType) -> None:
     """The CPU accelerator puts a stand-in that raises under the name of each builder it lacks."""
     from deepspeed.accelerator import get_accelerator
@@ -122,7 +115,6 @@ def _list_supplied_builders(module: Any) -> None:
 
 
 BY_MODULE = {
-    "deepspeed.ops": _patch_probed_ops,
     f"{_BUILDERS}.builder": _patch_builders,
     "op_builder.builder": _patch_builders,  # The same file, as a source checkout imports it.
     "deepspeed.git_version_info": _patch_installed_ops,
@@ -130,6 +122,8 @@ BY_MODULE = {
     f"{_BUILDERS}.all_ops": _list_supplied_builders,
     # If DeepSpeed was imported first, these have taken the stand-ins already.
     **{op.front_end: _supply_builders for op in _catalog.OPS},
+    **{f"deepspeed.runtime.swap_tensor.{name}_swapper": _supply_builders for name in _SWAPPERS},
+    "deepspeed.comm.torch": _routed_all_reduce.patch,
     "deepspeed.ops.lamb": _gathered_lamb.patch,
     "deepspeed.runtime.engine": _client_optimizers.patch_engine,
     "accelerate.utils.deepspeed": _client_optimizers.patch_accelerate,

@@ -1,11 +1,12 @@
 """Decides between opkiln's op and DeepSpeed's own build of it."""
 
+import contextlib
 import contextvars
 import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum
 from types import FunctionType, ModuleType
 from typing import Any
@@ -25,7 +26,17 @@ def _say_once(line: str) -> None:
 
 
 def is_left_to_deepspeed(name: str) -> bool:
-    return name in _requirements.skipped_ops(os.environ) or name == _left_to_deepspeed.get()
+    building = _requirements.with_partners({_left_to_deepspeed.get()})
+    return name in _requirements.skipped_ops(os.environ) or name in building
+
+
+@contextlib.contextmanager
+def left_to_deepspeed(name: str) -> Iterator[None]:
+    token = _left_to_deepspeed.set(name)
+    try:
+        yield
+    finally:
+        _left_to_deepspeed.reset(token)
 
 
 def is_older_than(release: tuple[int, ...]) -> bool:
@@ -39,6 +50,10 @@ def is_offered(name: str) -> bool:
     if name not in _OPS or is_left_to_deepspeed(name):
         return False
     return not is_older_than(_requirements.OLDEST_DEEPSPEED)
+
+
+def is_offered_for_host(name: str) -> bool:
+    return is_offered(name) and not _OPS[name].gpu_families
 
 
 def _can_run(op: _catalog.Op) -> bool:
@@ -87,17 +102,15 @@ def _own_build(name: str, load_own: Callable[[], Any], why: Exception | None = N
     """Returns DeepSpeed's own op. `why` is what kept opkiln from serving it, if it would have."""
     if why is not None:
         _say_once(f"{why} Leaving {name} to DeepSpeed.")
-    token = _left_to_deepspeed.set(name)
     try:
-        return load_own()
+        with left_to_deepspeed(name):
+            return load_own()
     except Exception as error:
         if why is None:
             raise
         raise RuntimeError(
             f"{why}\nDeepSpeed could not build {name} itself either: {error}"
         ) from error
-    finally:
-        _left_to_deepspeed.reset(token)
 
 
 class ServedOp(ModuleType):

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import platform
 import re
+import resource
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -24,6 +25,7 @@ _VARIABLES = re.compile(
             *VISIBILITY,
             r"HSA_OVERRIDE_GFX_VERSION(_\d+)?",
             "OPKILN_DEEPSPEED(_SKIP)?",
+            "OPKILN_IO_URING",
             "DS_ACCELERATOR",
             "LD_PRELOAD",
         ]
@@ -71,6 +73,13 @@ class DeepSpeed:
 
 
 @dataclasses.dataclass
+class Files:
+    engine: str  # `io_uring` or `threads`.
+    why_no_io_uring: str | None
+    memlock_bytes: int | None  # None, if there is no limit.
+
+
+@dataclasses.dataclass
 class Facts:
     python: str
     processor: str
@@ -82,6 +91,7 @@ class Facts:
     runtime: Runtime
     gpus: list[Gpu]
     deepspeed: DeepSpeed
+    files: Files | None  # None, if the native module does not load.
 
 
 def _wheel() -> Wheel:
@@ -165,13 +175,25 @@ def _try_alone(gpu: Gpu, seconds: float) -> None:
     gpu.was_tried_alone, gpu.failure = True, told["failure"]
 
 
+def _files(told: dict[str, Any]) -> Files:
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    reason = told.get("why_no_io_uring")
+    if told["failure"]:  # A sandbox may kill a process for trying.
+        reason = f"a trial of io_uring {told['failure']}; set OPKILN_IO_URING=0"
+    return Files(
+        "threads" if reason else "io_uring",
+        reason,
+        None if limit == resource.RLIM_INFINITY else limit,
+    )
+
+
 def gather(seconds: float, *, with_deepspeed: bool = True) -> Facts:
     """`seconds` limits each child process."""
     gpus = _system.gpus()
     with ThreadPoolExecutor(8) as pool:
         try:
-            names = ["native", "torch_and_gpus", *["deepspeed"] * with_deepspeed]
-            native, told, *deepspeed = pool.map(lambda name: _probe(name, seconds), names)
+            names = ["native", "files", "torch_and_gpus", *["deepspeed"] * with_deepspeed]
+            native, files, told, *deepspeed = pool.map(lambda name: _probe(name, seconds), names)
             _add_runtimes_view(gpus, told.get("build", ""), told.get("gpus", []))
             # One card that the runtime cannot cope with takes all the others down with it.
             suspects = _visible(gpus)
@@ -197,4 +219,5 @@ def gather(seconds: float, *, with_deepspeed: bool = True) -> Facts:
         runtime=Runtime(**_fields(Runtime, told | {"version": told.get("runtime_version")})),
         gpus=gpus,
         deepspeed=DeepSpeed(**_fields(DeepSpeed, deepspeed[0] if deepspeed else {})),
+        files=None if native["failure"] else _files(files),
     )

@@ -23,6 +23,12 @@ def native(tell: Tell) -> None:
     tell(instruction_set=_cpu.BEST.instruction_set)
 
 
+def files(tell: Tell) -> None:
+    from opkiln.offload import _engines
+
+    tell(why_no_io_uring=_engines.why_no_io_uring())
+
+
 def _mapped(vendor: str) -> list[str]:
     maps = Path("/proc/self/maps").read_text(errors="replace")
     return sorted(set(re.findall(rf" (/.*/{_LIBRARIES[vendor]}(?:-\w+)?\.so[^/\s]*)", maps)))

@@ -64,8 +64,13 @@ def _ops(facts: Facts) -> dict[str, dict[str, str]]:
         }
         for op in _catalog.OPS
     }
-    absent = dict.fromkeys(["CPU", *gpus], "opkiln does not have it")
-    return table | {name: absent for name in facts.deepspeed.ops if name not in table}
+    return table | {
+        name: dict.fromkeys(
+            ["CPU", *gpus], _catalog.NOT_SERVED.get(name, "opkiln does not have it")
+        )
+        for name in facts.deepspeed.ops
+        if name not in table
+    }
 
 
 def as_json(facts: Facts) -> dict[str, Any]:
@@ -107,6 +112,11 @@ def _summary(facts: Facts) -> Iterator[tuple[str, str]]:
     if not facts.gpus:
         yield "GPU", "none"
     yield "CPU", f"{facts.processor}; {facts.instruction_set or 'no'} kernels"
+    if files := facts.files:
+        reason = f", as {files.why_no_io_uring}" * bool(files.why_no_io_uring)
+        limit = files.memlock_bytes
+        lockable = "any memory" if limit is None else f"{limit // 1024} KiB"
+        yield "Offload", f"through {files.engine}{reason}; {lockable} may be locked"
     hook = "hook active" if deepspeed.hooked else "hook not active"
     state = "does not import" if deepspeed.failure else hook
     described = f"{deepspeed.version or 'unknown version'}; {state}"

@@ -61,6 +61,14 @@ filegroup(
 )
 
 filegroup(
+    name = "sanitizer_runtimes",
+    srcs = glob([
+        "lib/clang/*/lib/*/libclang_rt.asan*.a*",
+        "lib/clang/*/lib/*/libclang_rt.tsan*.a*",
+    ]),
+)
+
+filegroup(
     name = "binary_tools",
     srcs = [
         "bin/llvm-ar",

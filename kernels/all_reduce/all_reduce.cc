@@ -1,0 +1,139 @@
+#include "kernels/all_reduce/all_reduce.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/all_reduce/arguments.h"
+#include "kernels/runtime/cpu.h"
+#include "kernels/runtime/thread_pool.h"
+
+namespace opkiln::all_reduce {
+namespace {
+
+constexpr size_t kLineBytes = 64;
+// If each rank can read all the others' in this much, a second barrier costs more than it saves.
+constexpr size_t kSmallBytes = 128 << 10;
+// Less than this is done before another thread would have woken.
+constexpr size_t kLeastLaneBytes = 512 << 10;
+
+// A range of a tensor's bytes.
+struct Range {
+  size_t begin, end;
+
+  size_t bytes() const { return end - begin; }
+
+  // Cuts at cache lines. The last shares may be empty.
+  Range share(uint32_t index, uint32_t shares) const {
+    const size_t each = (bytes() / shares / kLineBytes + 1) * kLineBytes;
+    return {std::min(begin + index * each, end), std::min(begin + (index + 1) * each, end)};
+  }
+};
+
+class Lane {
+ public:
+  Lane(const Segment& segment, const Term& term, uint32_t index)
+      : segment_(segment), term_(term), index_(index) {}
+
+  // Which buffer and announcement belong to the coming barrier.
+  uint32_t turn() const { return post(segment_.rank).arrivals.load(std::memory_order_relaxed) % 2; }
+  Post& post(uint32_t rank) const { return segment_.post(index_, rank); }
+
+  // `round` is what the buffers hold at present, and `part` lies within it.
+  void offer(Range round, Range part) const {
+    std::memcpy(buffer(segment_.rank, turn(), round, part), memory(part), part.bytes());
+  }
+  void add_up(Range round, Range part, bool offers_sum) const {
+    const uint32_t coming = turn();
+    const SumRanksArguments arguments = {
+        .own = memory(part),
+        .others = buffer(0, 1 - coming, round, part),
+        .copy = offers_sum ? buffer(segment_.rank, coming, round, part) : nullptr,
+        .stride = sizeof(Post),
+        .count = part.bytes() / term_.element_bytes,
+        .rank = segment_.rank,
+        .ranks = segment_.ranks};
+    cpu::launch(term_.kernel, /*threads=*/1, /*blocks=*/1, &arguments);
+  }
+
+  // Returns a rank that is gone.
+  std::optional<uint32_t> sum(Range range) const {
+    for (size_t at = range.begin; at < range.end; at += kBufferBytes) {
+      const Range round = {at, std::min(at + kBufferBytes, range.end)};
+      if (const auto gone = sum_in_shares(round)) return gone;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  // Each rank adds up one share, and fetches the others'. That takes two barriers, but however
+  // many ranks there are, none reads more than twice the round.
+  std::optional<uint32_t> sum_in_shares(Range round) const {
+    const Range own = round.share(segment_.rank, segment_.ranks);
+    offer(round, {round.begin, own.begin});
+    offer(round, {own.end, round.end});
+    if (const auto gone = meet(segment_, index_)) return gone;
+    add_up(round, own, /*offers_sum=*/true);
+    if (const auto gone = meet(segment_, index_)) return gone;
+    for (uint32_t rank = 0; rank < segment_.ranks; ++rank) {
+      const Range share = round.share(rank, segment_.ranks);
+      if (rank == segment_.rank) continue;
+      std::memcpy(memory(share), buffer(rank, 1 - turn(), round, share), share.bytes());
+    }
+    return std::nullopt;
+  }
+
+  std::byte* memory(Range part) const { return term_.memory + part.begin; }
+  std::byte* buffer(uint32_t rank, uint32_t turn, Range round, Range part) const {
+    return post(rank).buffers[turn] + (part.begin - round.begin);
+  }
+
+  const Segment& segment_;
+  const Term& term_;
+  const uint32_t index_;
+};
+
+Result give_up(const Segment& segment, uint32_t gone) {
+  segment.post(0, segment.rank).has_given_up = true;
+  return {Result::kGone, gone};
+}
+
+// A rank with fewer threads than lanes takes them in order, so the first unfinished one always
+// has every rank at work on it.
+Result sum_in_lanes(const Segment& segment, const Term& term, Range whole, uint32_t threads) {
+  const uint32_t most = std::min(threads, kMostLanes);
+  const uint32_t lanes = std::clamp<size_t>(whole.bytes() / kLeastLaneBytes, 1, most);
+  std::atomic<Result> result = Result{Result::kSummed, 0};
+  parallel_for(lanes, lanes, [&](uint32_t begin, uint32_t end) {
+    for (uint32_t lane = begin; lane < end; ++lane) {
+      const auto gone = Lane(segment, term, lane).sum(whole.share(lane, lanes));
+      if (gone) result = give_up(segment, *gone);
+    }
+  });
+  return result;
+}
+
+}  // namespace
+
+Result sum(const Segment& segment, const Term& term, uint32_t threads, const Patience& patience) {
+  const Lane first(segment, term, 0);
+  if (first.post(segment.rank).has_given_up) return {Result::kGone, segment.rank};
+  const Range whole = {0, term.count * term.element_bytes};
+  const bool is_small = whole.bytes() * (segment.ranks - 1) <= kSmallBytes;
+
+  const uint32_t turn = first.turn();
+  if (is_small && whole.bytes() > 0) first.offer(whole, whole);
+  first.post(segment.rank).announcements[turn] = {term.count, term.dtype, std::max(threads, 1u)};
+  if (const auto gone = meet(segment, 0, patience)) return give_up(segment, *gone);
+
+  threads = kMostLanes;
+  for (uint32_t rank = 0; rank < segment.ranks; ++rank) {
+    const Announcement& other = first.post(rank).announcements[turn];
+    if (other.count != term.count || other.dtype != term.dtype) return {Result::kDiffers, rank};
+    threads = std::min(threads, other.threads);
+  }
+  if (!is_small) return sum_in_lanes(segment, term, whole, threads);
+  first.add_up(whole, whole, /*offers_sum=*/false);
+  return {Result::kSummed, 0};
+}
+
+}  // namespace opkiln::all_reduce

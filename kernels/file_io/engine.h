@@ -1,0 +1,46 @@
+// Moves bytes between memory and files, on threads of its own. Errors are errno values.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "kernels/file_io/channel.h"
+#include "kernels/file_io/schedule.h"
+#include "kernels/runtime/status.h"
+
+namespace opkiln::file_io {
+
+class Engine {
+ public:
+  struct Shape {
+    uint64_t block_bytes;
+    uint32_t threads;
+    uint32_t ring_depth;  // Of each thread's io_uring. With 0, they use pread and pwrite.
+  };
+  using OpenChannel = std::function<std::unique_ptr<Channel>()>;
+
+  OPKILN_EXPORT static int open(const Shape& shape, Engine** engine);
+  static int open(uint64_t block_bytes, uint32_t threads, const OpenChannel& open_channel,
+                  Engine** engine);
+  // Finishes every transfer first. A forked child has none of the threads, and must not call it.
+  OPKILN_EXPORT static void close(Engine* engine);
+
+  // `transfer` may have any range: what direct I/O cannot reach goes through the page cache.
+  OPKILN_EXPORT int submit(const Transfer& transfer, Outcome& outcome);
+  OPKILN_EXPORT bool wait(const Outcome& outcome, uint32_t milliseconds);
+
+ private:
+  explicit Engine(uint64_t block_bytes) : schedule_(block_bytes) {}
+  ~Engine() = default;
+
+  int start_worker(const OpenChannel& open_channel);
+  void add_by_alignment(const Transfer& transfer, Outcome& outcome);
+
+  Schedule schedule_;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace opkiln::file_io

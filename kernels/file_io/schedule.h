@@ -1,0 +1,62 @@
+// Hands out transfers block by block, oldest first, so that the result is that of doing them one
+// after another. Any thread may call anything.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <list>
+#include <mutex>
+#include <optional>
+
+#include "kernels/file_io/transfer.h"
+
+namespace opkiln::file_io {
+
+class Schedule {
+  struct Entry {
+    Transfer transfer;
+    Outcome* outcome;
+    uint32_t blockers;  // Earlier transfers that must end first.
+    uint64_t handed_out = 0;
+    uint32_t blocks_out = 0;
+    bool used_page_cache = false;
+    int error = 0;
+
+    bool has_block() const { return blockers == 0 && error == 0 && handed_out < transfer.bytes; }
+  };
+
+ public:
+  struct Block {
+    std::list<Entry>::iterator entry;
+    Transfer part;
+  };
+
+  // `block_bytes` is a whole number of pages.
+  explicit Schedule(uint64_t block_bytes) : block_bytes_(block_bytes) {}
+
+  uint64_t block_bytes() const { return block_bytes_; }
+
+  // Takes time in proportion to the transfers that are unfinished, so callers keep those few.
+  void add(const Transfer& transfer, Outcome& outcome);
+  bool wait(const Outcome& outcome, std::chrono::milliseconds limit);
+
+  // If it may wait, it returns nothing only after `close`.
+  std::optional<Block> take(bool may_wait);
+  // `block.part` says how it went in the end: directly or not.
+  void finish(const Block& block, int error);
+
+  // Waits for every transfer, and dismisses those who wait in `take`.
+  void close();
+
+ private:
+  std::list<Entry>::iterator first_with_block();
+  void retire(std::list<Entry>::iterator entry);
+
+  const uint64_t block_bytes_;
+  std::mutex mutex_;
+  std::condition_variable offered_, retired_;
+  std::list<Entry> entries_;
+  bool is_closed_ = false;
+};
+
+}  // namespace opkiln::file_io

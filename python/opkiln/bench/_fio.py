@@ -1,0 +1,50 @@
+"""fio, whose speed stands for the drive's."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+from opkiln.offload._engines import Shape
+
+
+class Failure(RuntimeError):
+    """It is not installed, or cannot run here."""
+
+
+def _run(*arguments: str, folder: Path | None = None) -> str:
+    if (program := shutil.which("fio")) is None:
+        raise Failure("fio is not installed")
+    done = subprocess.run(
+        [Path(program).absolute(), *arguments],
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode != 0:
+        raise Failure(f"fio failed ({done.stderr.strip().partition(chr(10))[0]})")
+    return done.stdout
+
+
+def version() -> str:
+    return _run("--version").strip()
+
+
+def seconds(path: Path, size: int, shape: Shape, engine: str, *, writes: bool) -> float:
+    """By its own clock, which leaves out its start. `path` has a plain name."""
+    verb = "write" if writes else "read"
+    options = {
+        "name": "peer",
+        "filename": path.name,  # In a folder's name, it would take a colon for a separator.
+        "rw": verb,
+        "size": size,
+        "bs": min(shape.block_bytes, size),
+        "iodepth": shape.queue_depth * shape.threads,
+        "ioengine": engine,
+        "direct": 1,
+        "output-format": "json",
+    }
+    text = _run(*(f"--{name}={value}" for name, value in options.items()), folder=path.parent)
+    (job,) = json.loads(text[text.index("{") :])["jobs"]
+    return size / float(job[verb]["bw_bytes"])

@@ -1,0 +1,1 @@
+"""Moves tensors to and from files, for DeepSpeed's NVMe offload. Nothing here is public."""

@@ -1,0 +1,112 @@
+"""Takes a tensor of any size, layout and device through a few small buffers on the host."""
+
+import collections
+import ctypes
+import functools
+import mmap
+from collections.abc import Callable
+
+import torch
+
+from opkiln import _native, _placement
+from opkiln.offload import _locked
+from opkiln.offload._engines import Shape
+from opkiln.offload._request import Request, wait_for
+
+# Two fill the drive's queue, one waits behind them, and one is being copied.
+_BUFFERS = 4
+_LEAST_BYTES, _MOST_BYTES = 1 << 20, 32 << 20
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its bytes lie in host memory as they would in a file."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def is_needed(tensor: torch.Tensor, *, may_change: bool) -> bool:
+    """With `may_change`, the caller may write to it afterwards, unless it is pinned."""
+    if not _is_plain(tensor):
+        return True
+    return (may_change or bool(_placement.placement(tensor))) and not _locked.is_pinned(tensor)
+
+
+def _copy(destination: torch.Tensor, source: torch.Tensor) -> None:
+    """On a GPU this takes its turn in the current stream, and returns when it is done."""
+    if _is_plain(destination) and _is_plain(source):  # torch's threads hang in a forked child.
+        ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes)
+    else:
+        with torch.inference_mode():  # Elsewhere, writing a tensor made in this mode is an error.
+            destination.copy_(source)
+
+
+def stream_follower(device: torch.device) -> Callable[[], None]:
+    """Returns a function that puts another thread's copies behind all that this one has queued."""
+    if device.type == "cpu":
+        return lambda: None
+    runtime = torch.get_device_module(device)
+    stream = runtime.Stream(device)
+    stream.wait_stream(runtime.current_stream(device))
+    # For good: going back to that thread's first stream would start a context on GPU 0.
+    return functools.partial(runtime.set_stream, stream)
+
+
+class _Buffer:
+    def __init__(self, size: int, *, is_pinned: bool) -> None:
+        if is_pinned:
+            self._bytes = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        else:
+            self._bytes = torch.frombuffer(_locked.pages(size), dtype=torch.uint8)
+        self.outcome = _native.Outcome()  # Of the last transfer that used it.
+
+    def like(self, piece: torch.Tensor) -> torch.Tensor:
+        return self._bytes[: piece.nbytes].view(piece.dtype).view(piece.shape)
+
+
+class Staging:
+    """One request uses it at a time. A failure ends that early, and the request reports it."""
+
+    def __init__(self, shape: Shape, *, is_pinned: bool) -> None:
+        size = shape.block_bytes * shape.queue_depth * shape.threads // 2
+        self._size = min(max(size - size % mmap.PAGESIZE, _LEAST_BYTES), _MOST_BYTES)
+        self._buffers = collections.deque(
+            _Buffer(self._size, is_pinned=is_pinned) for _ in range(_BUFFERS)
+        )
+
+    def _next_free(self, request: Request) -> _Buffer:
+        self._buffers.rotate()
+        wait_for(request.engine, self._buffers[0].outcome)
+        return self._buffers[0]
+
+    @staticmethod
+    def _start(request: Request, buffer: _Buffer, piece: torch.Tensor, offset: int) -> None:
+        memory = buffer.like(piece)
+        buffer.outcome = request.outcome_for(memory)
+        request.start(memory, offset)
+
+    def write(self, request: Request) -> None:
+        """Returns once it has copied the last piece, which may still be on its way."""
+        for offset, piece in request.pieces(self._size):
+            buffer = self._next_free(request)
+            if request.outcome_for(buffer.like(piece)).error:
+                return
+            _copy(buffer.like(piece), piece)
+            self._start(request, buffer, piece, offset)
+
+    def read(self, request: Request) -> None:
+        """Returns once the tensor is filled."""
+        under_way: collections.deque[tuple[_Buffer, torch.Tensor]] = collections.deque()
+
+        def deliver_oldest() -> bool:
+            buffer, piece = under_way.popleft()
+            wait_for(request.engine, buffer.outcome)
+            if not buffer.outcome.error:
+                _copy(piece, buffer.like(piece))
+            return not buffer.outcome.error
+
+        for offset, piece in request.pieces(self._size):
+            if len(under_way) == _BUFFERS and not deliver_oldest():
+                return
+            under_way.append((buffer := self._next_free(request), piece))
+            self._start(request, buffer, piece, offset)
+        while under_way and deliver_oldest():
+            pass
