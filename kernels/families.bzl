@@ -6,6 +6,8 @@ _FOLDERS = [
     "activation",
     "adagrad",
     "adam",
+    "attention",
+    "fp6",
     "lamb",
     "lion",
     "multi_tensor",

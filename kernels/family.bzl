@@ -6,9 +6,9 @@ load("//toolchains/host:cpu_kernel.bzl", "cpu_kernel")
 
 visibility("//kernels/...")
 
-def _family(name, structs, deps, on_cpu, host_deps = []):
+def _family(name, structs, deps, on_cpu, host_deps = [], uses_tiles = False):
     cc_library(name = "headers", hdrs = native.glob(["*.h"]), deps = deps)
-    gpu_kernel(name = name, src = name + ".cu", deps = ["headers"])
+    gpu_kernel(name = name, src = name + ".cu", deps = ["headers"], uses_tiles = uses_tiles)
     if on_cpu:
         cpu_kernel(name = "cpu", src = name + ".cu", deps = ["headers"])
     cc_library(
@@ -38,3 +38,11 @@ def row_family(name, on_cpu = False):
       on_cpu: Whether its streamed kernels are compiled for the CPU too, as torch lacks the op.
     """
     _family(name, "arguments.cc", [Label("//kernels/portable" if name == "rows" else "//kernels/rows:headers")], on_cpu)
+
+def tile_family(name):
+    """Likewise for kernels that multiply tiles. They run on GPUs alone.
+
+    Args:
+      name: The family's name.
+    """
+    _family(name, "arguments.cc", [Label("//kernels/portable")], on_cpu = False, uses_tiles = True)

@@ -5,9 +5,13 @@ load("@rules_python//python:defs.bzl", "py_test")
 
 visibility("//tests/...")
 
-_MOCK_GPUS = {"wave32": "gfx1100", "wave64": "gfx942", "cuda": "sm_90"}
+_USUAL_GPUS = {"wave32": "gfx1100", "wave64": "gfx942", "cuda": "sm_90"}
 
-# The kernels that the mock runs for NVIDIA are those of the first.
+# With the usual ones, these have every way of multiplying tiles.
+_OTHER_GPUS = ["gfx906", "gfx908", "gfx1030", "gfx1201", "sm_70", "sm_75"]
+MATRIX_FAMILIES = _USUAL_GPUS.keys() + _OTHER_GPUS
+
+# Without tiles, the kernels that the mock runs for NVIDIA are those of the first.
 WAVES = ["wave32", "wave64"]
 
 _ASAN_LIBRARIES = ["@llvm//:lib/libclang_rt.asan-x86_64.so", "@llvm//:lib/libstdc++.so.6"]
@@ -28,14 +32,14 @@ def host_test(name, **kwargs):
     """A test that needs no GPU, or that sets up mock ones for itself."""
     _pytest(name, name + ".py", deps = ["//tests/mock_device"], **kwargs)
 
-def device_test(name, kernels = [], data = [], mocks = _MOCK_GPUS.keys(), asan = False):
+def device_test(name, kernels = [], data = [], mocks = _USUAL_GPUS.keys(), asan = False):
     """A test that takes the `gpu` fixture, and runs on each mock, on a real GPU and in the bundle.
 
     Args:
       name: The file's name, without `.py`. Add `<name>.files` to //tests:bundle.
       kernels: `gpu_kernel` targets of the test's own.
       data: Other files that it reads.
-      mocks: Those of `wave32`, `wave64` and `cuda` to run it on.
+      mocks: What to run it on: `wave32`, `wave64`, `cuda`, or architectures by name.
       asan: Whether to run it under AddressSanitizer too.
     """
     src = name + ".py"
@@ -44,7 +48,7 @@ def device_test(name, kernels = [], data = [], mocks = _MOCK_GPUS.keys(), asan =
         _pytest(
             "{}_{}".format(name, mock),
             src,
-            args = ["--device=" + _MOCK_GPUS[mock]],
+            args = ["--device=" + _USUAL_GPUS.get(mock, mock)],
             data = mock_data,
             deps = ["//tests/mock_device"],
         )
@@ -52,7 +56,7 @@ def device_test(name, kernels = [], data = [], mocks = _MOCK_GPUS.keys(), asan =
         _pytest(
             name + "_asan",
             src,
-            args = ["--device=" + _MOCK_GPUS["wave64"]],
+            args = ["--device=" + _USUAL_GPUS["wave64"]],
             data = mock_data + _ASAN_LIBRARIES,
             deps = ["//tests/mock_device"],
             env = {"OPKILN_TEST_MODE": "asan"},

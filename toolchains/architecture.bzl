@@ -5,9 +5,18 @@ load("@bazel_skylib//rules:common_settings.bzl", "BuildSettingInfo")
 visibility("//...")
 
 # A kernel sees each as the macro OPKILN_HAS_<NAME>, 0 or 1.
-CAPABILITIES = [
+TILE_CAPABILITIES = [
+    "async_copy",  # From global to shared memory, past the registers.
+    "mfma",  # CDNA's matrix instructions.
+    "mfma_bf16_1k",  # With them, bf16 is as deep as fp16.
+    "mma",  # Turing's, for fp16 alone.
+    "mma_k16",  # Ampere's, twice as deep and for bf16 too.
+    "mma_volta",  # Also for fp16 alone, and with a layout of its own.
+    "wmma_gfx11",
+    "wmma_gfx12",
+]
+CAPABILITIES = TILE_CAPABILITIES + [
     "bf16_rounding",  # One instruction rounds fp32 to bf16.
-    "matrix_cores",
 ]
 
 SelectionInfo = provider(

@@ -20,7 +20,7 @@ _selection = rule(
     },
 )
 
-def gpu_kernel(name, src, hdrs = [], deps = [], testonly = False, visibility = None):
+def gpu_kernel(name, src, hdrs = [], deps = [], uses_tiles = False, testonly = False, visibility = None):
     """Compiles a family of kernels for AMD, for NVIDIA and for the mock device.
 
     | Target        | Files                                                                      |
@@ -34,6 +34,7 @@ def gpu_kernel(name, src, hdrs = [], deps = [], testonly = False, visibility = N
       src: The `.cu` file that defines the kernels, with `OPKILN_KERNEL`.
       hdrs: Headers that `src` alone includes.
       deps: `cc_library` targets of further headers. kernels/portable is always there.
+      uses_tiles: Whether the mock should run each kind of matrix instruction, not plain arithmetic.
       testonly: As for any rule.
       visibility: As for any rule.
     """
@@ -71,5 +72,6 @@ def gpu_kernel(name, src, hdrs = [], deps = [], testonly = False, visibility = N
         src = src,
         family = name,
         library = library,
+        uses_tiles = uses_tiles,
         visibility = visibility,
     )

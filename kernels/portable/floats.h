@@ -88,6 +88,23 @@ OPKILN_DEVICE Vector<float, kWidth> widen(const Vector<T, kWidth>& vector) {
   return wide;
 }
 
+// Multiplies both halves of `pair` by 2^kExponent. The products must need no rounding.
+template <typename T, uint32_t kExponent>
+OPKILN_DEVICE uint32_t scale_pair(uint32_t pair) {
+  if constexpr (kIsSame<T, Half>) {
+    return vendor::multiply_fp16_pairs(pair, ((15 + kExponent) << 10) * 0x10001);
+  } else {
+#if defined(OPKILN_MULTIPLIES_BF16_PAIRS)
+    return vendor::multiply_bf16_pairs(pair, ((127 + kExponent) << 7) * 0x10001);
+#else
+    const float factor = bit_cast<float>((127 + kExponent) << 23);
+    const Vector<float, 2> wide = widen(bit_cast<Vector<T, 2>>(pair));
+    return bit_cast<uint32_t>(wide.elements[0] * factor) >> 16 |
+           bit_cast<uint32_t>(wide.elements[1] * factor);
+#endif
+  }
+}
+
 // Applies `function` to the vectors' elements, widened.
 template <typename Function, uint32_t kWidth, typename... T>
 OPKILN_DEVICE auto map(Function function, const Vector<T, kWidth>&... vectors) {

@@ -17,6 +17,9 @@ using vendor::expm1;
 using vendor::exp2;
 using vendor::quick_reciprocal;
 
+// exp2 spends three more instructions on results that are not normal. This makes them zero.
+using vendor::quick_exp2;
+
 // Of a NaN and a number, these give the number.
 using vendor::max;
 using vendor::min;
@@ -27,6 +30,7 @@ using vendor::floor;
 using vendor::max_of_halves;
 
 constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kLargest = 3.40282347e38f;
 constexpr float kNan = __builtin_nanf("");
 constexpr float kLog2E = 1.44269504f;
 

@@ -20,6 +20,10 @@ struct Sum {
   }
 };
 
+struct Max {
+  OPKILN_DEVICE float operator()(float a, float b) const { return vendor::max(a, b); }
+};
+
 // A butterfly: `combine` is commutative, so both lanes of each pair get the same bits.
 template <typename T, typename Combine>
 OPKILN_DEVICE T wave_reduce(T value, Combine combine) {

@@ -1,6 +1,7 @@
 // Chooses the vendor header. Each defines the same few primitives in `opkiln::vendor`, and:
 //
 //   OPKILN_DEVICE                            marks a function that kernels call;
+//   OPKILN_OUTLINED                          likewise, if it is too long to repeat at each call;
 //   OPKILN_KERNEL(name, threads, Arguments)  opens a kernel that runs in blocks of `threads`, with
 //                                            one struct by value, named `arguments`.
 //
@@ -14,6 +15,10 @@
 #else
 #define OPKILN_ON_CPU 0
 #endif
+
+#define OPKILN_HAS_MATRIX_CORES                                                          \
+  (OPKILN_HAS_MFMA || OPKILN_HAS_MMA || OPKILN_HAS_MMA_VOLTA || OPKILN_HAS_WMMA_GFX11 || \
+   OPKILN_HAS_WMMA_GFX12)
 
 #if defined(OPKILN_MOCK_DEVICE)
 #include "kernels/portable/vendor/mock.h"

@@ -12,6 +12,9 @@ constexpr uint32_t kWidestAccess = 16;
 template <typename T, uint32_t kWidth>
 struct Vector {
   T elements[kWidth];
+
+  OPKILN_DEVICE T& operator[](uint32_t i) { return elements[i]; }
+  OPKILN_DEVICE const T& operator[](uint32_t i) const { return elements[i]; }
 };
 
 namespace detail {

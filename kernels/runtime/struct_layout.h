@@ -37,7 +37,7 @@ class OPKILN_EXPORT StructLayout {
   // Returns null if no struct of that name is shared.
   static const StructLayout* find(const char* struct_name);
 
-  static constexpr size_t kMaxFields = 64;
+  static constexpr size_t kMaxFields = 96;
   const char* const name;
   const size_t size;
   Field fields[kMaxFields];

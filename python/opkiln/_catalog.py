@@ -25,6 +25,14 @@ class Op(NamedTuple):
         return f"opkiln.deepspeed._{self.deepspeed_name}"
 
 
+class OwnOp(NamedTuple):
+    """One that DeepSpeed does not load. The fields are those of `Op`."""
+
+    family: str
+    benchmarks: tuple[str, ...]
+    topic: str
+
+
 OPS = (
     Op(
         "fused_adam",
@@ -119,6 +127,24 @@ OPS = (
         benchmarks=("tokens",),
         topic="copies",
     ),
+    Op(
+        "evoformer_attn",
+        "EvoformerAttnBuilder",
+        "deepspeed.ops.deepspeed4science.evoformer_attn",
+        "attention",
+        gpu_families=("attention",),
+        benchmarks=("evoformer",),
+        topic="attention",
+    ),
+    Op(
+        "sparse_attn",
+        "SparseAttnBuilder",
+        "deepspeed.ops.sparse_attention.sparse_self_attention",
+        "attention",
+        gpu_families=("attention",),
+        benchmarks=("block-sparse",),
+        topic="attention",
+    ),
     Op("utils", "UtilsBuilder", "deepspeed.io.fast_file_writer", "tokens", topic="copies"),
     Op(
         "async_io",
@@ -147,6 +173,8 @@ OPS = (
         keeps_state=True,
     ),
 )
+
+OWN_OPS = (OwnOp("fp6", benchmarks=("fp6",), topic="fp6"),)
 
 # Those of DeepSpeed's other ops for which there is more to say than that opkiln lacks them.
 NOT_SERVED = {"deepspeed_ccl_comm": "it needs oneCCL, and stays with DeepSpeed"}

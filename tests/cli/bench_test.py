@@ -11,8 +11,10 @@ import torch.utils.cpp_extension
 
 import opkiln.optim
 from opkiln.bench import (
+    _attention,
     _copies,
     _files,
+    _fp6,
     _gpu,
     _layers,
     _optimizers,
@@ -107,7 +109,7 @@ def test_every_contender_passes_its_check(tiny, name, kernel, rows):
 
 @pytest.fixture
 def no_compiler(monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, dynamic: function)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
 
 
 @pytest.mark.parametrize(
@@ -129,6 +131,26 @@ def test_every_function_passes_its_check(tiny, no_compiler, run, kernel, rows):
     results = list(run(settings("float16", "bfloat16")))
     assert sum(isinstance(result, _results.Comparison) for result in results) == rows
     assert not [result for result in results if "left out" in str(result)]
+    assert kernel in {launch.kernel for launch in tiny.launches}
+
+
+@pytest.mark.parametrize(
+    ("run", "kernel", "contenders"),
+    [
+        (_attention.evoformer, "attention_pair_grads_bfloat16_32", 4),
+        (_attention.block_sparse, "attention_list_visits", 2),
+        (_fp6.fp6, "fp6_decode_float16", 2),
+    ],
+    ids=["evoformer", "block-sparse", "fp6"],
+)
+def test_the_kernels_on_tiles_pass_their_checks(tiny, monkeypatch, run, kernel, contenders):
+    monkeypatch.setattr(_workloads, "EVOFORMER", [(2, 20, 2, 32)])
+    monkeypatch.setattr(_workloads, "BLOCK_SPARSE", [(1, 2, 128, 16)])
+    monkeypatch.setattr(_workloads, "WEIGHTS", [(256, 64)])
+    monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *_, **__: 1 / 0)
+    results = list(run(settings("float16", "bfloat16")))
+    assert {len(each.timings) for each in results if not isinstance(each, str)} == {contenders}
+    assert all("ZeroDivision" in each for each in results if "left out" in str(each))
     assert kernel in {launch.kernel for launch in tiny.launches}
 
 

@@ -67,6 +67,7 @@ def test_deepspeed_is_served_and_reports_the_op_as_installed(python):
         "cpu_adam",
         "cpu_lion",
         "deepspeed_shm_comm",
+        "evoformer_attn",
         "fp_quantizer",
         "fused_adam",
         "fused_lamb",

@@ -1,10 +1,13 @@
 """What the compilers made of the kernels, read from the wheel's own code objects."""
 
 import collections
+import io
 import re
+import struct
 import subprocess
 
 import pytest
+from elftools.elf.elffile import ELFFile
 
 from opkiln import _code_objects
 from tests.mock_device import code_object
@@ -27,9 +30,21 @@ def over_rows(dtypes, *names):
 
 
 CODES = ["int4", "int8", "fp4", "fp6", "fp8", "fp12"]
+MULTIPLYING = {
+    "attention": {
+        f"attention_{name}_{dtype}_{size}"
+        for name in ("forward", "query_grads", "key_grads", "pair_grads")
+        for dtype in DTYPES[1:]
+        for size in (32, 64, 128)
+    },
+    "fp6": {f"fp6_linear_{dtype}" for dtype in DTYPES[1:]},
+}
 KERNELS = {
     "activation": over_rows(DTYPES, "activate", "gate", "activate_backward")
     | over_rows(DTYPES[1:], "gate_pairs", "biased_sum"),
+    "attention": {f"attention_{name}" for name in ("arrange_mask", "arrange_pairs", "list_visits")}
+    | MULTIPLYING["attention"],
+    "fp6": {f"fp6_decode_{dtype}" for dtype in DTYPES[1:]} | MULTIPLYING["fp6"],
     "norm": over_rows(DTYPES, "norm", "norm_of_sum", "rms_norm_backward", "layer_norm_backward"),
     "quantize": over_rows(
         DTYPES[1:], *(f"{way}code_{code}" for way in ("en", "de") for code in CODES)
@@ -52,6 +67,18 @@ KERNELS = {
 VEGA = ["gfx900", "gfx906", "gfx90c"]
 SPILLING_ON_VEGA = {"column_sums"} | {
     f"{kind}_norm_backward_{dtype}" for kind in ("rms", "layer") for dtype in DTYPES[1:]
+}
+# These call a function for some products, around which registers are saved.
+SPILLING_ON_TILES = ("gfx10", "sm_70", "sm_75")
+MATRIX_INSTRUCTIONS = {
+    "gfx908": ("v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x8bf16"),
+    "gfx90a": ("v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x16bf16_1k"),
+    **dict.fromkeys(["gfx942", "gfx950"], ("v_mfma_f32_16x16x16_f16", "v_mfma_f32_16x16x16_bf16")),
+    **{
+        name: ("v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16")
+        for name in AMD
+        if name.startswith(("gfx11", "gfx12"))
+    },
 }
 # How many operands each reads, and how many it writes.
 ACCESSES = {
@@ -81,6 +108,7 @@ def instructions_by_kernel(family, architecture, tmp_path):
     return {
         kernel: collections.Counter(re.findall(r"^\t(\w+)", body, re.MULTILINE))
         for kernel, body in zip(pieces[::2], pieces[1::2], strict=True)
+        if not kernel.startswith("_Z")  # A function that kernels call.
     }
 
 
@@ -100,7 +128,10 @@ def test_every_kernel_is_there_and_only_known_ones_spill(family, architecture):
     spilling = {
         name for name, each in code.kernels.items() if each.scratch_bytes or each.spilled_registers
     }
-    assert spilling == (SPILLING_ON_VEGA & KERNELS[family] if architecture in VEGA else set())
+    if family in MULTIPLYING and architecture.startswith(SPILLING_ON_TILES):
+        assert spilling <= MULTIPLYING[family]
+    else:
+        assert spilling == (SPILLING_ON_VEGA & KERNELS[family] if architecture in VEGA else set())
     for kernel in code.kernels.values():
         assert kernel.wave_size == MANIFEST.architectures[architecture].wave_size
         assert kernel.argument_bytes <= 4096 - 256
@@ -130,3 +161,28 @@ def test_amd_code_moves_128_bits_at_a_time(architecture, family, tmp_path):
         packets = loads // reads
         assert packets > 0, kernel
         assert (loads, stores) == (packets * reads, packets * writes), kernel
+
+
+@pytest.mark.parametrize("architecture", AMD)
+@pytest.mark.parametrize("family", MULTIPLYING)
+def test_amd_code_uses_the_matrix_instructions_that_there_are(architecture, family, tmp_path):
+    kernels = instructions_by_kernel(family, architecture, tmp_path)
+    for kernel in MULTIPLYING[family]:
+        used = [name for name in kernels[kernel] if "mma_" in name or "mfma_" in name]
+        is_bfloat16, expected = "bfloat16" in kernel, MATRIX_INSTRUCTIONS.get(architecture, ())
+        assert used == list(expected[is_bfloat16 : is_bfloat16 + 1]), kernel
+
+
+@pytest.mark.parametrize(
+    "architecture", [name for name in MANIFEST.architectures if name not in AMD]
+)
+@pytest.mark.parametrize("family", MULTIPLYING)
+def test_nvidia_code_uses_the_tensor_cores(architecture, family):
+    """The toolchain has no disassembler, but an instruction's low 12 bits are its opcode."""
+    hmma = 0x236 if architecture == "sm_70" else 0x23C
+    elf = ELFFile(io.BytesIO(image(family, architecture)))
+    for kernel in KERNELS[family]:
+        code = elf.get_section_by_name(f".text.{kernel}").data()
+        opcodes = {word & 0xFFF for (word,) in struct.iter_unpack("<H14x", code)}
+        lacks_dtype = architecture in ("sm_70", "sm_75") and "bfloat16" in kernel
+        assert (hmma in opcodes) == (kernel in MULTIPLYING[family] and not lacks_dtype), kernel

@@ -24,15 +24,31 @@ def listed_files(pattern: str) -> list[Path]:
 @functools.cache
 def _libraries(wave_size: int) -> list[ctypes.CDLL]:
     variant = "asan" if "asan" in os.environ.get("LD_PRELOAD", "") else "plain"
-    pattern = f"*.wave{wave_size}.{variant}.so"
+    pattern = f"*.wave{wave_size}*.{variant}.so"
     paths = listed_files(pattern) or sorted(_RUNFILES.rglob(pattern))
     return [ctypes.CDLL(str(path)) for path in paths]
 
 
-def run(name: str, arguments: bytes, wave_size: int, blocks: int, threads: int, seed: int) -> None:
-    library = next((each for each in _libraries(wave_size) if hasattr(each, name)), None)
-    if library is None:
-        raise KernelFault(f"{name} has no host build here; add its `.mock` target to the data")
+@functools.cache
+def _library_with(name: str, architecture: str, wave_size: int) -> ctypes.CDLL:
+    for library in (each for each in _libraries(wave_size) if hasattr(each, name)):
+        stands_for = library.opkiln_mock_architectures
+        stands_for.restype = ctypes.c_char_p
+        if architecture in stands_for(getattr(library, name)).decode().split("+"):
+            return library
+    raise KernelFault(f"{name} has no host build here; add its `.mock` target to the data")
+
+
+def run(
+    name: str,
+    arguments: bytes,
+    architecture: str,
+    wave_size: int,
+    blocks: int,
+    threads: int,
+    seed: int,
+) -> None:
+    library = _library_with(name, architecture, wave_size)
     entry = library.opkiln_mock_run
     entry.restype = ctypes.c_char_p
     entry.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint32] * 2 + [ctypes.c_uint64]

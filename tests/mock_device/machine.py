@@ -220,7 +220,7 @@ class Machine:
 
     def _run(self, launches: Sequence[Launch]) -> None:
         for launch in launches:
-            shape = launch.wave_size, launch.blocks, launch.threads
+            shape = launch.architecture, launch.wave_size, launch.blocks, launch.threads
             try:
                 host_kernels.run(launch.kernel, launch.arguments, *shape, next(self._seeds))
             except host_kernels.KernelFault as fault:

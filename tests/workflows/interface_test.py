@@ -19,11 +19,12 @@ FP6 = dict.fromkeys(
     "DeepSpeed builds these itself, and allows them only on sm_8x.",
 )
 KNOWN_GAPS = dict.fromkeys(REPOSITORIES, FP6)
-# What a release lacks. Each makes the all-reduce's builder from a string, which nvme_test covers.
+# What a release lacks, and sparse_attn, whose module none loads.
+# Each makes the all-reduce's builder from a string, which nvme_test covers.
 NOT_CALLED = {
-    "0.14.5": {"deepspeed_shm_comm", "pin_memory", "utils"},
-    "0.17.5": {"deepspeed_shm_comm", "pin_memory"},
-    "0.20.3": {"deepspeed_shm_comm"},
+    "0.14.5": {"sparse_attn", "deepspeed_shm_comm", "pin_memory", "utils"},
+    "0.17.5": {"sparse_attn", "deepspeed_shm_comm", "pin_memory"},
+    "0.20.3": {"sparse_attn", "deepspeed_shm_comm"},
 }
 # The first two only probe async_io, and nvme_test runs the third.
 UNFOLLOWED = {"perf_run_sweep.py", "validate_async_io.py", "partitioned_param_swapper.py"}

@@ -7,6 +7,8 @@ import pytest
 from tests.support import processes
 
 CASES = [
+    "tests/workflows/attention_test.py",
+    "tests/workflows/sparse_attention_test.py",
     "tests/workflows/front_ends_test.py",
     "tests/workflows/small_ops_test.py",
     "tests/workflows/zero_test.py::test_on_the_gpu",

@@ -2,8 +2,10 @@
 
 load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
-load("//toolchains:architecture.bzl", "target_macros")
+load("//toolchains:architecture.bzl", "TILE_CAPABILITIES", "target_macros")
 load("//toolchains:private_target.bzl", "private_target_rule")
+load("//toolchains/cuda:architectures.bzl", "CUDA")
+load("//toolchains/rocm:architectures.bzl", "ROCM")
 load(":kernel_source.bzl", "KERNEL_COPTS", "kernel_source")
 
 visibility("//toolchains/...")
@@ -23,14 +25,23 @@ _SANITIZERS = {
 
 _executor = private_target_rule(Label("//tests/mock_device/executor"), CcInfo)
 
-def mock_libraries(name, src, family, library, visibility):
-    """Declares `<family>.wave<32 or 64>.<plain or asan>.so`.
+def _builds(modelled):
+    """Groups the architectures that differ in no capability of `modelled`, nor in wave size."""
+    builds = {}
+    for each in ROCM.architectures + CUDA.architectures:
+        capabilities = tuple([name for name in each.capabilities if name in modelled])
+        builds.setdefault((each.wave_size, capabilities), []).append(each.name)
+    return builds
+
+def mock_libraries(name, src, family, library, uses_tiles, visibility):
+    """Declares `<family>.wave<32 or 64>[.<capability>].<plain or asan>.so`.
 
     Args:
-      name: The filegroup of all four.
+      name: The filegroup of them all.
       src: The kernel source.
       family: The name of the kernel family.
       library: The `cc_library` of the headers that `src` includes.
+      uses_tiles: If not, it gets no optional capability, so what stands in for each is tested.
       visibility: The filegroup's visibility.
     """
     private = {"tags": ["manual"], "testonly": True, "visibility": ["//visibility:private"]}
@@ -38,16 +49,17 @@ def mock_libraries(name, src, family, library, visibility):
     _executor(name = name + ".executor", **private)
 
     libraries = []
-    for wave_size in [32, 64]:
+    for (wave_size, capabilities), architectures in _builds(TILE_CAPABILITIES if uses_tiles else []).items():
         for variant, sanitizer in _SANITIZERS.items():
-            libraries.append("{}.wave{}.{}.so".format(family, wave_size, variant))
+            if uses_tiles and variant == "asan" and "gfx942" not in architectures:
+                continue  # It is slow to compile, and the tests ask for no other.
+            libraries.append(".".join([family, "wave{}".format(wave_size)] + list(capabilities[-1:]) + [variant, "so"]))
             cc_binary(
                 name = libraries[-1],
                 srcs = [name + ".cc"],
                 copts = _COPTS + sanitizer,
                 linkshared = True,
-                # With no optional capability, the code that stands in for each is what is tested.
-                local_defines = ["OPKILN_MOCK_DEVICE"] + target_macros(wave_size, capabilities = []),
+                local_defines = ["OPKILN_MOCK_DEVICE=" + "+".join(architectures)] + target_macros(wave_size, capabilities),
                 deps = [name + ".source", name + ".executor"],
                 **private
             )

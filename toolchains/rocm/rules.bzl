@@ -28,6 +28,9 @@ def _rocm_toolchain_impl(ctx):
             "-fuse-cuid=none",
             "-std=c++20",
             "-O3",
+            # When a lambda captures a large variable that is built in the caller's place for the
+            # result, clang 21 stores its 32-bit scratch address and reads back 64 bits.
+            "-fno-elide-constructors",
             # Kernels fuse by calling fma(), so that every target rounds at the same places.
             "-ffp-contract=off",
             "-Wall",

@@ -1,5 +1,6 @@
 """Times functions of tensors against each other, once each has shown that it is right."""
 
+import functools
 import itertools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,7 @@ class Entry(NamedTuple):
     call: Callable[..., Any]
     prepare: Callable[..., Sequence[Any]] = lambda *inputs: inputs  # Gives the call's arguments.
     finish: Callable[[Any], Any] = lambda result: result  # Gives the tensors to check.
+    formula: Callable[..., Any] | None = None  # If it computes something else, to compare with.
 
 
 class Contest(NamedTuple):
@@ -34,11 +36,13 @@ class Contest(NamedTuple):
     bytes_per_element: Callable[[int], float] | None  # The least, from the dtype's size.
     entries: dict[str, Entry]  # opkiln's own interface comes first.
     tolerance: float = 0.0  # Of the error's norm over the result's, beyond the dtype's rounding.
+    is_short: bool = True  # If so, the host may be slower than the GPU, and a graph is timed too.
+    notes_memory: bool = False
 
 
-def compiled(function: Callable[..., Any]) -> Entry:
+def compiled(function: Callable[..., Any], **options: Any) -> Entry:
     """Compiles it anew for each workload, as it would be for one model."""
-    current = torch.compile(function, dynamic=False)
+    current = torch.compile(function, dynamic=False, **options)
     shapes: list[torch.Size] = []
 
     def prepare(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -55,7 +59,7 @@ def _as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
 
 
 def _objection(contest: Contest, entry: Entry, inputs: Sequence[torch.Tensor]) -> str | None:
-    expected = contest.formula(*(each.double() for each in inputs))
+    expected = (entry.formula or contest.formula)(*(each.double() for each in inputs))
     results = _as_tuple(entry.finish(entry.call(*entry.prepare(*inputs))))
     tolerance = contest.tolerance + 4 * torch.finfo(inputs[0].dtype).eps + 1e-5
     for actual, wanted in zip(results, _as_tuple(expected), strict=True):
@@ -116,20 +120,52 @@ def run(settings: Settings, contest: Contest, shape: Shape, dtype: torch.dtype) 
     samples: dict[str, tuple[list[float], ...]] = {name: ([], [], []) for name in calls}
     for _, (name, call) in itertools.product(range(_ROUNDS), calls.items()):
         eager, host, replayed = samples[name]
+        if not contest.is_short:
+            eager += gpu.seconds_in_a_loop(call)
+            continue
         for on_gpu, on_host in gpu.seconds_of_short_calls(call):
             eager.append(on_gpu)
             host.append(on_host)
         replayed += gpu.seconds_replayed(call, sets)
     timings = []
     for name, columns in samples.items():
-        eager_ms, host_ms, replayed_ms = (milliseconds(statistics.median(c)) for c in columns)
-        timings.append(Timing(name, eager_ms, None, replayed_ms, host_ms))
+        eager_ms, *others = (milliseconds(statistics.median(each)) for each in columns if each)
+        timings.append(Timing(name, eager_ms, None, *reversed(others)))
     limit = milliseconds(least_bytes / gpu.copy_bandwidth()) if least_bytes else None
     yield Comparison(work, limit, timings)
+    if contest.notes_memory:
+        peaks = (f"{name} {gpu.peak_bytes(call) / 2**20:,.0f}" for name, call in calls.items())
+        yield f"{work}, MiB beyond the inputs: {', '.join(peaks)}."
+
+
+def _gradients(function: Callable[..., Any], *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+    """The last input is the output's gradient."""
+    leaves = [each.detach().requires_grad_() for each in inputs[:-1]]
+    return torch.autograd.grad(function(*leaves), leaves, inputs[-1])
+
+
+def with_backward(forward: Contest, bytes_per_element: Callable[[int], float] | None) -> Contest:
+    """The output must have the first input's shape."""
+
+    def both_ways(entry: Entry) -> Entry:
+        formula = entry.formula and functools.partial(_gradients, entry.formula)
+        return entry._replace(call=functools.partial(_gradients, entry.call), formula=formula)
+
+    return forward._replace(
+        name=f"{forward.name}+backward",
+        inputs=lambda shape: [*forward.inputs(shape), forward.inputs(shape)[0]],
+        formula=functools.partial(_gradients, forward.formula),
+        bytes_per_element=bytes_per_element,
+        entries={name: both_ways(entry) for name, entry in forward.entries.items()},
+    )
+
+
+def first_chosen(settings: Settings, *dtypes: str) -> list[torch.dtype]:
+    """Returns that one of `dtypes`, or none."""
+    return [getattr(torch, each) for each in dtypes if each in settings.dtypes][:1]
 
 
 def on_each_matrix(settings: Settings, contest: Contest, *dtypes: str) -> Results:
     """Runs it in the first of `dtypes` that has been chosen."""
-    for name in [each for each in dtypes if each in settings.dtypes][:1]:
-        for shape in settings.matrices:
-            yield from run(settings, contest, shape, getattr(torch, name))
+    for dtype, shape in itertools.product(first_chosen(settings, *dtypes), settings.matrices):
+        yield from run(settings, contest, shape, dtype)

@@ -1,6 +1,5 @@
 """The norms, softmax and activations beside torch's, Liger's and DeepSpeed's."""
 
-import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -170,29 +169,11 @@ def activations(settings: Settings) -> Results:
     yield from notes
 
 
-def _gradients(function: Function, *inputs: Tensor) -> Sequence[Tensor]:
-    """The last input is the output's gradient."""
-    leaves = [each.detach().requires_grad_() for each in inputs[:-1]]
-    return torch.autograd.grad(function(*leaves), leaves, inputs[-1])
-
-
-def _with_backward(forward: Contest) -> Contest:
-    return Contest(
-        f"{forward.name}+backward",
-        lambda shape: [*forward.inputs(shape), shape],
-        functools.partial(_gradients, forward.formula),
-        lambda size: 5 * size,
-        {
-            name: entry._replace(call=functools.partial(_gradients, entry.call))
-            for name, entry in forward.entries.items()
-        },
-    )
-
-
 def backward(settings: Settings) -> Results:
     notes: list[str] = []
     for contest in (_rms_norm(notes), _layer_norm(notes)):
-        yield from _contest.on_each_matrix(settings, _with_backward(contest), *_DTYPES)
+        both_ways = _contest.with_backward(contest, lambda size: 5 * size)
+        yield from _contest.on_each_matrix(settings, both_ways, *_DTYPES)
     yield from notes
 
 
@@ -202,9 +183,9 @@ def small_calls(settings: Settings) -> Results:
     contests = [make(notes) for make in (_rms_norm, _layer_norm, _softmax, _swiglu)]
     for contest in (*contests, _bias_gelu("gelu")):
         del contest.entries["torch.compile"]
-        for name in [each for each in _DTYPES if each in settings.dtypes][:1]:
+        for dtype in _contest.first_chosen(settings, *_DTYPES):
             small = contest._replace(bytes_per_element=None)
-            yield from _contest.run(settings, small, _SMALL, getattr(torch, name))
+            yield from _contest.run(settings, small, _SMALL, dtype)
     yield from notes
 
 

@@ -59,3 +59,11 @@ def parse(texts: Sequence[str]) -> list[Shape]:
     if sum(copies for _, copies in counted) > _MAX_TENSORS or values > _MAX_VALUES:
         raise ValueError("The shapes may have at most a million tensors and 2^36 values")
     return [shape for shape, copies in counted for _ in range(copies)]
+
+
+# Sequences, length, heads and head size.
+EVOFORMER: list[Shape] = [(128, 256, 8, 32), (384, 384, 4, 32), (512, 384, 8, 32)]
+# Batch, heads, length and head size.
+BLOCK_SPARSE: list[Shape] = [(4, 16, 8192, 64)]
+# Output and input features.
+WEIGHTS: list[Shape] = [(8192, 8192), (28672, 8192)]

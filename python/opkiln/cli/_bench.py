@@ -18,7 +18,7 @@ from opkiln.bench import _chart, _results, _table, _workloads
 from opkiln.bench._results import BenchmarkError, Results
 from opkiln.cli import _flags
 
-_TOPICS = {name: op.topic for op in _catalog.OPS for name in op.benchmarks}
+_TOPICS = {name: op.topic for op in _catalog.OPS + _catalog.OWN_OPS for name in op.benchmarks}
 _WITHOUT_GPU = {name for op in _catalog.OPS if not op.gpu_families for name in op.benchmarks}
 _WITHOUT_GPU -= {"adagrad"}  # DeepSpeed has it for the CPU alone, and opkiln for GPUs too.
 _MAX_JSON_BYTES = 2**24

@@ -8,7 +8,13 @@ from types import ModuleType
 from typing import Any
 
 from opkiln import _catalog
-from opkiln.deepspeed import _client_optimizers, _gathered_lamb, _routed_all_reduce, _serving
+from opkiln.deepspeed import (
+    _attention_front_ends,
+    _client_optimizers,
+    _gathered_lamb,
+    _routed_all_reduce,
+    _serving,
+)
 
 _BUILDERS = "deepspeed.ops.op_builder"
 _SWAPPERS = ["partitioned_param", "partitioned_optimizer", "pipelined_optimizer"]
@@ -124,6 +130,8 @@ BY_MODULE = {
     **{op.front_end: _supply_builders for op in _catalog.OPS},
     **{f"deepspeed.runtime.swap_tensor.{name}_swapper": _supply_builders for name in _SWAPPERS},
     "deepspeed.comm.torch": _routed_all_reduce.patch,
+    "deepspeed.ops.deepspeed4science": _attention_front_ends.patch_evoformer,
+    "deepspeed.ops.sparse_attention": _attention_front_ends.patch_sparse,
     "deepspeed.ops.lamb": _gathered_lamb.patch,
     "deepspeed.runtime.engine": _client_optimizers.patch_engine,
     "accelerate.utils.deepspeed": _client_optimizers.patch_accelerate,

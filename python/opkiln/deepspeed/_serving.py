@@ -25,6 +25,10 @@ def _say_once(line: str) -> None:
     print(line, file=sys.stderr)
 
 
+def _announce() -> None:
+    _say_once(f"opkiln {opkiln.__version__} is serving DeepSpeed's ops.")
+
+
 def is_left_to_deepspeed(name: str) -> bool:
     building = _requirements.with_partners({_left_to_deepspeed.get()})
     return name in _requirements.skipped_ops(os.environ) or name in building
@@ -166,5 +170,27 @@ def load(name: str, load_own: Callable[[], Any]) -> Any:
         return _own_build(name, load_own, error)
     if served is None:
         return _own_build(name, load_own)
-    _say_once(f"opkiln {opkiln.__version__} is serving DeepSpeed's ops.")
+    _announce()
     return served
+
+
+def in_place_of(own: Callable[..., Any], name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns what calls `ours` if the op is served, and otherwise DeepSpeed's Python, `own`."""
+    import torch
+
+    was_served = expects_to_serve(name)  # torch.compile cannot trace that question.
+
+    @functools.wraps(own)
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return (ours if was_served else own)(*args, **kwargs)
+        if not expects_to_serve(name):
+            return own(*args, **kwargs)
+        try:
+            result = ours(*args, **kwargs)
+        except _code_objects.NoCodeError as error:
+            return _own_build(name, functools.partial(own, *args, **kwargs), error)
+        _announce()
+        return result
+
+    return routed

@@ -100,10 +100,21 @@ def define(
 
 
 def autocast_state() -> object:
-    """All that `is_widened_by_autocast` goes by, apart from its tensor."""
+    """All that the next two go by, apart from their tensor."""
     if not _is_any_autocast_enabled():
         return None
-    return torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")
+    return tuple(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        for kind in ("cuda", "cpu")
+    )
+
+
+def narrowed_by_autocast(tensor: torch.Tensor) -> torch.Tensor:
+    """Under autocast, torch's matrix products and attention take the autocast dtype."""
+    kind = tensor.device.type
+    if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
 
 
 def is_widened_by_autocast(tensor: torch.Tensor) -> bool:

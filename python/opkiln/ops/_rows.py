@@ -15,7 +15,7 @@ from opkiln.ops._tensor_reader import DTYPES
 
 HALVES = (torch.float16, torch.bfloat16)
 
-_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _WIDEST_ACCESS = 16
 _STREAMED_THREADS, _STREAMED_PER_THREAD = 512, 32
 _ABSENT = (0, 0, 0)
@@ -28,7 +28,7 @@ def operand(matrix: torch.Tensor | None) -> tuple[int, int, int]:
     """Returns the fields of an Operand, for a tensor of two dimensions."""
     if matrix is None:
         return _ABSENT
-    return matrix.data_ptr(), matrix.stride(0) * matrix.itemsize, _DTYPE_CODES[matrix.dtype]
+    return matrix.data_ptr(), matrix.stride(0) * matrix.itemsize, DTYPE_CODES[matrix.dtype]
 
 
 def queue(place: Placement | None) -> _native.Queue:
@@ -98,7 +98,7 @@ class Kernels:
                 stride = matrix.nbytes // rows
             else:
                 stride = matrix.stride(0) * own_dtype.itemsize
-            fields += address, stride, _DTYPE_CODES[own_dtype]
+            fields += address, stride, DTYPE_CODES[own_dtype]
             low_bits |= address | stride
             streamed |= dtype is not None and own_dtype is not dtype
             dtype = own_dtype
@@ -107,7 +107,7 @@ class Kernels:
                 fields += _ABSENT
                 continue
             address, own_dtype = vector.data_ptr(), vector.dtype
-            fields += address, 0, _DTYPE_CODES[own_dtype]
+            fields += address, 0, DTYPE_CODES[own_dtype]
             low_bits |= address
             streamed |= own_dtype is not dtype and own_dtype is not torch.float32
         if streamed or low_bits % _WIDEST_ACCESS:

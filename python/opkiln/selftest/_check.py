@@ -31,7 +31,9 @@ def run_family(tell: Tell, family: str, device_name: str) -> None:
     torch.set_num_threads(2)  # Other devices' families run at the same time.
     device = torch.device(device_name)
     ops = [op for op in _catalog.OPS if op.family == family]
-    functions = {family: ops[0].topic}
+    functions = {
+        family: next(op.topic for op in _catalog.OPS + _catalog.OWN_OPS if op.family == family)
+    }
     functions |= {
         op.deepspeed_name: op.topic for op in ops if op.gpu_families or device.type == "cpu"
     }

@@ -37,7 +37,7 @@ def run(devices: Mapping[str, str], seconds: float) -> Iterator[Row]:
 
     One device runs one family at a time, as a fault can reset the whole GPU.
     """
-    families = dict.fromkeys(op.family for op in _catalog.OPS)
+    families = dict.fromkeys(op.family for op in _catalog.OPS + _catalog.OWN_OPS)
     finished: queue.Queue[Row | OSError] = queue.Queue()
 
     def run_device(label: str) -> None:

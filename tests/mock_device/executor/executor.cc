@@ -3,6 +3,7 @@
 // Blocks run one at a time, and so do the waves of a block, each until it reaches a barrier. Their
 // order is shuffled, so code that counts on an order that it has not enforced reads poison.
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -19,6 +20,7 @@
 
 #include "kernels/portable/vendor/mock_interface.h"
 #include "tests/mock_device/executor/fiber.h"
+#include "tests/mock_device/executor/wave.h"
 
 namespace opkiln::mock {
 
@@ -31,10 +33,24 @@ enum class State { kReady, kAtShuffle, kAtBarrier, kDone, kMisaligned };
 
 struct Lane {
   State state = State::kReady;
-  Fiber* fiber = nullptr;  // Held only between the lane's start and its end.
-  uint32_t line = 0;       // Of the barrier or shuffle at which it waits.
-  uint32_t source = 0, sent = 0, received = 0;
+  Fiber* fiber = nullptr;                 // Held only between the lane's start and its end.
+  uint32_t line = 0;                      // Of the barrier or shuffle at which it waits.
+  WaveInstruction instruction = nullptr;  // At which it waits.
+  void* registers = nullptr;
+  std::vector<std::pair<void*, std::array<char, 16>>> copies;
 };
+
+struct Shuffle {
+  uint32_t source, sent, received;
+};
+
+void exchange(std::span<void* const> lanes) {
+  for (void* lane : lanes) {
+    Shuffle& shuffle = *static_cast<Shuffle*>(lane);
+    if (shuffle.source >= lanes.size()) fail("a shuffle reads a lane that the block does not have");
+    shuffle.received = static_cast<Shuffle*>(lanes[shuffle.source])->sent;
+  }
+}
 
 class Launch {
  public:
@@ -96,10 +112,12 @@ class Launch {
     while (true) {
       for (current_thread = first; current_thread < first + size; ++current_thread) run_lane();
       if (!release(lanes, State::kAtShuffle, "shuffle")) return;
-      for (Lane& lane : lanes) {
-        if (lane.source >= size) fail("a shuffle reads a lane that the block does not have");
-        lane.received = lanes[lane.source].sent;
+      void* registers[64];
+      for (uint32_t lane = 0; lane < size; ++lane) {
+        if (lanes[lane].instruction != lanes[0].instruction) fail("a wave's lanes have diverged");
+        registers[lane] = lanes[lane].registers;
       }
+      lanes[0].instruction({registers, size});
     }
   }
 
@@ -118,6 +136,9 @@ class Launch {
     }
     lane.fiber->resume();
     if (lane.state == State::kDone) idle_.push_back(std::exchange(lane.fiber, nullptr));
+    if (lane.state == State::kDone && !lane.copies.empty()) {
+      fail(std::format("thread {} ended with copies under way", current_thread));
+    }
     if (lane.state == State::kMisaligned) {
       fail(std::format("thread {} made a misaligned access", current_thread));
     }
@@ -137,10 +158,6 @@ class Launch {
     return true;
   }
 
-  [[noreturn]] static void fail(const std::string& problem) {
-    throw std::runtime_error(std::format("in block {}, {}", current_block, problem));
-  }
-
   const Kernel& kernel_;
   const void* arguments_;
   std::vector<Lane> lanes_;
@@ -152,14 +169,35 @@ class Launch {
 
 }  // namespace
 
+void fail(const std::string& problem) {
+  throw std::runtime_error(std::format("in block {}, {}", current_block, problem));
+}
+
+void run_with_wave(WaveInstruction instruction, void* registers, uint32_t line) {
+  Lane& lane = Launch::running->current_lane();
+  lane.instruction = instruction;
+  lane.registers = registers;
+  Launch::running->stop(State::kAtShuffle, line);
+}
+
 void block_barrier(uint32_t line) { Launch::running->stop(State::kAtBarrier, line); }
 
 uint32_t shuffle(uint32_t value, uint32_t source_lane, uint32_t line) {
-  Lane& lane = Launch::running->current_lane();
-  lane.sent = value;
-  lane.source = source_lane;
-  Launch::running->stop(State::kAtShuffle, line);
-  return lane.received;
+  Shuffle registers = {source_lane, value, 0};
+  run_with_wave(exchange, &registers, line);
+  return registers.received;
+}
+
+void defer_store(void* to, const void* bytes) {
+  auto& [address, copy] = Launch::running->current_lane().copies.emplace_back();
+  address = to;
+  std::memcpy(copy.data(), bytes, copy.size());
+}
+
+void finish_copies() {
+  auto& copies = Launch::running->current_lane().copies;
+  for (const auto& [address, copy] : copies) std::memcpy(address, copy.data(), copy.size());
+  copies.clear();
 }
 
 void* shared(const void* variable, size_t bytes, size_t alignment) {
@@ -169,6 +207,11 @@ void* shared(const void* variable, size_t bytes, size_t alignment) {
 // What -fsanitize=alignment calls. The lane is never resumed.
 extern "C" void __ubsan_handle_type_mismatch_minimal() {
   Launch::running->stop(State::kMisaligned);
+}
+
+extern "C" __attribute__((visibility("default"))) const char* opkiln_mock_architectures(
+    const Kernel* kernel) {
+  return kernel->architectures;
 }
 
 // Returns null, or what went wrong. One call at a time.

@@ -1,0 +1,11 @@
+#include "kernels/attention/arguments.h"
+
+#include "kernels/runtime/struct_layout.h"
+
+namespace opkiln::attention {
+
+OPKILN_SHARE_WITH_PYTHON(Attention);
+OPKILN_SHARE_WITH_PYTHON(ArrangeBias);
+OPKILN_SHARE_WITH_PYTHON(ListVisits);
+
+}  // namespace opkiln::attention

@@ -1,0 +1,212 @@
+// softmax(query . key * scale + mask_bias + pair_bias) . value, without ever storing the scores.
+//
+// Each gradient sums the scores' gradient along another axis, and has a pass in which one wave owns
+// each sum. That computes the scores three times over, but needs no atomics, so the bits repeat.
+// Rows past the end are zeros, and add nothing to any sum. Keys past the end are masked.
+#include "kernels/attention/walk.h"
+#include "kernels/portable/reduce.h"
+
+namespace opkiln::attention {
+
+// kDepth is the head's size in tiles.
+template <typename T, uint32_t kDepth>
+OPKILN_DEVICE void forward(const Attention& job) {
+  using Stage = Keys<T, kDepth>;
+  constexpr uint32_t kTiles = Stage::kWidth / tile::kSize;
+  const Head<T> head = head_of<T>(job, block_index() / panels_of(job.queries));
+  const Panel<T> panel(head, block_index() % panels_of(job.queries), job.keys);
+  const auto query = load_strip<kDepth>(head.of(job.query, job.queries), panel.top);
+
+  Strip<float, kDepth> output = {};
+  OfRows peaks, totals = {};
+  // From a finite peak, a masked score gets the weight 0. From -inf it would get NaN.
+  for (float& peak : peaks.elements) peak = -kLargest;
+
+  walk<Stage>(head, panel, [&](const Stage& stage, Step step) {
+    auto weights = stage.template scores<kTiles>(panel, query, step);
+    const OfRows earlier = peaks;
+    for_each<kTiles>(
+        [&](uint32_t t, uint32_t r, uint32_t c) { peaks[r] = max(peaks[r], weights[t][r][c]); });
+    peaks = reduce_rows(peaks, Max{});
+
+    const OfRows fade =
+        map([](float was, float is) { return quick_exp2(was - is); }, earlier, peaks);
+    totals = map([](float total, float factor) { return total * factor; }, totals, fade);
+    for_each<kDepth>([&](uint32_t d, uint32_t r, uint32_t c) { output[d][r][c] *= fade[r]; });
+    for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) {
+      totals[r] += weights[t][r][c] = quick_exp2(weights[t][r][c] - peaks[r]);
+    });
+    stage.value.add_to(output, weights, 0);
+  });
+
+  const OfRows normalizers = map([](float total) { return total == 0.0f ? 0.0f : 1.0f / total; },
+                                 reduce_rows(totals, Sum{}));
+  store_strip(head.of(job.output, job.queries), panel.top, 0, output,
+              [&](uint32_t r) { return normalizers[r]; });
+  store_rows(head.peaks(), panel.top, peaks);
+  store_rows(head.normalizers(), panel.top, normalizers);
+}
+
+// The backward passes take this many tiles of scores at a time, to leave registers for their sums.
+template <uint32_t kDepth>
+constexpr uint32_t kGroup = kDepth <= 4 ? 2 : 1;
+
+// What the backward pass needs of a wave's queries.
+template <typename T, uint32_t kDepth>
+struct QueryRows {
+  Strip<T, kDepth> query, output_grad;
+  OfRows peaks, normalizers, deltas = {};
+
+  OPKILN_DEVICE QueryRows(const Head<T>& head, uint32_t top)
+      : query(load_strip<kDepth>(head.of(head.job.query, head.job.queries), top)),
+        output_grad(load_strip<kDepth>(head.of(head.job.output_grad, head.job.queries), top)),
+        peaks(load_rows(head.peaks(), top)),
+        normalizers(load_rows(head.normalizers(), top)) {}
+
+  // The scores' gradient, yet to be multiplied by each row's normalizer.
+  template <uint32_t kTiles>
+  OPKILN_DEVICE Strip<float, kTiles> score_grads(const Panel<T>& panel, const Keys<T, kDepth>& keys,
+                                                 Step step, uint32_t offset) const {
+    const auto scores = keys.template scores<kTiles>(panel, query, step, offset);
+    auto grads = keys.value.template dot<kTiles>(output_grad, offset);
+    for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) {
+      grads[t][r][c] = quick_exp2(scores[t][r][c] - peaks[r]) * (grads[t][r][c] - deltas[r]);
+    });
+    return grads;
+  }
+};
+
+// It also leaves the deltas for the other two passes.
+template <typename T, uint32_t kDepth>
+OPKILN_DEVICE void query_grads(const Attention& job) {
+  using Stage = Keys<T, kDepth>;
+  const Head<T> head = head_of<T>(job, block_index() / panels_of(job.queries));
+  const Panel<T> panel(head, block_index() % panels_of(job.queries), job.keys);
+  QueryRows<T, kDepth> rows(head, panel.top);
+  const auto output = load_strip<kDepth>(head.of(job.output, job.queries), panel.top);
+  for_each<kDepth>([&](uint32_t d, uint32_t r, uint32_t c) {
+    rows.deltas[r] = fma(widen(output[d][r][c]), widen(rows.output_grad[d][r][c]), rows.deltas[r]);
+  });
+  rows.deltas = reduce_rows(rows.deltas, Sum{});
+  store_rows(head.deltas(), panel.top, rows.deltas);
+
+  Strip<float, kDepth> query_grad = {};
+  walk<Stage>(head, panel, [&](const Stage& stage, Step step) {
+#pragma unroll 1
+    for (uint32_t offset = 0; offset < Stage::kWidth; offset += kGroup<kDepth> * tile::kSize) {
+      const auto grads = rows.template score_grads<kGroup<kDepth>>(panel, stage, step, offset);
+      stage.key.add_to(query_grad, grads, offset);
+    }
+  });
+  store_strip(head.of(job.query_grad, job.queries), panel.top, 0, query_grad,
+              [&](uint32_t r) { return rows.normalizers[r] * job.scale; });
+}
+
+// Of keys, values and the mask bias. Here the scores are transposed, with a row for each key.
+template <typename T, uint32_t kDepth>
+OPKILN_DEVICE void key_grads(const Attention& job) {
+  using Stage = Queries<T, kDepth>;
+  constexpr uint32_t kTiles = kGroup<kDepth>;
+  // Two sums of 128 columns would spill, so such a head takes two blocks.
+  constexpr uint32_t kSums = kDepth < 4 ? kDepth : 4, kBlocks = kDepth / kSums;
+  const uint32_t block = block_index() / kBlocks;
+  const uint32_t left = block_index() % kBlocks * kSums * tile::kSize;
+  const Head<T> head = head_of<T>(job, block / panels_of(job.keys));
+  const Panel<T> panel(head, block % panels_of(job.keys), job.queries);
+  const auto key = load_strip<kDepth>(head.of(job.key, job.keys), panel.top);
+  const auto value = load_strip<kDepth>(head.of(job.value, job.keys), panel.top);
+  const OfRows biases = load_rows(head.mask_bias(), panel.top);
+  Strip<float, kTiles> mask_bias;
+  for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) { mask_bias[t][r][c] = biases[r]; });
+
+  Strip<float, kSums> key_grad = {}, value_grad = {};
+  OfRows mask_grad = {};
+  walk<Stage>(head, panel, [&](const Stage& stage, Step step) {
+#pragma unroll 1
+    for (uint32_t offset = 0; offset < Stage::kWidth; offset += kTiles * tile::kSize) {
+      auto weights = panel.scores(key, stage.query, offset, step, mask_bias);
+      auto grads = stage.output_grad.template dot<kTiles>(value, offset);
+      const auto peaks = stage.peaks.template as_columns<kTiles>(offset);
+      const auto normalizers = stage.normalizers.template as_columns<kTiles>(offset);
+      const auto deltas = stage.deltas.template as_columns<kTiles>(offset);
+      for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) {
+        float &weight = weights[t][r][c], &grad = grads[t][r][c];
+        weight = quick_exp2(weight - peaks[t][r][c]) * normalizers[t][r][c];
+        grad = weight * (grad - deltas[t][r][c]);
+        mask_grad[r] += grad;
+      });
+      stage.output_grad.add_to(value_grad, weights, offset, left);
+      stage.query.add_to(key_grad, grads, offset, left);
+    }
+  });
+
+  store_strip(head.of(job.key_grad, job.keys), panel.top, left, key_grad,
+              [&](uint32_t) { return job.scale; });
+  store_strip(head.of(job.value_grad, job.keys), panel.top, left, value_grad,
+              [](uint32_t) { return 1.0f; });
+  if (job.mask_grad && left == 0) {
+    store_rows(job.mask_grad + head.index() * job.keys, panel.top, reduce_rows(mask_grad, Sum{}),
+               job.keys);
+  }
+}
+
+// A block stays at one step of one panel, and goes through a chunk of the sequences.
+template <typename T, uint32_t kDepth>
+OPKILN_DEVICE void pair_grads(const Attention& job) {
+  using Stage = Keys<T, kDepth>;
+  constexpr uint32_t kWidth = Stage::kWidth, kTiles = kWidth / tile::kSize;
+  const uint32_t steps = padded(job.keys) / kLeastWidth, panels = panels_of(job.queries);
+  const uint32_t matrix = block_index() / steps / panels, chunk = matrix / job.heads % job.chunks;
+  const auto head_in = [&](uint32_t sequence) {
+    return Head<T>{job, matrix / job.heads / job.chunks, sequence, matrix % job.heads};
+  };
+  const Panel<T> panel(head_in(0), block_index() / steps % panels, job.keys);
+  const uint32_t index = block_index() % steps;
+  // There are blocks for the most steps that a panel can have. What a layout leaves out is zeroed.
+  if (index >= panel.template count_steps<kWidth>()) return;
+  const Step step = panel.template step<kWidth>(index);
+
+  Strip<float, kTiles> sums = {};
+  pipeline<Stage>(
+      (job.sequences - chunk + job.chunks - 1) / job.chunks,
+      [&](uint32_t i) { return chunk + i * job.chunks; },
+      [&](Stage& stage, uint32_t sequence) { stage.fetch(head_in(sequence), step.left); },
+      [&](const Stage& stage, uint32_t sequence) {
+        QueryRows<T, kDepth> rows(head_in(sequence), panel.top);
+        rows.deltas = load_rows(head_in(sequence).deltas(), panel.top);
+        const auto grads = rows.template score_grads<kTiles>(panel, stage, step, 0);
+        for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) {
+          sums[t][r][c] = fma(grads[t][r][c], rows.normalizers[r], sums[t][r][c]);
+        });
+      });
+
+  const Matrix<float> grad = {job.pair_grad + uint64_t{matrix} * job.queries * job.keys, job.keys,
+                              job.queries, job.keys};
+  for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) {
+    const uint32_t y = panel.top + tile::row(r), x = step.left + t * tile::kSize + tile::column(c);
+    if (grad.has(y, x)) store(grad.at(y, x), Vector<float, 1>{sums[t][r][c]});
+  });
+}
+
+#define OPKILN_PASS(pass, dtype, T, head_size)                                   \
+  OPKILN_KERNEL(attention_##pass##_##dtype##_##head_size, kThreads, Attention) { \
+    pass<T, head_size / tile::kSize>(arguments);                                 \
+  }
+#define OPKILN_PASSES(...)              \
+  OPKILN_PASS(forward, __VA_ARGS__)     \
+  OPKILN_PASS(query_grads, __VA_ARGS__) \
+  OPKILN_PASS(key_grads, __VA_ARGS__)   \
+  OPKILN_PASS(pair_grads, __VA_ARGS__)
+
+OPKILN_PASSES(float16, Half, 32)
+OPKILN_PASSES(float16, Half, 64)
+OPKILN_PASSES(float16, Half, 128)
+OPKILN_PASSES(bfloat16, BFloat16, 32)
+OPKILN_PASSES(bfloat16, BFloat16, 64)
+OPKILN_PASSES(bfloat16, BFloat16, 128)
+
+OPKILN_KERNEL(attention_arrange_mask, kPanel, ArrangeBias) { arrange_mask(arguments); }
+OPKILN_KERNEL(attention_arrange_pairs, kThreads, ArrangeBias) { arrange_pairs(arguments); }
+OPKILN_KERNEL(attention_list_visits, kWaveSize, ListVisits) { list_visits(arguments); }
+
+}  // namespace opkiln::attention

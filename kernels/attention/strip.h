@@ -1,0 +1,112 @@
+// Rows of tiles. A wave keeps 16 rows of each operand in registers, and the other side of each
+// product passes through shared memory.
+#pragma once
+
+#include "kernels/attention/arrange.h"
+
+namespace opkiln::attention {
+
+template <typename T, uint32_t kTiles>
+using Strip = Vector<Tile<T>, kTiles>;
+
+// Calls `function(t, r, c)` for each of the lane's elements of a strip.
+template <uint32_t kTiles, typename Function>
+OPKILN_DEVICE void for_each(Function function) {
+#pragma unroll
+  for (uint32_t t = 0; t < kTiles; ++t) {
+    tile::for_each([&](uint32_t r, uint32_t c) { function(t, r, c); });
+  }
+}
+
+template <uint32_t kTiles, typename T>
+OPKILN_DEVICE Strip<T, kTiles> load_strip(const Matrix<T>& matrix, uint32_t top) {
+  Strip<T, kTiles> strip;
+#pragma unroll
+  for (uint32_t t = 0; t < kTiles; ++t) strip[t] = tile::load(matrix, top, t * tile::kSize);
+  return strip;
+}
+
+// Row r is multiplied by `factor(r)` first.
+template <typename T, uint32_t kTiles, typename Factor>
+OPKILN_DEVICE void store_strip(const Matrix<T>& matrix, uint32_t top, uint32_t left,
+                               Strip<float, kTiles> strip, Factor factor) {
+  for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) { strip[t][r][c] *= factor(r); });
+#pragma unroll
+  for (uint32_t t = 0; t < kTiles; ++t) {
+    tile::store(matrix, top, left + t * tile::kSize, tile::round_to<T>(strip[t]));
+  }
+}
+
+// kCount rows of a head in shared memory.
+template <typename T, uint32_t kCount, uint32_t kDepth>
+struct alignas(16) Staged {
+  static constexpr uint32_t kStride = kDepth * tile::kSize + 8;
+  T rows[kCount][kStride];
+
+  OPKILN_DEVICE void start_copy_from(const Matrix<T>& matrix, uint32_t top) {
+    constexpr uint32_t kThreadsInRow = kDepth * 2, kRowsAtOnce = kThreads / kThreadsInRow;
+    const uint32_t x = thread_index() % kThreadsInRow * 8, first = thread_index() / kThreadsInRow;
+    const T* from = matrix.at(top + first, x);
+#pragma unroll
+    for (uint32_t i = 0; i < kCount; i += kRowsAtOnce) {
+      start_copy(&rows[first + i][x], from + i * matrix.stride, matrix.has(top + first + i, x));
+    }
+  }
+
+  // The products of the strip's rows with kTiles * 16 of these, from row `top` on.
+  template <uint32_t kTiles>
+  OPKILN_DEVICE Strip<float, kTiles> dot(const Strip<T, kDepth>& strip, uint32_t top) const {
+    Strip<float, kTiles> sums = {};
+#pragma unroll
+    for (uint32_t d = 0; d < kDepth; ++d) {
+      const tile::Left<T> left = tile::left(strip[d]);
+#pragma unroll
+      for (uint32_t t = 0; t < kTiles; ++t) {
+        tile::multiply_add(sums[t], left, tile::right_at(corner(top, t, d), kStride));
+      }
+    }
+    return sums;
+  }
+
+  // Adds those rows to `sums` with the given weights, from column `first` on.
+  template <uint32_t kSums, uint32_t kTiles>
+  OPKILN_DEVICE void add_to(Strip<float, kSums>& sums, const Strip<float, kTiles>& weights,
+                            uint32_t top, uint32_t first = 0) const {
+#pragma unroll
+    for (uint32_t t = 0; t < kTiles; ++t) {
+      const tile::Left<T> left = tile::left(tile::round_to<T>(weights[t]));
+#pragma unroll
+      for (uint32_t d = 0; d < kSums; ++d) {
+        const T* right = corner(top, t, d) + first;
+        tile::multiply_add(sums[d], left, tile::transposed_right_at(right, kStride));
+      }
+    }
+  }
+
+  OPKILN_DEVICE const T* corner(uint32_t top, uint32_t t, uint32_t d) const {
+    return &rows[top + t * tile::kSize][d * tile::kSize];
+  }
+};
+
+// One float for each of kCount rows, likewise.
+template <uint32_t kCount>
+struct alignas(16) StagedFloats {
+  float values[kCount];
+
+  OPKILN_DEVICE void start_copy_from(const float* padded_row) {
+    const uint32_t at = thread_index() * 4;
+    if (at < kCount) start_copy(values + at, padded_row + at, true);
+  }
+
+  // Those of kTiles * 16 rows from `top` on, as columns: the same in each row of the strip.
+  template <uint32_t kTiles>
+  OPKILN_DEVICE Strip<float, kTiles> as_columns(uint32_t top) const {
+    Strip<float, kTiles> strip;
+#pragma unroll
+    for (uint32_t t = 0; t < kTiles; ++t)
+      strip[t] = tile::load_shared(values + top + t * tile::kSize, 0);
+    return strip;
+  }
+};
+
+}  // namespace opkiln::attention

@@ -1,0 +1,155 @@
+// A linear layer with 6-bit weights. With few tokens, its time is that of reading them.
+#include "kernels/fp6/arguments.h"
+#include "kernels/fp6/packing.h"
+#include "kernels/portable/tile.h"
+
+namespace opkiln::fp6 {
+
+constexpr uint32_t kThreads = 512;
+constexpr uint32_t kWaves = kThreads / kWaveSize;
+constexpr uint32_t kQuarters = Codes::kQuarters;
+constexpr uint32_t kPanelTiles = kPanel / tile::kSize;
+constexpr uint32_t kPartsInLane = kParts / tile::kMates;
+
+// Something for each of the parts of each of the rows that a lane holds.
+template <typename T>
+using InLane = Vector<Vector<T, kPartsInLane>, tile::kRows>;
+
+// Gives `function(r, i, part)` for them. `i` counts the lane's own parts.
+template <typename Function>
+OPKILN_DEVICE auto for_each_part(Function function) {
+  InLane<decltype(function(0, 0, 0))> results;
+#pragma unroll
+  for (uint32_t at = 0; at < tile::kRows * kPartsInLane; ++at) {
+    const uint32_t r = at / kPartsInLane, i = at % kPartsInLane;
+    results[r][i] = function(r, i, tile::mate() * kPartsInLane + i);
+  }
+  return results;
+}
+
+// Cuts 16 rows of a panel into tiles. Their columns are features in no natural order, but weights
+// and inputs come in the same one.
+template <typename T>
+OPKILN_DEVICE auto as_tiles(const InLane<Vector<Vector<T, 8>, 2>>& values) {
+  const auto pieces =
+      bit_cast<Vector<Vector<Vector<T, tile::kColumns>, kPanelTiles>, tile::kRows>>(values);
+  Vector<Tile<T>, kPanelTiles> tiles;
+#pragma unroll
+  for (uint32_t t = 0; t < kPanelTiles; ++t) {
+#pragma unroll
+    for (uint32_t r = 0; r < tile::kRows; ++r) tiles[t][r] = pieces[r][t];
+  }
+  return tiles;
+}
+
+OPKILN_DEVICE uint32_t panels_across(const Weights& weights) {
+  return (weights.features + kPanel - 1) / kPanel;
+}
+
+// Adds up the waves' sums for 16 channels and 16 tokens, in a fixed order.
+template <typename T>
+OPKILN_DEVICE void finish(const Fp6Linear& job, const Tile<float>& sums, uint32_t top,
+                          uint32_t first_token) {
+  struct Partials {
+    float of_wave[kWaves][tile::kSize][tile::kSize + 4];  // The padding spreads them over banks.
+  }& partials = shared<Partials>();
+  block_barrier();
+  tile::for_each([&](uint32_t r, uint32_t c) {
+    partials.of_wave[wave_index()][tile::column(c)][tile::row(r)] = sums[r][c];
+  });
+  block_barrier();
+
+  const uint32_t y = thread_index() / tile::kSize, x = thread_index() % tile::kSize;
+  const uint32_t token = first_token + y, channel = top + x;
+  if (y >= tile::kSize || token >= job.tokens || channel >= job.weights.channels) return;
+  const float scale = load(job.weights.scales + channel);
+  const float bias = job.bias ? widen(load(static_cast<const T*>(job.bias) + channel)) : 0.0f;
+  float total = 0.0f;
+#pragma unroll
+  for (uint32_t wave = 0; wave < kWaves; ++wave) total += partials.of_wave[wave][y][x];
+  T* output = static_cast<T*>(job.output) + uint64_t{token} * job.weights.channels + channel;
+  store(output, Vector<T, 1>{round_to<T>(fma(total, scale, bias))});
+}
+
+// A block takes 64 channels and 16 tokens, and its waves take turns along the features. So nothing
+// in the loop waits for another wave, and no sum is shared between blocks.
+template <typename T>
+OPKILN_DEVICE void linear(const Fp6Linear& job) {
+  const uint32_t token_tiles = (job.tokens + tile::kSize - 1) / tile::kSize;
+  const uint32_t first_token = block_index() % token_tiles * tile::kSize;
+  const uint32_t panel_row = block_index() / token_tiles, across = panels_across(job.weights);
+  const Matrix<T> input = {static_cast<T*>(job.input), job.input_stride, job.tokens,
+                           job.weights.features};
+  const auto codes_of = [&](uint32_t panel) {
+    const uint32_t* words =
+        job.weights.codes + (uint64_t{panel_row} * across + panel) * kPanelWords;
+    return for_each_part(
+        [&](uint32_t r, uint32_t, uint32_t part) { return Codes::at(words, tile::row(r), part); });
+  };
+
+  Vector<Tile<float>, kQuarters> sums = {};
+  InLane<Codes> next = {};
+  if (wave_index() < across) next = codes_of(wave_index());
+  for (uint32_t panel = wave_index(); panel < across; panel += kWaves) {
+    const auto values = for_each_part([&](uint32_t r, uint32_t, uint32_t part) {
+      Vector<Vector<T, 8>, 2> runs = {};
+#pragma unroll
+      for (uint32_t run = 0; run < 2; ++run) {
+        const uint32_t y = first_token + tile::row(r), x = panel * kPanel + start_of(part, run);
+        if (input.has(y, x)) runs[run] = load<8>(input.at(y, x));
+      }
+      return runs;
+    });
+    const InLane<Codes> codes = next;
+    if (panel + kWaves < across) next = codes_of(panel + kWaves);
+
+    Vector<tile::Right<T>, kPanelTiles> inputs;
+#pragma unroll
+    for (uint32_t t = 0; t < kPanelTiles; ++t) inputs[t] = tile::right(as_tiles<T>(values)[t]);
+#pragma unroll
+    for (uint32_t quarter = 0; quarter < kQuarters; ++quarter) {
+      const auto weights = as_tiles<T>(for_each_part([&](uint32_t r, uint32_t i, uint32_t) {
+        return codes[r][i].template decoded<T>(quarter);
+      }));
+#pragma unroll
+      for (uint32_t t = 0; t < kPanelTiles; ++t)
+        tile::multiply_add(sums[quarter], tile::left(weights[t]), inputs[t]);
+    }
+  }
+#pragma unroll
+  for (uint32_t quarter = 0; quarter < kQuarters; ++quarter) {
+    finish<T>(job, sums[quarter], panel_row * kPanel + quarter * tile::kSize, first_token);
+  }
+}
+
+// For many tokens, where torch's product of the decoded matrix is quicker. A block takes a panel.
+template <typename T>
+OPKILN_DEVICE void decode(const Fp6Decode& job) {
+  const Weights& weights = job.weights;
+  const Matrix<T> output = {static_cast<T*>(job.output), weights.features, weights.channels,
+                            weights.features};
+  const uint32_t row = thread_index() / kParts, part = thread_index() % kParts;
+  const uint32_t top = block_index() / panels_across(weights) * kPanel;
+  const uint32_t left = block_index() % panels_across(weights) * kPanel;
+  const Codes codes = Codes::at(weights.codes + uint64_t{block_index()} * kPanelWords, row, part);
+#pragma unroll
+  for (uint32_t quarter = 0; quarter < kQuarters; ++quarter) {
+    const uint32_t y = top + quarter * tile::kSize + row;
+    if (y >= weights.channels) return;
+    const float scale = load(weights.scales + y);
+    const auto runs = codes.decoded<Half>(quarter);
+#pragma unroll
+    for (uint32_t run = 0; run < 2; ++run) {
+      const uint32_t x = left + start_of(part, run);
+      const auto values = map([&](float code) { return code * scale; }, runs[run]);
+      if (output.has(y, x)) store(output.at(y, x), round_to<T>(values));
+    }
+  }
+}
+
+OPKILN_KERNEL(fp6_linear_float16, kThreads, Fp6Linear) { linear<Half>(arguments); }
+OPKILN_KERNEL(fp6_linear_bfloat16, kThreads, Fp6Linear) { linear<BFloat16>(arguments); }
+OPKILN_KERNEL(fp6_decode_float16, tile::kSize* kParts, Fp6Decode) { decode<Half>(arguments); }
+OPKILN_KERNEL(fp6_decode_bfloat16, tile::kSize* kParts, Fp6Decode) { decode<BFloat16>(arguments); }
+
+}  // namespace opkiln::fp6

@@ -1,0 +1,62 @@
+// Reads the stored codes. They come in panels of 64 channels by 64 features, laid out so that a
+// wave's loads are contiguous on every architecture.
+#pragma once
+
+#include "kernels/portable/floats.h"
+
+namespace opkiln::fp6 {
+
+constexpr uint32_t kPanel = 64;
+constexpr uint32_t kPanelWords = kPanel * kPanel * 6 / 32;
+
+// A channel's features in a panel fall into parts, each two runs of eight.
+constexpr uint32_t kParts = 4;
+OPKILN_DEVICE uint32_t start_of(uint32_t part, uint32_t run) { return 32 * run + 8 * part; }
+
+// One part, of each of the four channels `row` + 16 * quarter.
+struct Codes {
+  static constexpr uint32_t kQuarters = 4;
+  Vector<Vector<uint32_t, kQuarters>, 3> planes;
+
+  OPKILN_DEVICE static Codes at(const uint32_t* panel, uint32_t row, uint32_t part) {
+    Codes codes;
+#pragma unroll
+    for (uint32_t i = 0; i < 3; ++i) {
+      codes.planes[i] =
+          load<kQuarters>(panel + i * kPanelWords / 3 + (row * kParts + part) * kQuarters);
+    }
+    return codes;
+  }
+
+  // A byte has its sign on top and the rest in its low five bits, as the high byte of an fp16 has.
+  // The two bits between, of three words, make the fourth.
+  template <typename T>
+  OPKILN_DEVICE Vector<Vector<T, 8>, 2> decoded(uint32_t quarter) const {
+    const uint32_t a = planes[0][quarter], b = planes[1][quarter], c = planes[2][quarter];
+    const uint32_t top = blend(0x80808080, a << 1, a >> 1);
+    const uint32_t fourth = blend(0xf0f0f0f0, top, blend(0x0c0c0c0c, b >> 3, c >> 5));
+    const uint32_t pairs[] = {
+        high_bytes<T>(a << 8), high_bytes<T>(a), high_bytes<T>(b << 8),      high_bytes<T>(b),
+        high_bytes<T>(c << 8), high_bytes<T>(c), high_bytes<T>(fourth << 8), high_bytes<T>(fourth)};
+    return bit_cast<Vector<Vector<T, 8>, 2>>(pairs);
+  }
+
+ private:
+  // One instruction on both vendors.
+  OPKILN_DEVICE static uint32_t blend(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
+    return (where_set & mask) | (elsewhere & ~mask);
+  }
+
+  // With its exponent in the low bits of T's, a code is its value over 2^(T's bias - 3). That holds
+  // for the subnormals too.
+  template <typename T>
+  OPKILN_DEVICE static uint32_t high_bytes(uint32_t word) {
+    if constexpr (kIsSame<T, Half>) {
+      return scale_pair<T, 15 - 3>(word & 0x9f009f00);
+    } else {
+      return scale_pair<T, 127 - 3>(blend(0x80008000, word, word >> 3) & 0x83e083e0);
+    }
+  }
+};
+
+}  // namespace opkiln::fp6

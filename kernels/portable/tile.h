@@ -1,0 +1,70 @@
+// 16x16 tiles, and their products on the matrix cores. docs/kernels.md has a guide.
+//
+// A wave holds a tile, and all of its lanes must call what is here together.
+#pragma once
+
+#include "kernels/portable/tile/product.h"
+
+namespace opkiln {
+
+// In global memory. Its rows are aligned to 16 bytes, and `columns` is a multiple of 8.
+template <typename T>
+struct Matrix {
+  T* address;
+  uint64_t stride;
+  uint32_t rows, columns;
+
+  OPKILN_DEVICE bool has(uint32_t row, uint32_t column) const {
+    return row < rows && column < columns;
+  }
+  OPKILN_DEVICE T* at(uint32_t row, uint32_t column) const {
+    return address + row * stride + column;
+  }
+};
+
+namespace tile {
+
+// Combines one value from each of the lanes that share a row. All of them get the same bits.
+template <typename Combine>
+OPKILN_DEVICE float reduce_row(float value, Combine combine) {
+#pragma unroll
+  for (uint32_t mask = 1; mask < kMates; mask *= 2) {
+    value = combine(value, shuffle_xor(value, mask * kMateStride));
+  }
+  return value;
+}
+
+template <typename T>
+OPKILN_DEVICE Tile<T> round_to(const Tile<float>& tile) {
+  return bit_cast<Tile<T>>(opkiln::round_to<T>(bit_cast<Vector<float, kRows * kColumns>>(tile)));
+}
+
+template <typename T>
+OPKILN_DEVICE Tile<float> widen(const Tile<T>& tile) {
+  return bit_cast<Tile<float>>(opkiln::widen(bit_cast<Vector<T, kRows * kColumns>>(tile)));
+}
+
+// The tile that starts at this row and column. Outside the matrix it has zeros.
+template <typename T>
+OPKILN_DEVICE Tile<T> load(const Matrix<T>& matrix, uint32_t top, uint32_t left) {
+  detail::Runs<T> runs = {};
+#pragma unroll
+  for (uint32_t i = 0; i < kRows * kColumns; i += kRun) {
+    const uint32_t y = top + row(i / kColumns), x = left + column(i % kColumns);
+    if (matrix.has(y, x)) runs[i / kRun] = opkiln::load<kRun>(matrix.at(y, x));
+  }
+  return bit_cast<Tile<T>>(runs);
+}
+
+// Writes what falls inside the matrix.
+template <typename T>
+OPKILN_DEVICE void store(const Matrix<T>& matrix, uint32_t top, uint32_t left, Tile<T> tile) {
+#pragma unroll
+  for (uint32_t i = 0; i < kRows * kColumns; i += kRun) {
+    const uint32_t y = top + row(i / kColumns), x = left + column(i % kColumns);
+    if (matrix.has(y, x)) opkiln::store(matrix.at(y, x), bit_cast<detail::Runs<T>>(tile)[i / kRun]);
+  }
+}
+
+}  // namespace tile
+}  // namespace opkiln
