@@ -34,9 +34,8 @@ class _Passes:
     def __init__(self, place: Placement, problem: Problem, output_grad: Tensor | None) -> None:
         self._place, self._problem = place, problem
         dtype = _tiles.dtype_name("query", problem.query)
-        place.device.kernel(
-            "attention", "attention_list_visits"
-        )  # If there is no code, this says so.
+        # The wave size is known only if there is code, and this raises if there is none.
+        place.device.kernel("attention", "attention_list_visits")
         self._threads = _WAVES * place.device.wave_size
         self._new = problem.query.new_empty
         self.batches, self.sequences, self.queries, self.heads, size = problem.query.shape
@@ -50,53 +49,49 @@ class _Passes:
             if tensor is None:
                 self._fields += [0] * 5
             else:
-                self._kept.append(tensor := _tiles.aligned(tensor))
+                tensor = self._keep(_tiles.aligned(tensor))
                 self._fields += tensor.data_ptr(), *tensor.stride()[:4]
         self._fields += self._arrange_mask()
 
-    def _keep(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        self._kept.append(self._new(shape, dtype=dtype))
-        return self._kept[-1]
+    def _keep(self, tensor: Tensor) -> Tensor:
+        self._kept.append(tensor)
+        return tensor
 
     def _arrange(
-        self, name: str, blocks: int, threads: int, bias: Tensor | None, *fields: int
+        self, name: str, grid: tuple[int, int], bias: Tensor | None, arranged: Tensor, *fields: int
     ) -> None:
-        """`fields` are the strides and sizes of an ArrangeBias. It fills the last tensor kept."""
-        arranged = self._kept[-1]
-        if bias is not None:
-            self._kept.append(bias := bias.resolve_neg())
-        dtypes = (
-            DTYPE_CODES[each.dtype] for each in (arranged if bias is None else bias, arranged)
-        )
+        """`fields` are the strides and sizes of an ArrangeBias."""
+        dtypes = 0 if bias is None else DTYPE_CODES[bias.dtype], DTYPE_CODES[arranged.dtype]
         fields = address(bias), *fields, *dtypes, arranged.data_ptr()
-        _tiles.launch(
-            self._place, f"attention_arrange_{name}", blocks, threads, "ArrangeBias", fields
-        )
+        _tiles.launch(self._place, f"attention_arrange_{name}", *grid, "ArrangeBias", fields)
 
     def _arrange_mask(self) -> tuple[int, int]:
         bias, panels = self._problem.mask_bias, _panels(self.keys)
+        bias = None if bias is None else self._keep(bias.resolve_neg())
         rows = 1 if bias is None else self.batches * self.sequences
-        arranged = self._keep((rows, panels * PANEL), torch.float32)
+        arranged = self._keep(self._new((rows, panels * PANEL), dtype=torch.float32))
         outer, inner, _, _, column = [0] * 5 if bias is None else _strides(bias)
         fields = outer, inner, 0, column, self.sequences, 1, self.keys
-        self._arrange("mask", rows * panels, PANEL, bias, *fields)
-        return arranged.data_ptr(), 0 if bias is None else panels * PANEL
+        self._arrange("mask", (rows * panels, PANEL), bias, arranged, *fields)
+        return arranged.data_ptr(), _strides(arranged)[0]
 
     def _arrange_pairs(self, rows: int, columns: int, order: int) -> list[int]:
-        if (bias := self._problem.pair_bias) is None:
+        if self._problem.pair_bias is None:
             return [0, 0, 0]
+        bias = self._keep(self._problem.pair_bias.resolve_neg())
         outer, _, inner, *steps = _strides(bias)
         batches, heads = self.batches if outer else 1, self.heads if inner else 1
         panels = _panels(rows) * _panels(columns)
-        arranged = self._keep((batches, heads, panels * PANEL**2), self._problem.query.dtype)
+        arranged = self._keep(self._new((batches, heads, panels * PANEL**2)))
         fields = outer, inner, *steps[::order], heads, rows, columns
-        self._arrange("pairs", batches * heads * panels, self._threads, bias, *fields)
+        self._arrange("pairs", (batches * heads * panels, self._threads), bias, arranged, *fields)
         return [arranged.data_ptr(), *_strides(arranged)[:2]]
 
     def _list_visits(self, rows: int, columns: int, order: int) -> list[int]:
         if (layout := self._problem.layout) is None:
             return [0, 0, 0]
-        lists = self._keep((len(layout), _panels(rows), 1 + _panels(columns)), torch.int32)
+        shape = len(layout), _panels(rows), 1 + _panels(columns)
+        lists = self._keep(self._new(shape, dtype=torch.int32))
         head_stride, *steps = layout.stride()
         fields = layout.data_ptr(), head_stride, *steps[::order], rows, columns
         fields += self._problem.block_size, lists.data_ptr()
