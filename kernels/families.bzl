@@ -7,6 +7,7 @@ _FOLDERS = [
     "adagrad",
     "adam",
     "attention",
+    "decode",
     "fp6",
     "lamb",
     "lion",

@@ -1,4 +1,4 @@
-"""The list of ops, which the hook, the report, the self-test and the benchmark all read.
+"""The list of ops, which the hook, the three commands and the manual all read.
 
 Modules are named, not imported, so that reading it needs no torch.
 """
@@ -11,6 +11,7 @@ class Op(NamedTuple):
     builder: str  # That builder's class.
     front_end: str  # DeepSpeed's module that loads the op.
     family: str  # Of its kernels, and so its row in the self-test.
+    purpose: str  # For the manual's table.
     gpu_families: tuple[str, ...] = ()  # All that it needs on a GPU. None, if it is for the CPU.
     benchmarks: tuple[str, ...] = ()
     # Its module in both `selftest` and `bench`. The first has a function named for the op and one
@@ -39,6 +40,7 @@ OPS = (
         "FusedAdamBuilder",
         "deepspeed.ops.adam.fused_adam",
         "adam",
+        purpose="`FusedAdam`, and an `Adam` or `AdamW` block in the config without offload",
         gpu_families=("adam",),
         benchmarks=("adamw", "clip", "stochastic", "scaling"),
     ),
@@ -47,6 +49,7 @@ OPS = (
         "FusedLambBuilder",
         "deepspeed.ops.lamb.fused_lamb",
         "lamb",
+        purpose="`FusedLamb`, and a `Lamb` block",
         gpu_families=("lamb", "multi_tensor"),
         benchmarks=("lamb",),
     ),
@@ -55,6 +58,7 @@ OPS = (
         "FusedLionBuilder",
         "deepspeed.ops.lion.fused_lion",
         "lion",
+        purpose="`FusedLion`, and a `Lion` block without offload",
         gpu_families=("lion",),
         benchmarks=("lion",),
     ),
@@ -63,6 +67,7 @@ OPS = (
         "CPUAdamBuilder",
         "deepspeed.ops.adam.cpu_adam",
         "adam",
+        purpose="`DeepSpeedCPUAdam`: optimizer offload, ZenFlow and SuperOffload",
         benchmarks=("cpu-adamw",),
         keeps_state=True,
     ),
@@ -71,6 +76,7 @@ OPS = (
         "CPUAdagradBuilder",
         "deepspeed.ops.adagrad.cpu_adagrad",
         "adagrad",
+        purpose="`DeepSpeedCPUAdagrad`, and an `Adagrad` block with offload",
         benchmarks=("adagrad", "cpu-adagrad"),
         keeps_state=True,
     ),
@@ -79,6 +85,7 @@ OPS = (
         "CPULionBuilder",
         "deepspeed.ops.lion.cpu_lion",
         "lion",
+        purpose="`DeepSpeedCPULion`, and a `Lion` block with offload",
         benchmarks=("cpu-lion",),
         keeps_state=True,
     ),
@@ -87,6 +94,7 @@ OPS = (
         "QuantizerBuilder",
         "deepspeed.ops.quantizer.quantizer",
         "quantize",
+        purpose="ZeRO++'s quantized weights and gradients, LoCo, MoQ and ZeRO-Inference",
         gpu_families=("quantize",),
         benchmarks=("integers",),
         topic="quantizers",
@@ -96,6 +104,7 @@ OPS = (
         "FPQuantizerBuilder",
         "deepspeed.ops.fp_quantizer.quantize",
         "quantize",
+        purpose="`FP_Quantize`, and the quantized weights of `deepspeed.linear`",
         gpu_families=("quantize",),
         benchmarks=("floats",),
         topic="quantizers",
@@ -105,6 +114,7 @@ OPS = (
         "InferenceCoreBuilder",
         "deepspeed.inference.v2.kernels.core_ops",
         "norm",
+        purpose="The norms, activations and linear layers of `inference.v2`",
         gpu_families=("norm", "activation"),
         benchmarks=("norms", "softmax", "activations", "backward", "small-calls"),
         topic="layers",
@@ -114,6 +124,7 @@ OPS = (
         "SpatialInferenceBuilder",
         "deepspeed.ops.transformer.inference.bias_add",
         "activation",
+        purpose="The bias additions in diffusion models",
         gpu_families=("activation",),
         benchmarks=("spatial",),
         topic="layers",
@@ -123,6 +134,7 @@ OPS = (
         "RandomLTDBuilder",
         "deepspeed.ops.random_ltd.dropping_utils",
         "tokens",
+        purpose="Random token dropping",
         gpu_families=("tokens",),
         benchmarks=("tokens",),
         topic="copies",
@@ -132,6 +144,7 @@ OPS = (
         "EvoformerAttnBuilder",
         "deepspeed.ops.deepspeed4science.evoformer_attn",
         "attention",
+        purpose="`DS4Sci_EvoformerAttention`",
         gpu_families=("attention",),
         benchmarks=("evoformer",),
         topic="attention",
@@ -141,16 +154,57 @@ OPS = (
         "SparseAttnBuilder",
         "deepspeed.ops.sparse_attention.sparse_self_attention",
         "attention",
+        purpose="`SparseSelfAttention`, up to 0.19.6",
         gpu_families=("attention",),
         benchmarks=("block-sparse",),
         topic="attention",
     ),
-    Op("utils", "UtilsBuilder", "deepspeed.io.fast_file_writer", "tokens", topic="copies"),
+    Op(
+        "transformer_inference",
+        "InferenceBuilder",
+        "deepspeed.ops.transformer.inference.op_binding.base",
+        "decode",
+        purpose="`init_inference` with kernel injection, and the hybrid engine",
+        gpu_families=("decode", "norm", "activation", "softmax"),
+        benchmarks=("generate",),
+        topic="transformers",
+        keeps_state=True,
+    ),
+    Op(
+        "transformer",
+        "TransformerBuilder",
+        "deepspeed.ops.transformer.transformer",
+        "norm",
+        purpose="`DeepSpeedTransformerLayer`",
+        gpu_families=("norm", "activation", "rows"),
+        benchmarks=("bert-layer",),
+        topic="transformers",
+        keeps_state=True,
+    ),
+    Op(
+        "stochastic_transformer",
+        "StochasticTransformerBuilder",
+        "deepspeed.ops.transformer.transformer",
+        "norm",
+        purpose="`DeepSpeedTransformerLayer` with `stochastic_mode`",
+        gpu_families=("norm", "activation", "rows"),
+        topic="transformers",
+        keeps_state=True,
+    ),
+    Op(
+        "utils",
+        "UtilsBuilder",
+        "deepspeed.io.fast_file_writer",
+        "tokens",
+        purpose="The fast checkpoint writer",
+        topic="copies",
+    ),
     Op(
         "async_io",
         "AsyncIOBuilder",
         "deepspeed.ops.aio",
         "transfers",
+        purpose="Offload to NVMe, and the fast checkpoint writer",
         benchmarks=("disk", "disk-memory"),
         topic="files",
         keeps_state=True,
@@ -160,6 +214,7 @@ OPS = (
         "PinMemoryBuilder",
         "deepspeed.ops.pin_memory",
         "transfers",
+        purpose="The locked buffers of `async_io`",
         topic="files",
         keeps_state=True,
     ),
@@ -168,6 +223,7 @@ OPS = (
         "ShareMemCommBuilder",
         "deepspeed.comm.torch",
         "transfers",
+        purpose="The all-reduce that every run on the CPU loads",
         benchmarks=("all-reduce",),
         topic="ranks",
         keeps_state=True,
@@ -176,5 +232,17 @@ OPS = (
 
 OWN_OPS = (OwnOp("fp6", benchmarks=("fp6",), topic="fp6"),)
 
-# Those of DeepSpeed's other ops for which there is more to say than that opkiln lacks them.
-NOT_SERVED = {"deepspeed_ccl_comm": "it needs oneCCL, and stays with DeepSpeed"}
+# DeepSpeed's other ops, each with the reason that it is left to DeepSpeed.
+NOT_SERVED = {
+    "ragged_device_ops": "it needs the attention of dskernels, which is for NVIDIA alone",
+    "ragged_ops": "it is of use only beside ragged_device_ops",
+    "cutlass_ops": "it needs the products of dskernels, which is for NVIDIA alone",
+    "gds": "it needs NVIDIA's cuFile",
+    "dc": "it links to torch's C++ internals and to NCCL, so no one build would fit",
+    "deepspeed_ccl_comm": "it needs oneCCL",
+    **dict.fromkeys(
+        ["reflow_cpu_adam", "reflow_cpu_lion"], "it is new in 0.20, and has not been written yet"
+    ),
+    "fused_glu": "it is a prototype for NVIDIA, new in 0.20",
+    "custom_collective": "it needs CUDA's IPC between two GPUs",
+}

@@ -22,6 +22,7 @@ from opkiln.bench import (
     _results,
     _settings,
     _table,
+    _transformers,
     _workloads,
 )
 from opkiln.cli._main import main
@@ -38,6 +39,9 @@ class StoppedClock:
         return [1.0]
 
     seconds_from_idle = seconds_in_a_loop
+
+    def seconds_once(self, work):
+        return self.seconds_in_a_loop(work)[0]
 
     def peak_bytes(self, work):
         work()
@@ -341,3 +345,30 @@ def test_asking_for_the_gpu_without_one(monkeypatch, capfd):
     status, out, err = bench(monkeypatch, capfd, "--ops=adamw", "--json")
     assert (status, out) == (1, "")
     assert "sees no GPU" in err
+
+
+def test_generation_is_checked_and_timed(tiny, monkeypatch):
+    small = {"GPT2_LARGE": {"n_embd": 32, "n_head": 2, "n_layer": 2, "vocab_size": 50}}
+    small["GPT2_LARGE"]["initializer_range"] = 0.3
+    for name, value in (small | {"GENERATION_BATCHES": [2], "NEW_TOKENS": 3}).items():
+        monkeypatch.setattr(_workloads, name, value)
+    dtypes = "accelerator.cpu_accelerator.CPU_Accelerator.supported_dtypes"
+    monkeypatch.setattr(f"deepspeed.{dtypes}", lambda _: [torch.float16])
+    comparison, *_ = _transformers.generate(settings("float16"))
+    assert [each.contender for each in comparison.timings] == [
+        "DeepSpeed on opkiln",
+        "transformers",
+    ]
+    assert [launch.kernel for launch in tiny.launches].count("decode_float16") == 2 * 2 * 2
+
+    monkeypatch.setattr("opkiln.ops._decode.attend", lambda _, token, *__: token[..., :32] * 9)
+    with pytest.raises(_results.BenchmarkError, match="DeepSpeed on opkiln gave a wrong result"):
+        list(_transformers.generate(settings("float16")))
+
+
+def test_the_bert_layer_is_checked_and_timed(tiny, monkeypatch):
+    monkeypatch.setattr(_workloads, "BERT_LARGE", [(2, 16, 64)])
+    comparison, memory, *_ = _transformers.bert_layer(settings("float16"))
+    assert [each.contender for each in comparison.timings] == ["DeepSpeed on opkiln", "torch"]
+    assert "MiB beyond the inputs" in memory
+    assert "layer_norm_backward_float16" in {launch.kernel for launch in tiny.launches}

@@ -45,7 +45,7 @@ def test_misuse(arguments, message):
 def test_help_is_short_and_only_ours(command):
     lines = opkiln(command, "--help").stdout.splitlines()
     assert any("--json" in line for line in lines)
-    assert len(lines) <= 20
+    assert len(lines) <= 24  # One screen.
     assert max(map(len, lines)) <= 80
     assert not any("absl" in line or "flagfile" in line for line in lines)
 

@@ -30,7 +30,7 @@ def test_a_computer_where_all_is_well(computer, chip, torch, runtime):
     ops = report.json["ops"]
     assert ops["fused_lamb"] == {"CPU": "served", f"GPU 0 ({chip})": "served"}
     assert ops["cpu_adam"] == {"CPU": "served"}
-    assert set(ops["gds"].values()) == {"opkiln does not have it"}
+    assert set(ops["gds"].values()) == {"it needs NVIDIA's cuFile"}
     assert report.text.endswith("\nNothing needs fixing.")
 
 

@@ -1,4 +1,4 @@
-"""DeepSpeed 0.17.5 beside a ROCm torch, a card, and no toolkit of any kind."""
+"""DeepSpeed beside a ROCm torch, a card, and no toolkit of any kind."""
 
 import os
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import opkiln
+from opkiln import _catalog
 from tests.support import processes
 
 DS_REPORT = f"""
@@ -31,23 +32,32 @@ DS_REPORT = f"""
 """
 
 
-@pytest.fixture
-def ds_report(tmp_path):
-    release = processes.runfile("*deepspeed_0_17_5/site-packages")
-    env = {"PYTHONPATH": f"{release}:{os.environ['PYTHONPATH']}", "HOME": str(tmp_path)}
-    return lambda **more: processes.python(DS_REPORT, env=env | more, check=False)
+def ds_report(home, repository, **more):
+    release = processes.runfile(f"*{repository}/site-packages")
+    env = {"PYTHONPATH": f"{release}:{os.environ['PYTHONPATH']}", "HOME": str(home)}
+    return processes.python(DS_REPORT, env=env | more, check=False)
 
 
-def test_without_the_hook_the_import_fails(ds_report):
-    child = ds_report(OPKILN_DEEPSPEED="0")
+def test_without_the_hook_the_import_fails(tmp_path):
+    child = ds_report(tmp_path, "deepspeed_0_17_5", OPKILN_DEEPSPEED="0")
     assert "MissingCUDAException: CUDA_HOME does not exist" in child.stderr
     assert "imported" not in child.stdout
 
 
-def test_with_it_the_import_and_ds_report_work(ds_report):
-    child = ds_report()
+@pytest.mark.parametrize(
+    ("repository", "version"), [("deepspeed_0_17_5", "0.17.5"), ("pypi", "0.20.3")]
+)
+def test_with_it_ds_report_lists_every_op_and_shows_ours_as_installed(
+    tmp_path, repository, version
+):
+    child = ds_report(tmp_path, repository)
     assert child.returncode == 0, child.stderr
-    assert "imported 0.17.5 cuda" in child.stdout
-    installed = re.findall(r"^(\w+) \.+ \S*\[YES\].*\[OKAY\]", child.stdout, re.MULTILINE)
-    assert {"fused_adam", "fused_lamb", "cpu_adam"} <= set(installed)
+    assert f"imported {version} cuda" in child.stdout
     assert re.search(r"torch hip version \.+ 6\.4", child.stdout)
+    rows = dict(re.findall(r"^(\w+) \.* ?\S*\[(YES|NO)\].*\[(?:OKAY|NO)\]", child.stdout, re.M))
+    served = {op.deepspeed_name for op in _catalog.OPS}
+    assert {name for name, installed in rows.items() if installed == "YES"} == served & rows.keys()
+    assert rows.keys() - served <= _catalog.NOT_SERVED.keys()
+    if version == "0.20.3":  # The rest belong to the CPU accelerator, or to older releases.
+        unlisted = (served | _catalog.NOT_SERVED.keys()) - rows.keys()
+        assert unlisted == {"deepspeed_shm_comm", "deepspeed_ccl_comm", "sparse_attn"}

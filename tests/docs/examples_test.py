@@ -12,7 +12,9 @@ EXAMPLES = [
     pytest.param(
         code,
         id=f"{page}-{number}",
-        marks=[] if re.search(r"(step|backward)\(\)", code) else pytest.mark.launches_nothing,
+        marks=[]
+        if re.search(r"(step|backward|generate)\(", code)
+        else pytest.mark.launches_nothing,
     )
     for page, text in PAGES.items()
     for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import opkiln
-from opkiln import _code_objects
+from opkiln import _catalog, _code_objects
 from opkiln.bench import _chart, _results, _table
 from tests.docs import digests
 from tests.docs.manual import PAGES, ROOT
@@ -23,6 +23,16 @@ def test_the_cards_are_those_of_the_architecture_table():
     rows = _code_objects.manifest().architectures
     table = "".join(f"| {row.cards} | `{name}` |\n" for name, row in rows.items())
     assert PAGES["docs/install.md"].endswith(f"---|\n{table}"), f"It should end with:\n{table}"
+
+
+def test_the_table_of_ops_is_the_catalog():
+    rows = [
+        (op.deepspeed_name, "GPU and CPU" if op.gpu_families else "CPU", op.purpose)
+        for op in _catalog.OPS
+    ]
+    rows += [(name, "No", why[0].upper() + why[1:]) for name, why in _catalog.NOT_SERVED.items()]
+    table = "".join("| `{}` | {} | {} |\n".format(*row) for row in rows)
+    assert f"---|\n{table}\n" in PAGES["docs/deepspeed.md"], f"It should hold:\n{table}"
 
 
 @pytest.mark.parametrize("name", ["h100.json", "epyc.json"])

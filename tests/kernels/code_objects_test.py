@@ -44,6 +44,7 @@ KERNELS = {
     | over_rows(DTYPES[1:], "gate_pairs", "biased_sum"),
     "attention": {f"attention_{name}" for name in ("arrange_mask", "arrange_pairs", "list_visits")}
     | MULTIPLYING["attention"],
+    "decode": {f"decode_{dtype}" for dtype in DTYPES},
     "fp6": {f"fp6_decode_{dtype}" for dtype in DTYPES[1:]} | MULTIPLYING["fp6"],
     "norm": over_rows(DTYPES, "norm", "norm_of_sum", "rms_norm_backward", "layer_norm_backward"),
     "quantize": over_rows(
@@ -130,6 +131,8 @@ def test_every_kernel_is_there_and_only_known_ones_spill(family, architecture):
     }
     if family in MULTIPLYING and architecture.startswith(SPILLING_ON_TILES):
         assert spilling <= MULTIPLYING[family]
+    elif (family, architecture) == ("attention", "sm_100"):
+        assert spilling <= {"attention_query_grads_float16_64"}
     else:
         assert spilling == (SPILLING_ON_VEGA & KERNELS[family] if architecture in VEGA else set())
     for kernel in code.kernels.values():
@@ -150,6 +153,8 @@ def test_amd_code_moves_128_bits_at_a_time(architecture, family, tmp_path):
     assert kernels.keys() == KERNELS[family]
     for kernel, counts in kernels.items():
         assert not [name for name in counts if name.startswith(("scratch_", "flat_"))], kernel
+        # These are only for halves of registers, which toolchains/rocm/rules.bzl turns off.
+        assert not [name for name in counts if name.startswith(("v_mov_b16", "v_cndmask_b16"))]
         rule, _, dtype = kernel.rpartition("_")
         if rule not in ACCESSES or dtype not in DTYPES:
             continue

@@ -112,7 +112,9 @@ def test_an_expanded_pair_bias_is_arranged_once(gpu, monkeypatch):
     given, grids = inputs(gpu.on_gpu), {}
     expanded = given[4][:, :, :1].expand_as(given[4])
     assert torch.equal(evoformer(*given[:4], expanded), evoformer(*given[:4], expanded.clone()))
-    monkeypatch.setattr("opkiln.ops._tiles.launch", lambda _, name, n, *__: grids.update({name: n}))
+    monkeypatch.setattr(
+        "opkiln.ops._launch.on_gpu", lambda _, name, n, *__: grids.update({name: n})
+    )
     evoformer(*given[:4], expanded)
     assert grids["attention_arrange_pairs"] == 1
 

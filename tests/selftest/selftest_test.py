@@ -54,7 +54,7 @@ def test_every_op_and_every_kernel_in_the_wheel_is_run(mock_children, monkeypatc
     log = mock_children("gfx942")
     status, results, table = command(monkeypatch, capsys, [Gpu("rocm", index=0, chip="gfx942")])
     assert (status, results["passed"]) == (0, True), table
-    assert "22 passed, 0 failed." in table
+    assert "24 passed, 0 failed." in table
 
     images = [
         _code_objects.read(each["gfx942"]) for each in _code_objects.manifest().families.values()

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 import textwrap
 from types import SimpleNamespace
 
@@ -19,6 +20,12 @@ FP6 = dict.fromkeys(
     "DeepSpeed builds these itself, and allows them only on sm_8x.",
 )
 KNOWN_GAPS = dict.fromkeys(REPOSITORIES, FP6)
+LACKED_BY_DEEPSPEED_TOO = {
+    "fused_gemm_gelu_int8",
+    "vector_matmul_int8",
+    "layer_norm_fp16",
+    "layer_norm_fp32",
+}
 # What a release lacks, and sparse_attn, whose module none loads.
 # Each makes the all-reduce's builder from a string, which nvme_test covers.
 NOT_CALLED = {
@@ -51,13 +58,26 @@ def test_the_gaps_are_those_listed(version):
     packages = processes.runfile(f"*{REPOSITORIES[version]}/site-packages")
     assert (packages / f"deepspeed-{version}.dist-info").exists()
     release = call_sites.Release(packages / "deepspeed")
-    adapters = {op.deepspeed_name: importlib.import_module(op.adapter) for op in OPS}
+    followed = [op for op in OPS if "transformer" not in op.deepspeed_name]
+    adapters = {op.deepspeed_name: importlib.import_module(op.adapter) for op in followed}
 
     calls = release.calls()
     assert set(adapters) - {call.op for call in calls} == NOT_CALLED[version]
     unfollowed = {place.partition(":")[0] for op, place in release.unfollowed() if op in adapters}
     assert unfollowed <= UNFOLLOWED
     assert gaps(calls, adapters) == set(KNOWN_GAPS[version])
+
+
+@pytest.mark.parametrize("version", REPOSITORIES)
+def test_the_transformer_ops_have_every_function_that_is_named(version):
+    """These are chosen by dtype and passed around, so only their names can be read."""
+    package = processes.runfile(f"*{REPOSITORIES[version]}/site-packages") / "deepspeed"
+    folders = "ops/transformer", "model_implementations", "runtime", "inference"
+    text = "".join(path.read_text() for each in folders for path in (package / each).rglob("*.py"))
+    named = set(re.findall(r"\b(?:inference|(?:\w+_)?cuda)_module\.(\w+)", text))
+    assert len(named) > 40
+    served = {name for op in OPS for name in importlib.import_module(op.adapter).__all__}
+    assert named - served <= LACKED_BY_DEEPSPEED_TOO | {"config", "workspace"}  # Of a layer.
 
 
 def test_calls_are_followed_and_each_kind_of_gap_is_found(tmp_path):

@@ -1,13 +1,9 @@
 """ZeRO++ on four ranks, each with a mock GPU."""
 
-import os
-import socket
-import subprocess
-import sys
-
 import pytest
 import torch
 
+from tests.support import processes
 from tests.workflows.scripts import zero_plus_plus
 from tests.workflows.scripts.zero_plus_plus import RANKS
 
@@ -15,24 +11,7 @@ from tests.workflows.scripts.zero_plus_plus import RANKS
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    # The CPU accelerator counts LOCAL_SIZE devices in a node.
-    common = {"WORLD_SIZE": str(RANKS), "LOCAL_SIZE": "2", "DS_ACCELERATOR": "cpu"}
-    common |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    children = [
-        subprocess.Popen(
-            [sys.executable, zero_plus_plus.__file__, folder],
-            env=os.environ | address | common | {"RANK": str(rank), "LOCAL_RANK": str(rank % 2)},
-        )
-        for rank in range(RANKS)
-    ]
-    try:
-        assert [child.wait(timeout=240) for child in children] == [0] * RANKS
-    finally:
-        for child in children:
-            child.kill()
+    assert processes.ranks(RANKS, zero_plus_plus.__file__, folder) == [0] * RANKS
     return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
 
 

@@ -14,7 +14,7 @@ def main() -> None:
     kinds.add_parser("conda").add_argument("lock", type=Path)
     kinds.add_parser("pypi").add_argument("torch", help="a version, or nothing for the locked one")
     kinds.add_parser("kernel_test_packages")
-    kinds.add_parser("deepspeed").add_argument("version")
+    kinds.add_parser("older_release").add_argument("pins", nargs="+")
     kinds.add_parser("qemu")
     arguments = parser.parse_args()
     site_packages = arguments.destination / "site-packages"
@@ -27,8 +27,8 @@ def main() -> None:
             (arguments.destination / "version").write_text(environment.name)
         elif arguments.kind == "kernel_test_packages":
             site_packages.symlink_to(pypi.kernel_test_packages())
-        elif arguments.kind == "deepspeed":
-            site_packages.symlink_to(pypi.deepspeed_release(arguments.version))
+        elif arguments.kind == "older_release":
+            site_packages.symlink_to(pypi.older_release(arguments.pins))
         else:
             (arguments.destination / qemu.NAME).symlink_to(qemu.emulator())
     except cache.FetchError as error:

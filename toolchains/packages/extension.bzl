@@ -4,8 +4,18 @@ visibility("//...")
 
 PYTHON_VERSIONS = ["310", "311", "312", "313", "314"]
 
-# The newest that is tested is in the development environment.
-_OLDER_DEEPSPEED_VERSIONS = ["0.14.5", "0.17.5"]
+# The newest that are tested are in the development environment.
+_OLDER_RELEASES = {
+    "deepspeed_0_14_5": ["deepspeed==0.14.5"],
+    "deepspeed_0_17_5": ["deepspeed==0.17.5"],
+    "transformers_4_52_4": [
+        "accelerate==1.7.0",
+        "huggingface-hub==0.36.0",
+        "kernels==0.4.4",
+        "tokenizers==0.21.4",
+        "transformers==4.52.4",
+    ],
+}
 
 def _packages_repository_impl(ctx):
     arguments = [ctx.path(".")] + ctx.attr.command
@@ -61,9 +71,8 @@ def _packages_impl(_ctx):
         _repository("python_headers_" + version, ["conda"], "python_headers", [lock])
     for name in ["kernel_test_packages", "pypi"]:
         _repository(name, [name], locks = ["development.txt", "python_311.lock"])
-    for version in _OLDER_DEEPSPEED_VERSIONS:
-        name = "deepspeed_" + version.replace(".", "_")
-        _repository(name, ["deepspeed", version], build_file = "deepspeed")
+    for name, pins in _OLDER_RELEASES.items():
+        _repository(name, ["older_release"] + pins, build_file = "older_release")
     _repository("qemu", ["qemu"])
 
 packages = module_extension(implementation = _packages_impl)

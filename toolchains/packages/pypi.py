@@ -59,16 +59,16 @@ def development_environment(torch: str = "") -> Path:
     )
 
 
-def deepspeed_release(version: str) -> Path:
-    """Returns a directory with that release alone, to go in front of the environment's packages."""
+def older_release(pins: list[str]) -> Path:
+    """Returns a directory with those alone, to go in front of the environment's packages."""
 
     def fill(path: Path) -> None:
         pip: list[str | Path] = [development_environment() / "bin" / "python", "-m", "pip"]
         # Without isolation, setup.py sees the torch that the release will run on and records it.
         options = ["--no-deps", "--no-build-isolation", "--use-pep517", f"--target={path}"]
-        cache.run([*pip, "install", *options, f"deepspeed=={version}"], env=_variables())
+        cache.run([*pip, "install", *options, *pins], env=_variables())
 
-    return cache.directory("deepspeed", _key("development", version), fill)
+    return cache.directory("older-release", _key("development", *pins), fill)
 
 
 def kernel_test_packages() -> Path:

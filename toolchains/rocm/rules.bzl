@@ -31,6 +31,10 @@ def _rocm_toolchain_impl(ctx):
             # When a lambda captures a large variable that is built in the caller's place for the
             # result, clang 21 stores its 32-bit scratch address and reads back 64 bits.
             "-fno-elide-constructors",
+            # On gfx1100 to gfx1103, clang 21 keeps two 16-bit values in a register and waits for
+            # each apart. But a load into one half can disturb the other (LLVM's change 157795).
+            "-Xclang=-target-feature",
+            "-Xclang=-real-true16",
             # Kernels fuse by calling fma(), so that every target rounds at the same places.
             "-ffp-contract=off",
             "-Wall",

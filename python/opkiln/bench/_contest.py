@@ -21,12 +21,13 @@ Results = Iterator[Comparison | str]
 
 
 class Entry(NamedTuple):
-    """Only `call` is timed."""
+    """Only `call` is timed, or else `timed`."""
 
     call: Callable[..., Any]
     prepare: Callable[..., Sequence[Any]] = lambda *inputs: inputs  # Gives the call's arguments.
     finish: Callable[[Any], Any] = lambda result: result  # Gives the tensors to check.
     formula: Callable[..., Any] | None = None  # If it computes something else, to compare with.
+    timed: Callable[..., Any] | None = None  # The same with dropout, which cannot be checked.
 
 
 class Contest(NamedTuple):
@@ -58,15 +59,27 @@ def _as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
     return (results,) if isinstance(results, torch.Tensor) else tuple(results)
 
 
-def _objection(contest: Contest, entry: Entry, inputs: Sequence[torch.Tensor]) -> str | None:
+def _is_right(contest: Contest, entry: Entry, inputs: Sequence[torch.Tensor]) -> bool:
     expected = (entry.formula or contest.formula)(*(each.double() for each in inputs))
     results = _as_tuple(entry.finish(entry.call(*entry.prepare(*inputs))))
     tolerance = contest.tolerance + 4 * torch.finfo(inputs[0].dtype).eps + 1e-5
-    for actual, wanted in zip(results, _as_tuple(expected), strict=True):
-        error = (actual.reshape(wanted.shape) - wanted).norm()
-        if not error <= tolerance * wanted.norm():
-            return "gave a wrong result"
-    return None
+    return all(
+        (actual.reshape(wanted.shape) - wanted).norm() <= tolerance * wanted.norm()
+        for actual, wanted in zip(results, _as_tuple(expected), strict=True)
+    )
+
+
+def judge(work: str, name: str, is_right: Callable[[], bool]) -> str | None:
+    """Returns a note if a peer must be left out. If it is opkiln that is wrong, this raises."""
+    try:
+        objection = None if is_right() else "gave a wrong result"
+    except Exception as error:
+        if not is_peer(name) or isinstance(error, torch.cuda.OutOfMemoryError):
+            raise
+        objection = f"failed ({anonymous(_child.describe(error))})"
+    if objection and not is_peer(name):
+        raise BenchmarkError(f"{work}: {name} {objection}, so its time would mean nothing.")
+    return objection and f"{work}: {name} {objection}, and is left out."
 
 
 def _entrants(
@@ -79,23 +92,16 @@ def _entrants(
     """
     entrants, notes = {}, []
     for name, entry in contest.entries.items():
-        try:
-            objection = _objection(contest, entry, new_inputs())
-        except Exception as error:
-            if not is_peer(name) or isinstance(error, torch.cuda.OutOfMemoryError):
-                raise
-            objection = f"failed ({anonymous(_child.describe(error))})"
-        if objection is None:
-            entrants[name] = entry
-        elif is_peer(name):
-            notes.append(f"{work}: {name} {objection}, and is left out.")
+        if note := judge(work, name, functools.partial(_is_right, contest, entry, new_inputs())):
+            notes.append(note)
         else:
-            raise BenchmarkError(f"{work}: {name} {objection}, so its time would mean nothing.")
+            entrants[name] = entry
     return entrants, notes
 
 
 def _in_rotation(entry: Entry, input_sets: Sequence[Sequence[torch.Tensor]]) -> Callable[[], Any]:
-    arguments, call = itertools.cycle([entry.prepare(*each) for each in input_sets]), entry.call
+    arguments = itertools.cycle([entry.prepare(*each) for each in input_sets])
+    call = entry.timed or entry.call
     return lambda: call(*next(arguments))
 
 

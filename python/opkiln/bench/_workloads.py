@@ -67,3 +67,9 @@ EVOFORMER: list[Shape] = [(128, 256, 8, 32), (384, 384, 4, 32), (512, 384, 8, 32
 BLOCK_SPARSE: list[Shape] = [(4, 16, 8192, 64)]
 # Output and input features.
 WEIGHTS: list[Shape] = [(8192, 8192), (28672, 8192)]
+
+GPT2_LARGE = {"n_embd": 1280, "n_head": 20, "n_layer": 36}
+GENERATION_BATCHES, PROMPT_TOKENS, NEW_TOKENS = [1, 16], 128, 128
+# Batch, length and width.
+BERT_LARGE: list[Shape] = [(64, 128, 1024), (16, 512, 1024)]
+BERT_HEAD_SIZE = 64

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from opkiln.ops import _activation_kernels, _in_place, _norm_kernels, _operands
-from opkiln.ops._activations import check_bias
+from opkiln.ops._activations import activate_in_place, check_bias
 
 __all__ = [
     "bias_activation",
@@ -38,12 +38,7 @@ def _check_rows(input: Tensor) -> None:
 
 def bias_activation(activation: Tensor, bias: Tensor | None, activation_type: int) -> None:
     """Works in place."""
-    function = _function(_ACTIVATIONS, activation_type)
-    _operands.check("activation", activation)
-    check_bias("bias", bias, activation)
-    place = _operands.common_place(activation=activation, bias=bias)
-    with _in_place.writing((activation, bias), activation=activation) as (written,):
-        _activation_kernels.activate(place, function, written, bias, None, written)
+    activate_in_place(_function(_ACTIVATIONS, activation_type), activation, bias)
 
 
 def gated_activation(

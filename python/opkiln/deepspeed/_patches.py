@@ -9,9 +9,10 @@ from typing import Any
 
 from opkiln import _catalog
 from opkiln.deepspeed import (
-    _attention_front_ends,
     _client_optimizers,
+    _front_ends,
     _gathered_lamb,
+    _injection,
     _routed_all_reduce,
     _serving,
 )
@@ -130,8 +131,11 @@ BY_MODULE = {
     **{op.front_end: _supply_builders for op in _catalog.OPS},
     **{f"deepspeed.runtime.swap_tensor.{name}_swapper": _supply_builders for name in _SWAPPERS},
     "deepspeed.comm.torch": _routed_all_reduce.patch,
-    "deepspeed.ops.deepspeed4science": _attention_front_ends.patch_evoformer,
-    "deepspeed.ops.sparse_attention": _attention_front_ends.patch_sparse,
+    "deepspeed.ops.deepspeed4science": _front_ends.patch_evoformer,
+    "deepspeed.ops.sparse_attention": _front_ends.patch_sparse,
+    "deepspeed.ops.transformer": _front_ends.patch_training_layer,
+    "deepspeed.module_inject.containers.base": _injection.patch_containers,
+    "deepspeed.model_implementations.transformers.ds_transformer": _injection.patch_layer,
     "deepspeed.ops.lamb": _gathered_lamb.patch,
     "deepspeed.runtime.engine": _client_optimizers.patch_engine,
     "accelerate.utils.deepspeed": _client_optimizers.patch_accelerate,

@@ -127,7 +127,7 @@ class ServedOp(ModuleType):
         adapter = importlib.import_module(op.adapter)
         for name in adapter.__all__:
             member = getattr(adapter, name)
-            if isinstance(member, FunctionType):
+            if isinstance(member, FunctionType) and not op.keeps_state:
                 member = self._with_own_build_for_other_gpus(name, member)
             setattr(self, name, member)
 

@@ -44,7 +44,7 @@ def _launch(
         return
     # With nothing to tell its rows apart, a tensor is one long row, which leaves no lane idle.
     width = input.size(-1) if input.dim() else 1
-    if biases[0] is None and input.is_contiguous():
+    if biases[0] is None and biases[-1] is None and input.is_contiguous():
         for other in others:
             if other is not None and not other.is_contiguous():
                 break
@@ -112,7 +112,7 @@ def backward(
 def biased_sum(
     place: Placement | None,
     input: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     other: Tensor,
     other_bias: Tensor | None,
     output: Tensor,

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opkiln.ops import _activation_kernels, _library, _operands
+from opkiln.ops import _activation_kernels, _in_place, _library, _operands
 from opkiln.ops._column_sums import column_sums
 from opkiln.ops._operands import new_like
 from opkiln.ops._repeats import remembered
@@ -97,8 +97,17 @@ def bias_activation(input: Tensor, bias: Tensor | None, activation: str) -> Tens
     return _with_bias(input, bias, activation)
 
 
+def activate_in_place(function: str, activation: Tensor, bias: Tensor | None) -> Tensor:
+    _operands.check("activation", activation)
+    check_bias("bias", bias, activation)
+    place = _operands.common_place(activation=activation, bias=bias)
+    with _in_place.writing((activation, bias), activation=activation) as (written,):
+        _activation_kernels.activate(place, function, written, bias, None, written)
+    return activation
+
+
 @remembered
-def _gated(gate: Tensor, up: Tensor, function: str) -> Tensor:
+def gated(gate: Tensor, up: Tensor, function: str) -> Tensor:
     _operands.check("gate", gate)
     _operands.check("up", up)
     _operands.check_shape("up", up, gate.shape, "like gate")
@@ -109,11 +118,11 @@ def _gated(gate: Tensor, up: Tensor, function: str) -> Tensor:
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """Returns `silu(gate) * up`. The two have one shape, and may be halves of one tensor."""
-    return _gated(gate, up, "silu")
+    return gated(gate, up, "silu")
 
 
 def geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
     """Returns `gelu(gate, approximate) * up`, where `approximate` is "none" or "tanh"."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}.')
-    return _gated(gate, up, "gelu" if approximate == "none" else "gelu_tanh")
+    return gated(gate, up, "gelu" if approximate == "none" else "gelu_tanh")

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from opkiln._placement import Placement
-from opkiln.ops import _tiles
+from opkiln.ops import _launch, _tiles
 from opkiln.ops._attention_problem import Problem
+from opkiln.ops._launch import address
 from opkiln.ops._rows import DTYPE_CODES
-from opkiln.ops._tiles import address
 
 PANEL = 64
 HEAD_SIZES = (32, 64, 128)  # A smaller head runs as the next of these.
@@ -63,7 +63,7 @@ class _Passes:
         """`fields` are the strides and sizes of an ArrangeBias."""
         dtypes = 0 if bias is None else DTYPE_CODES[bias.dtype], DTYPE_CODES[arranged.dtype]
         fields = address(bias), *fields, *dtypes, arranged.data_ptr()
-        _tiles.launch(self._place, f"attention_arrange_{name}", *grid, "ArrangeBias", fields)
+        _launch.on_gpu(self._place, f"attention_arrange_{name}", *grid, "ArrangeBias", fields)
 
     def _arrange_mask(self) -> tuple[int, int]:
         bias, panels = self._problem.mask_bias, _panels(self.keys)
@@ -96,7 +96,7 @@ class _Passes:
         fields = layout.data_ptr(), head_stride, *steps[::order], rows, columns
         fields += self._problem.block_size, lists.data_ptr()
         grid = len(layout) * _panels(rows), self._threads // _WAVES
-        _tiles.launch(self._place, "attention_list_visits", *grid, "ListVisits", fields)
+        _launch.on_gpu(self._place, "attention_list_visits", *grid, "ListVisits", fields)
         return [lists.data_ptr(), 0, _strides(lists)[0]]
 
     def arranged(self, *, by_key: bool = False) -> list[int]:
@@ -108,7 +108,7 @@ class _Passes:
         """`fields` are those from `pair_bias` on."""
         blocks = self.batches * self.heads * blocks_per_head
         name, fields = f"attention_{name}_{self._suffix}", (*self._fields, *fields)
-        _tiles.launch(self._place, name, blocks, self._threads, "Attention", fields)
+        _launch.on_gpu(self._place, name, blocks, self._threads, "Attention", fields)
 
 
 def forward(place: Placement, problem: Problem, output: Tensor, statistics: Tensor) -> None:

@@ -3,9 +3,9 @@
 import torch
 
 from opkiln import _placement
-from opkiln.ops import _repeats, _rows
+from opkiln.ops import _launch, _rows
 from opkiln.ops._grids import ceil_div
-from opkiln.ops._repeats import Launch, remembered
+from opkiln.ops._repeats import remembered
 
 _THREADS, _COLUMNS_IN_BLOCK = 512, 32
 # A taller matrix takes two steps, so that a narrow one still fills the GPU.
@@ -23,6 +23,6 @@ def column_sums(matrix: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]
     sums = matrix.new_empty((chunks, width), dtype=dtype if chunks == 1 else torch.float32)
     operands = *_rows.operand(matrix), *_rows.operand(sums)
     fields = *operands, width, rows, _ROWS_IN_CHUNK, blocks_in_chunk
-    kernel, blocks = place.device.kernel("rows", "column_sums"), chunks * blocks_in_chunk
-    _repeats.launch(Launch(_rows.queue(place), kernel, blocks, _THREADS, "ColumnSums", fields))
+    blocks = chunks * blocks_in_chunk
+    _launch.on_gpu(place, "column_sums", blocks, _THREADS, "ColumnSums", fields, family="rows")
     return sums.view(shape) if chunks == 1 else column_sums(sums, dtype, shape)

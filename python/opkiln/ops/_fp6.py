@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from opkiln._placement import Placement
-from opkiln.ops import _fp6_packing, _library, _operands, _tiles
+from opkiln.ops import _fp6_packing, _launch, _library, _operands, _tiles
 from opkiln.ops._repeats import remembered
 
 # Each 16 tokens decode the weights anew. Past this, decoding once for torch's product is quicker.
@@ -40,7 +40,7 @@ def _decode(codes: Tensor, scales: Tensor, features: int, dtype: torch.dtype) ->
     fields = codes.data_ptr(), scales.data_ptr(), *weight.shape, weight.data_ptr()
     down, across, *_ = _fp6_packing.codes_shape(*weight.shape)
     name = f"fp6_decode_{_tiles.DTYPE_NAMES[dtype]}"
-    _tiles.launch(place, name, down * across, _DECODE_THREADS, "Fp6Decode", fields)
+    _launch.on_gpu(place, name, down * across, _DECODE_THREADS, "Fp6Decode", fields)
     return weight[:, :features].contiguous()
 
 
@@ -74,8 +74,14 @@ def _forward(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) 
         rows = functional.pad(rows, (0, padding))
     rows, words, scales = _tiles.aligned(rows), _tiles.aligned(codes.flatten()), scales.contiguous()
     weights = words.data_ptr(), scales.data_ptr(), len(scales), rows.size(1)
-    fields = *weights, rows.data_ptr(), rows.stride(0), tokens, *map(_tiles.address, (bias, output))
-    _tiles.launch(place, name, len(codes) * -(-tokens // 16), _LINEAR_THREADS, "Fp6Linear", fields)
+    fields = (
+        *weights,
+        rows.data_ptr(),
+        rows.stride(0),
+        tokens,
+        *map(_launch.address, (bias, output)),
+    )
+    _launch.on_gpu(place, name, len(codes) * -(-tokens // 16), _LINEAR_THREADS, "Fp6Linear", fields)
     return output
 
 

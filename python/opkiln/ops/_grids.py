@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 _THREADS_OF_SMALL_TEAMS = 128
-_MAX_THREADS_IN_GRID = 2**32 - 1  # HIP's limit.
+MAX_THREADS_IN_GRID = 2**32 - 1  # HIP's limit.
 _CPU_SEGMENT_WIDTH = 2**14
 
 
@@ -31,7 +31,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def _checked(grid: Grid) -> Grid:
-    if grid.teams * grid.lanes > _MAX_THREADS_IN_GRID or grid.rows > _MAX_THREADS_IN_GRID:
+    if grid.teams * grid.lanes > MAX_THREADS_IN_GRID or grid.rows > MAX_THREADS_IN_GRID:
         raise ValueError(
             f"{grid.rows} rows of {grid.width} take more than 2^32 threads; split the tensor."
         )

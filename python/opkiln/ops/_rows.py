@@ -9,7 +9,7 @@ import torch
 
 from opkiln import _cpu, _devices, _native
 from opkiln._placement import Placement
-from opkiln.ops import _grids, _repeats
+from opkiln.ops import _grids, _launch, _repeats
 from opkiln.ops._repeats import Launch
 from opkiln.ops._tensor_reader import DTYPES
 
@@ -19,7 +19,6 @@ DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _WIDEST_ACCESS = 16
 _STREAMED_THREADS, _STREAMED_PER_THREAD = 512, 32
 _ABSENT = (0, 0, 0)
-_queue_of_stream = functools.lru_cache(maxsize=64)(_native.Queue.of_stream)
 
 Tensors = Sequence[torch.Tensor | None]
 
@@ -31,12 +30,6 @@ def operand(matrix: torch.Tensor | None) -> tuple[int, int, int]:
     return matrix.data_ptr(), matrix.stride(0) * matrix.itemsize, DTYPE_CODES[matrix.dtype]
 
 
-def queue(place: Placement | None) -> _native.Queue:
-    if place is None:
-        return _native.Queue.of_cpu(torch.get_num_threads())
-    return _queue_of_stream(place.stream)
-
-
 class Plan(NamedTuple):
     kernel: _native.Kernel
     grid: _grids.Grid
@@ -46,7 +39,7 @@ class Plan(NamedTuple):
         """Takes the fields that follow the grid."""
         kernel, grid, struct = self
         _repeats.launch(
-            Launch(queue(place), kernel, grid.blocks, grid.threads, struct, grid + fields)
+            Launch(_launch.queue(place), kernel, grid.blocks, grid.threads, struct, grid + fields)
         )
 
 

@@ -1,12 +1,7 @@
-"""What the kernels on tiles ask of their tensors, and their launch."""
-
-from collections.abc import Sequence
+"""What the kernels on tiles ask of their tensors."""
 
 import torch
 from torch import Tensor
-
-from opkiln._placement import Placement
-from opkiln.ops import _repeats, _rows
 
 DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 ALIGNMENT = 8  # In elements, which make 16 bytes.
@@ -28,17 +23,3 @@ def aligned(tensor: Tensor) -> Tensor:
     if is_aligned and last_stride == 1 and not tensor.is_neg():
         return tensor
     return tensor.new_empty(tensor.shape).copy_(tensor)
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def launch(
-    place: Placement, name: str, blocks: int, threads: int, struct: str, fields: Sequence[float]
-) -> None:
-    """A kernel's name starts with its family's."""
-    if blocks * threads >= 2**32:
-        raise ValueError(f"{name} would need {blocks} blocks, which is too many; split the batch.")
-    kernel = place.device.kernel(name.partition("_")[0], name)
-    _repeats.launch(_repeats.Launch(_rows.queue(place), kernel, blocks, threads, struct, fields))

@@ -10,3 +10,6 @@ from opkiln.optim._lamb import Lamb  # noqa: E402
 from opkiln.optim._lion import Lion  # noqa: E402
 
 __all__ = ["Adagrad", "Adam", "AdamW", "Lamb", "Lion"]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__  # Pickled optimizers name their class by this.

@@ -1,0 +1,80 @@
+"""What programs may rely on in the wheel. A line of surface.txt may gain optional arguments, and
+must never go. tests/builds/surface_test.py does the same for the build.
+"""
+
+import importlib
+import inspect
+import pickle
+import re
+from pathlib import Path
+
+import opkiln
+from opkiln import _catalog
+from opkiln.cli import _bench, _main
+from opkiln.ops import _activation_kernels, _quantized
+
+ROOT = Path(opkiln.__file__).parent
+LISTED = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+
+
+def described(name, value):
+    if not inspect.isclass(value):
+        yield f"{name}{signature(value)}"
+        return
+    ours = [kind for kind in value.__mro__ if kind.__module__.startswith("opkiln")]
+    members = {member for kind in ours for member in vars(kind)}
+    yield f"{name}{signature(value) if '__init__' in members else ''}"
+    yield from (
+        f"{name} is a torch {kind.__name__}"
+        for kind in value.__mro__
+        if kind.__module__.startswith("torch.")
+    )
+    for member in members:
+        if not member.startswith("_") and callable(method := getattr(value, member)):
+            yield f"{name}.{member}{signature(method)}"
+
+
+def surface():
+    for package in opkiln.__all__:
+        module = getattr(opkiln, package)
+        for name in module.__all__:
+            yield from described(f"opkiln.{package}.{name}", getattr(module, name))
+    yield from (f"activation {name}" for name in _activation_kernels.FUNCTIONS)
+    yield from (f"quantized format {name}" for name in _quantized._BITS)
+    yield from (f"DeepSpeed's op {op.deepspeed_name}" for op in _catalog.OPS)
+    for command in _main._COMMANDS:
+        flags = importlib.import_module(f"opkiln.cli._{command}").FLAGS
+        yield from (f"opkiln {command} --{flag}" for flag in flags)
+    yield from (f"opkiln bench --ops={name}" for name in _bench._TOPICS)
+    yield from (f"opkiln bench --workloads={name}" for name in _bench._WORKLOAD_NAMES)
+    for path in [*ROOT.rglob("*.py"), *ROOT.parent.glob("*.p[ty]*")]:
+        yield from (f"${name}" for name in re.findall(r"[\"'](OPKILN_\w+)[\"']", path.read_text()))
+
+
+def test_nothing_has_gone():
+    assert sorted(LISTED - set(surface())) == []
+
+
+def test_nothing_is_public_by_accident():
+    assert sorted(set(surface()) - LISTED) == []
+    for module in [opkiln, *(getattr(opkiln, name) for name in opkiln.__all__)]:
+        names = {name for name in vars(module) if not name.startswith("_")}
+        submodules = {path.name for path in ROOT.iterdir()} if module is opkiln else set()
+        assert names - submodules <= set(module.__all__)
+    assert [path.name for path in ROOT.rglob("[a-z]*.py")] == []
+
+
+def test_pickles_name_no_private_module():
+    for package in ("nn", "ops", "optim"):
+        module = getattr(opkiln, package)
+        for value in filter(inspect.isclass, map(vars(module).get, module.__all__)):
+            assert b"._" not in pickle.dumps(value)
+
+
+def test_the_wheel_is_typed():
+    assert (ROOT / "py.typed").is_file()

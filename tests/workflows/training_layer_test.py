@@ -1,0 +1,199 @@
+"""`DeepSpeedTransformerLayer` against torch's encoder layer. Older releases run these too."""
+
+import functools
+import itertools
+
+import deepspeed
+import pytest
+import torch
+from deepspeed.ops.transformer import DeepSpeedTransformerConfig, DeepSpeedTransformerLayer
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.tensors import DTYPES, assert_launched
+
+pytestmark = pytest.mark.usefixtures("calls")
+
+WIDTH, HEADS, INNER = 42, 3, 75
+SAVINGS = ["normalize_invertible", "gelu_checkpoint", "attn_dropout_checkpoint"]
+NAMES = {
+    "attn_qkvw": "self_attn.in_proj_weight",
+    "attn_qkvb": "self_attn.in_proj_bias",
+    "attn_ow": "self_attn.out_proj.weight",
+    "attn_ob": "self_attn.out_proj.bias",
+    "inter_w": "linear1.weight",
+    "inter_b": "linear1.bias",
+    "output_w": "linear2.weight",
+    "output_b": "linear2.bias",
+}
+
+
+def new_layer(gpu, dtype=torch.float32, dropout=0.0, **options):
+    sizes = {"hidden_size": WIDTH, "heads": HEADS, "intermediate_size": INNER}
+    ratios = {"attn_dropout_ratio": dropout, "hidden_dropout_ratio": dropout}
+    fixed = {"initializer_range": 0.1, "num_hidden_layers": 1, "fp16": dtype == torch.float16}
+    layer = DeepSpeedTransformerLayer(
+        DeepSpeedTransformerConfig(**sizes | ratios | fixed | options)
+    )
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for name, parameter in layer.named_parameters():
+            parameter.normal_(name in ("norm_w", "attn_nw"), 0.2, generator=generator)
+        layer.norm_w[0] = layer.attn_nw[0] = 0  # Such a norm cannot be inverted.
+    return layer.to(gpu.device, dtype)
+
+
+def results(function, parameters, x, grad):
+    x = x.detach().requires_grad_()
+    output = function(x)
+    return [output, *torch.autograd.grad(output, [x, *parameters], grad.to(output))]
+
+
+def torchs_results(layer, x, mask, grad, dtype):
+    is_pre_norm = layer.config.pre_layer_norm
+    gelu = functools.partial(functional.gelu, approximate="tanh")
+    plain = torch.nn.TransformerEncoderLayer(
+        WIDTH, HEADS, INNER, 0.0, gelu, 1e-12, batch_first=True, norm_first=is_pre_norm
+    ).to(dtype)
+    outer, inner = ("norm1", "norm2") if is_pre_norm else ("norm2", "norm1")
+    names = NAMES | {"norm_w": f"{outer}.weight", "norm_b": f"{outer}.bias"}
+    names |= {"attn_nw": f"{inner}.weight", "attn_nb": f"{inner}.bias"}
+    plain.load_state_dict({names[name]: value for name, value in layer.state_dict().items()})
+    parameters = [plain.get_parameter(names[name]) for name, _ in layer.named_parameters()]
+    if mask is not None:
+        mask = mask.to(dtype).expand(len(x), HEADS, x.size(1), -1).flatten(0, 1)
+    return results(lambda x: plain(x, mask), parameters, x.to(dtype), grad)
+
+
+def check(gpu, layer, tokens, mask, **arguments):
+    dtype = layer.norm_w.dtype
+    x, grad = torch.randn(2, 3, tokens, WIDTH).to(dtype)
+    placed = None if mask is None else gpu.on_gpu(mask.to(dtype))
+    actual = results(
+        lambda x: layer(x, placed, **arguments), layer.parameters(), gpu.on_gpu(x), grad
+    )
+    exact, torchs = (torchs_results(layer, x, mask, grad, each) for each in (torch.float64, dtype))
+    for ours, wanted, theirs in zip(actual, exact, torchs, strict=True):
+        assert ours.dtype == dtype
+        assert (ours.cpu() - wanted).norm() <= 2 * (theirs - wanted).norm() + 1e-6 * wanted.norm()
+
+
+def padding(tokens):
+    lengths = torch.tensor([tokens, 1, (tokens + 1) // 2])
+    return (torch.arange(tokens) >= lengths.view(3, 1, 1, 1)) * -10000.0
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("pre_layer_norm", [True, False])
+@pytest.mark.parametrize("stochastic_mode", [False, True])
+def test_the_output_and_every_gradient(gpu, dtype, pre_layer_norm, stochastic_mode):
+    layer = new_layer(gpu, dtype, pre_layer_norm=pre_layer_norm, stochastic_mode=stochastic_mode)
+    check(gpu, layer, 16, padding(16))
+    check(gpu, layer, 7, None)
+    check(gpu, layer, 21, torch.full((1, 1, 21, 21), -torch.inf).triu(1))
+    assert_launched(gpu, "column_sums", "layer_norm_backward_streamed")
+
+
+@pytest.mark.parametrize("pre_layer_norm", [True, False])
+@pytest.mark.parametrize("chosen", itertools.product([False, True], repeat=3))
+def test_the_memory_options_on_both_ways_in(gpu, calls, pre_layer_norm, chosen):
+    options = dict(zip(SAVINGS, chosen, strict=True))
+    layer = new_layer(gpu, pre_layer_norm=pre_layer_norm, **options)
+    check(gpu, layer, 13, padding(13))
+    check(gpu, layer, 13, padding(13), grads=[])
+    assert {"transformer.forward_fp32", "transformer.backward_fp32"} <= calls
+
+
+def kept_bytes(layer, x):
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        layer(x, None)
+    return sum(each.nbytes() for each in storages.values())
+
+
+@pytest.mark.parametrize(("option", "columns"), [(SAVINGS[0], 2 * WIDTH), (SAVINGS[1], INNER)])
+def test_an_option_saves_what_it_says(gpu, option, columns):
+    x = gpu.on_gpu(torch.randn(8, 64, WIDTH)).requires_grad_()
+    saved = kept_bytes(new_layer(gpu), x) - kept_bytes(new_layer(gpu, **{option: True}), x)
+    assert saved >= 8 * 64 * columns * 4
+
+
+def test_dropout_follows_the_layers_seed_and_not_torchs(gpu):
+    x = gpu.on_gpu(torch.randn(2, 5, WIDTH))
+
+    def outputs(seed, torch_seed):
+        layers = [new_layer(gpu, dropout=0.3, seed=seed) for _ in range(2)]
+        torch.manual_seed(torch_seed)
+        return [layer(x, None) for layer in layers + layers]
+
+    first = outputs(11, 1)
+    assert all(map(torch.equal, first, outputs(11, 2)))
+    assert not any(map(torch.equal, first, outputs(12, 1)))
+    assert not any(torch.equal(*pair) for pair in itertools.combinations(first, 2))
+    assert all(map(torch.equal, outputs(-1, 1), outputs(-1, 1)))
+    assert not any(map(torch.equal, outputs(-1, 1), outputs(-1, 2)))
+
+
+def test_dropout_drops_its_share_and_only_in_training(gpu):
+    layer = new_layer(gpu, hidden_dropout_ratio=0.25, seed=3)
+    with torch.no_grad():
+        for name in ("attn_ow", "attn_ob", "output_w"):
+            getattr(layer, name).zero_()
+        layer.output_b.fill_(3.0)
+    x = torch.zeros(8, 64, WIDTH, device=gpu.device)
+    output = layer(x, None)
+    assert output.unique().tolist() == [0.0, 4.0]
+    assert (output == 0).float().mean().item() == pytest.approx(0.25, abs=0.015)
+    assert layer.eval()(x, None).unique().tolist() == [3.0]
+
+
+def _deepspeeds_checkpoint(function, x):
+    return deepspeed.checkpointing.checkpoint(function, x)
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("seed", [-1, 5])
+@pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        functools.partial(checkpoint, use_reentrant=True),
+        functools.partial(checkpoint, use_reentrant=False),
+        _deepspeeds_checkpoint,
+    ],
+    ids=["reentrant", "not reentrant", "DeepSpeed's"],
+)
+def test_dropout_survives_checkpointing(gpu, wrapper, saves, seed):
+    deepspeed.init_distributed()
+    x, grad = gpu.on_gpu(torch.randn(2, 2, 9, WIDTH))
+
+    def run(call, saves):
+        options = dict.fromkeys(SAVINGS, saves)
+        layers = [new_layer(gpu, dropout=0.3, seed=seed, **options) for _ in range(2)]
+        torch.manual_seed(4)
+        output = leaf = x.clone().requires_grad_()
+        for layer in [*layers, layers[0]]:
+            output = call(layer, output)
+        output.backward(grad)
+        return [output, leaf.grad, *(p.grad for layer in layers for p in layer.parameters())]
+
+    expected = run(lambda layer, x: layer(x), saves=False)
+    torch.testing.assert_close(run(wrapper, saves), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.launches_nothing
+def test_bad_input_is_named(gpu):
+    with pytest.raises(ValueError, match="heads must divide the hidden_size of 42, and is 4"):
+        new_layer(gpu, heads=4)
+    with pytest.raises(ValueError, match="attn_dropout_ratio must be less than 1"):
+        new_layer(gpu, dropout=1.0)
+    layer, x = new_layer(gpu, pre_layer_norm=False), torch.zeros(2, 5, WIDTH, device=gpu.device)
+    with pytest.raises(ValueError, match=r"hidden_states must be \[batch, tokens, 42\]"):
+        layer(x[0])
+    with pytest.raises(ValueError, match="attention_mask must broadcast"):
+        layer(x, x.new_zeros(2, 1, 1, 4))
