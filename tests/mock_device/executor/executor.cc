@@ -15,7 +15,6 @@
 #include <span>
 #include <stdexcept>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "kernels/portable/vendor/mock_interface.h"
@@ -29,11 +28,12 @@ uint32_t current_block;
 
 namespace {
 
-enum class State { kReady, kAtShuffle, kAtBarrier, kDone, kMisaligned };
+// Why a lane last stopped.
+enum class State { kAtShuffle, kAtBarrier, kDone, kMisaligned };
 
 struct Lane {
-  State state = State::kReady;
-  Fiber* fiber = nullptr;                 // Held only between the lane's start and its end.
+  State state = State::kDone;
+  Context context = nullptr;              // Null until the lane first stops.
   uint32_t line = 0;                      // Of the barrier or shuffle at which it waits.
   WaveInstruction instruction = nullptr;  // At which it waits.
   void* registers = nullptr;
@@ -55,7 +55,9 @@ void exchange(std::span<void* const> lanes) {
 class Launch {
  public:
   Launch(const Kernel& kernel, const void* arguments, uint32_t threads, uint64_t seed)
-      : kernel_(kernel), arguments_(arguments), lanes_(threads), random_(seed) {}
+      : kernel_(kernel), arguments_(arguments), lanes_(threads), random_(seed) {
+    while (fibers_.size() < threads) fibers_.emplace_back(fibers_.size());
+  }
 
   static inline Launch* running = nullptr;
 
@@ -65,21 +67,23 @@ class Launch {
     for (const uint32_t block : shuffled(blocks)) {
       current_block = block;
       shared_.clear();
-      for (Lane& lane : lanes_) lane.state = State::kReady;
+      for (Lane& lane : lanes_) lane.context = nullptr;
       do {
         std::ranges::shuffle(waves, random_);
         for (const uint32_t wave : waves) run_wave(wave);
-      } while (release(lanes_, State::kAtBarrier, "barrier"));
+      } while (have_met(lanes_, State::kAtBarrier, "barrier"));
     }
   }
 
   Lane& current_lane() { return lanes_[current_thread]; }
 
+  // Lanes hand over to each other directly. They all stop in the same calls, so the processor then
+  // predicts every return.
   void stop(State state, uint32_t line = 0) {
     Lane& lane = current_lane();
     lane.state = state;
     lane.line = line;
-    lane.fiber->suspend();
+    switch_context(&lane.context, ++current_thread < end_of_wave_ ? current_context() : scheduler_);
   }
 
   // Each variable is its own allocation, so that AddressSanitizer guards both of its ends.
@@ -109,9 +113,12 @@ class Launch {
     const uint32_t first = wave * kernel_.wave_size;
     const uint32_t size = std::min<uint32_t>(kernel_.wave_size, lanes_.size() - first);
     const std::span<Lane> lanes(&lanes_[first], size);
+    end_of_wave_ = first + size;
     while (true) {
-      for (current_thread = first; current_thread < first + size; ++current_thread) run_lane();
-      if (!release(lanes, State::kAtShuffle, "shuffle")) return;
+      current_thread = first;
+      switch_context(&scheduler_, current_context());
+      for (const Lane& lane : lanes) check(lane);
+      if (!have_met(lanes, State::kAtShuffle, "shuffle")) return;
       void* registers[64];
       for (uint32_t lane = 0; lane < size; ++lane) {
         if (lanes[lane].instruction != lanes[0].instruction) fail("a wave's lanes have diverged");
@@ -121,31 +128,32 @@ class Launch {
     }
   }
 
-  // Most lanes never wait, and so all take turns on one fiber whose stack stays in the cache.
-  void run_lane() {
-    Lane& lane = current_lane();
-    if (lane.state != State::kReady) return;
-    if (lane.fiber == nullptr) {
-      if (idle_.empty()) idle_.push_back(&fibers_.emplace_back());
-      lane.fiber = idle_.back();
-      idle_.pop_back();
-      lane.fiber->reset([] {
-        running->kernel_.run_lane(running->arguments_);
-        running->stop(State::kDone);
-      });
-    }
-    lane.fiber->resume();
-    if (lane.state == State::kDone) idle_.push_back(std::exchange(lane.fiber, nullptr));
-    if (lane.state == State::kDone && !lane.copies.empty()) {
-      fail(std::format("thread {} ended with copies under way", current_thread));
-    }
-    if (lane.state == State::kMisaligned) {
-      fail(std::format("thread {} made a misaligned access", current_thread));
+  Context current_context() {
+    const Context context = current_lane().context;
+    return context ? context : fibers_[current_thread].start([] { running->run_new_lanes(); });
+  }
+
+  // Most lanes never wait, and so leave their fiber to the next one.
+  void run_new_lanes() {
+    while (true) {
+      kernel_.run_lane(arguments_);
+      const uint32_t next = current_thread + 1;
+      if (next == end_of_wave_ || lanes_[next].context != nullptr) stop(State::kDone);
+      lanes_[current_thread++].state = State::kDone;
     }
   }
 
-  // Returns whether the lanes were waiting at such a meeting point. It must be all or none.
-  bool release(std::span<Lane> lanes, State waiting, const char* what) {
+  void check(const Lane& lane) {
+    if (lane.state == State::kDone && !lane.copies.empty()) {
+      fail(std::format("thread {} ended with copies under way", &lane - lanes_.data()));
+    }
+    if (lane.state == State::kMisaligned) {
+      fail(std::format("thread {} made a misaligned access", &lane - lanes_.data()));
+    }
+  }
+
+  // Returns whether the lanes are waiting at such a meeting point. It must be all or none.
+  static bool have_met(std::span<const Lane> lanes, State waiting, const char* what) {
     const auto first = std::ranges::find(lanes, waiting, &Lane::state);
     if (first == lanes.end()) return false;
     const size_t present = std::ranges::count_if(
@@ -154,7 +162,6 @@ class Launch {
       fail(std::format("only {} of {} lanes reached the {} on line {}", present, lanes.size(), what,
                        first->line));
     }
-    for (Lane& lane : lanes) lane.state = State::kReady;
     return true;
   }
 
@@ -162,8 +169,9 @@ class Launch {
   const void* arguments_;
   std::vector<Lane> lanes_;
   std::mt19937_64 random_;
-  std::deque<Fiber> fibers_;
-  std::vector<Fiber*> idle_;
+  Context scheduler_ = nullptr;
+  uint32_t end_of_wave_ = 0;
+  static inline std::deque<Fiber> fibers_;  // Mapping them takes longer than most launches.
   std::map<const void*, std::unique_ptr<void, Free>> shared_;
 };
 

@@ -7,37 +7,35 @@
 namespace opkiln::mock {
 namespace {
 
-constexpr size_t kGuardBytes = 4096;
+constexpr size_t kPageBytes = 4096, kStaggerBytes = 7 * 64;
 constexpr int kSavedRegisters = 6;
 
+}  // namespace
+
 // Saves the registers that a callee must preserve on this stack, and restores those on the other.
-__attribute__((naked, noinline)) void switch_stack(void** /*save*/, void* /*other*/) {
+__attribute__((naked, noinline)) void switch_context(Context* /*own*/, Context /*next*/) {
   asm("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15\n"
       "mov %rsp, (%rdi); mov %rsi, %rsp\n"
       "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp\n"
       "ret");
 }
 
-}  // namespace
-
-Fiber::Fiber() {
+Fiber::Fiber(size_t index) {
   void* memory = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
-  mprotect(memory, kGuardBytes, PROT_NONE);
+  mprotect(memory, kPageBytes, PROT_NONE);
   stack_ = static_cast<char*>(memory);
+  top_ = stack_ + kStackBytes - index * kStaggerBytes % kPageBytes;
 }
 
 Fiber::~Fiber() { munmap(stack_, kStackBytes); }
 
-void Fiber::reset(void (*entry)()) {
-  void** top = reinterpret_cast<void**>(stack_ + kStackBytes);
+Context Fiber::start(void (*entry)()) {
+  void** top = reinterpret_cast<void**>(top_);
   top[-1] = nullptr;  // Where `entry` would find its return address, which aligns its frame.
   top[-2] = reinterpret_cast<void*>(entry);
-  inside_ = top - 2 - kSavedRegisters;
+  return top - 2 - kSavedRegisters;
 }
-
-void Fiber::resume() { switch_stack(&outside_, inside_); }
-void Fiber::suspend() { switch_stack(&inside_, outside_); }
 
 }  // namespace opkiln::mock

@@ -7,26 +7,28 @@
 
 namespace opkiln::mock {
 
+// Where a stack left off.
+using Context = void*;
+
+// Continues `next`, and returns when someone continues `own`.
+void switch_context(Context* own, Context next);
+
 class Fiber {
  public:
-  Fiber();
+  // Stacks that all began at the same place in a page would compete for the same lines of cache.
+  explicit Fiber(size_t index);
   Fiber(const Fiber&) = delete;
   Fiber& operator=(const Fiber&) = delete;
   ~Fiber();
 
-  // Drops whatever the fiber was running. The next resume() calls `entry`, which must not return.
-  void reset(void (*entry)());
-  // From outside: runs the fiber until it suspends itself.
-  void resume();
-  // From inside.
-  void suspend();
+  // Drops whatever the fiber was running. The result calls `entry`, which must not return.
+  Context start(void (*entry)());
 
  private:
   static constexpr size_t kStackBytes = 256 << 10;
 
   char* stack_;
-  void* inside_ = nullptr;   // The fiber's stack pointer, while it is not running.
-  void* outside_ = nullptr;  // Its caller's, while it is.
+  char* top_;
 };
 
 }  // namespace opkiln::mock
