@@ -23,6 +23,7 @@ DECODERS = {
             "n_inner": 55,
             "activation_function": "relu",
             "scale_attn_by_inverse_layer_idx": True,
+            "attn_implementation": "eager",  # The others of transformers 4.52.4 ignore that option.
         },
     ),
     "llama": ("llama", {**LLAMA, "rope_theta": 500.0}),
@@ -65,7 +66,8 @@ def prompts(device, side="left", lengths=(9, 4, 1)):
 def inject(model, dtype=torch.float32, **options):
     # Whether DeepSpeed's CPU accelerator has float16 depends on the processor.
     dtypes = [torch.float32, torch.float16, torch.bfloat16]
-    with mock.patch.object(deepspeed.get_accelerator(), "supported_dtypes", return_value=dtypes):
+    answers = {"supported_dtypes": lambda: dtypes, "is_fp16_supported": lambda: True}
+    with mock.patch.multiple(deepspeed.get_accelerator(), **answers):
         engine = deepspeed.init_inference(
             copy.deepcopy(model), dtype=dtype, replace_with_kernel_inject=True, **options
         )

@@ -124,6 +124,18 @@ def test_beams_and_no_cache(gpu):
         )
 
 
+def test_a_cache_that_is_copied_or_cut_back(gpu):
+    original, inputs = new_model("gpt2").to(gpu.device), prompts(gpu.device, lengths=(9,))
+    engine, expected = inject(original), greedy(original, inputs, 8)
+    with torch.no_grad():
+        start = inputs["input_ids"][:, :5]
+        prefix = engine(start, past_key_values=transformers.DynamicCache()).past_key_values
+    for cache in (copy.deepcopy(prefix), prefix):
+        assert torch.equal(greedy(engine, inputs, 8, past_key_values=cache), expected)
+    assistant = new_model("gpt2").to(gpu.device)  # Its guesses are wrong, and are taken back.
+    assert torch.equal(greedy(engine, inputs, 8, assistant_model=assistant), expected)
+
+
 def test_hidden_states_are_kept(gpu):
     original, inputs = new_model("gpt2").to(gpu.device), prompts(gpu.device, lengths=(5, 5))
     with torch.no_grad():
@@ -136,12 +148,23 @@ def test_hidden_states_are_kept(gpu):
 
 @pytest.mark.launches_nothing
 @pytest.mark.parametrize(
-    ("name", "option"),
-    [("llama", "attention_bias"), ("llama", "mlp_bias"), ("gpt2", "add_cross_attention")],
+    ("name", "option", "value"),
+    [
+        ("llama", "attention_bias", True),
+        ("llama", "mlp_bias", True),
+        ("llama", "head_dim", 8),
+        ("gpt2", "add_cross_attention", True),
+    ],
 )
-def test_weights_that_would_be_dropped_are_refused(gpu, name, option):
+def test_weights_that_would_be_dropped_are_refused(gpu, name, option, value):
     with pytest.raises(NotImplementedError, match=f"would ignore this model's {option}"):
-        inject(new_model(name, **{option: True}).to(gpu.device))
+        inject(new_model(name, **{option: value}).to(gpu.device))
+
+
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_an_activation_that_has_no_kernel(gpu, name):
+    original = new_model(name, hidden_act="mish").to(gpu.device)
+    assert_same_logits(inject(original), original, prompts(gpu.device))
 
 
 def test_a_gpu_with_no_fp6_kernel_still_generates(gpu, monkeypatch):

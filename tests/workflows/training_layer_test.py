@@ -152,11 +152,14 @@ def test_dropout_drops_its_share_and_only_in_training(gpu):
     assert layer.eval()(x, None).unique().tolist() == [3.0]
 
 
-def _deepspeeds_checkpoint(function, x):
-    return deepspeed.checkpointing.checkpoint(function, x)
+@pytest.fixture
+def a_stream(monkeypatch):
+    """Older releases' checkpointing makes one, though their CPU accelerator has none."""
+    if (accelerator := deepspeed.get_accelerator()).Stream is None:
+        monkeypatch.setattr(type(accelerator), "Stream", lambda self, device: None)
 
 
-@pytest.mark.usefixtures("one_rank")
+@pytest.mark.usefixtures("one_rank", "a_stream")
 @pytest.mark.parametrize("seed", [-1, 5])
 @pytest.mark.parametrize("saves", [False, True])
 @pytest.mark.parametrize(
@@ -164,7 +167,7 @@ def _deepspeeds_checkpoint(function, x):
     [
         functools.partial(checkpoint, use_reentrant=True),
         functools.partial(checkpoint, use_reentrant=False),
-        _deepspeeds_checkpoint,
+        deepspeed.checkpointing.checkpoint,
     ],
     ids=["reentrant", "not reentrant", "DeepSpeed's"],
 )

@@ -93,8 +93,14 @@ def _attention(
 def _mlp(part: Any, replaced: Replaced, input: Tensor) -> Tensor:
     function, is_gated = _inference_elementwise.activation_of(part.config.mlp_act_func_type)
     bias = None if is_gated else part.inter_b  # From a checkpoint, Llama's is left unset.
-    inner = product(input, part.inter_w, part.config.transposed_mode)
-    inner = _inference_elementwise.activated(inner, bias, replaced.activation or function, is_gated)
+    chosen = replaced.activation or function
+    if isinstance(chosen, str):
+        inner = product(input, part.inter_w, part.config.transposed_mode)
+        inner = _inference_elementwise.activated(inner, bias, chosen, is_gated)
+    else:
+        inner = product(input, part.inter_w, part.config.transposed_mode, bias)
+        half = inner.size(-1) // 2
+        inner = chosen(inner[..., half:]) * inner[..., :half] if is_gated else chosen(inner)
     return _summed_product(part, inner, part.output_w, part.output_b)
 
 

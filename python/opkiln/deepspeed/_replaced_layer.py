@@ -5,6 +5,7 @@ A container is DeepSpeed's object that holds the layer, its weights and its mode
 
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 # By transformers' names. DeepSpeed takes the tanh form of GELU even for BERT, which has the other.
@@ -20,16 +21,23 @@ class Replaced(NamedTuple):
     layer_index: int  # Among the model's layers, and so in its cache.
     scale: float
     is_causal: bool
-    activation: str | None  # If it is None, DeepSpeed's config decides.
+    # A kernel's name for it, or else the model's own. If it is None, DeepSpeed's config decides.
+    activation: str | Callable[[Any], Any] | None
+
+
+def _head_size(container: Any) -> int:
+    return int(container.hidden_size // container.num_attention_heads)
 
 
 def refuse_dropped_options(container: Any) -> None:
     """These give a layer weights for which DeepSpeed's has no place, or the wrong one."""
     options = container.model_config
     is_dropped = {
+        "activation": any(True for _ in getattr(_activation(options), "parameters", tuple)()),
         "add_cross_attention": getattr(options, "add_cross_attention", False),
         "attention_bias": getattr(options, "attention_bias", False) and container.qkvb is None,
         "do_layer_norm_before": not getattr(options, "do_layer_norm_before", True),
+        "head_dim": getattr(options, "head_dim", None) not in (None, _head_size(container)),
         "mlp_bias": getattr(options, "mlp_bias", False) and container._h4h_b is None,
         "position_embedding_type": "relative"
         in str(getattr(options, "position_embedding_type", "")),
@@ -48,15 +56,21 @@ def output_recorder() -> Any:
     return getattr(capturing, "install_output_capuring_hook", None)
 
 
+def _activation(options: Any) -> Any:
+    names = "activation_function", "hidden_act", "activation"
+    chosen = next((getattr(options, name) for name in names if hasattr(options, name)), None)
+    if not isinstance(chosen, str):
+        return chosen
+    return _ACTIVATIONS.get(chosen) or sys.modules["transformers.activations"].ACT2FN[chosen]
+
+
 def describe(container: Any) -> Replaced:
     options = container.model_config
     scale = 1.0
     if container.scale_attention and getattr(options, "scale_attn_weights", True):
-        scale = (container.hidden_size // container.num_attention_heads) ** -0.5
+        scale = _head_size(container) ** -0.5
     if getattr(options, "scale_attn_by_inverse_layer_idx", False):
         scale /= container.layer_id + 1
-    names = "activation_function", "hidden_act", "activation"
-    activation = next((getattr(options, name) for name in names if hasattr(options, name)), None)
     parameters = tuple(inspect.signature(type(container.child).forward).parameters)[1:]
     refused = ["output_attentions", "head_mask", "layer_head_mask", "encoder_hidden_states"]
     if "output_attentions" not in parameters and output_recorder() is None:
@@ -67,7 +81,7 @@ def describe(container: Any) -> Replaced:
         container.layer_id,
         scale,
         is_causal=container.triangular_masking or getattr(options, "is_decoder", False),
-        activation=_ACTIVATIONS.get(str(activation)),
+        activation=_activation(options),
     )
 
 
