@@ -1,7 +1,20 @@
 import contextlib
+import gc
+import random
 import sys
 
 import pytest
+
+# Importing torch makes millions of objects that last, and the collector would walk them often.
+gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.freeze()
 
 
 def pytest_addoption(parser):
@@ -23,6 +36,7 @@ def gpu(request):
     from tests.support.gpus import MockGpu, RealGpu
 
     torch.manual_seed(0)
+    random.seed(0)  # DeepSpeed draws sparse layouts from it.
     architecture = request.config.getoption("--device")
     if architecture is None:
         if not torch.cuda.is_available():

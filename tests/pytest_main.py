@@ -32,8 +32,9 @@ def main() -> None:
     mode = os.environ.get("OPKILN_TEST_MODE")
     if mode == "device":
         python, env = _users_interpreter()
-    elif mode == "asan":
-        env = processes.address_sanitizer()
+    else:
+        env = {"OMP_WAIT_POLICY": "passive"}  # Other tests could use the core that torch spins on.
+        env |= processes.address_sanitizer() if mode == "asan" else {}
 
     # Beside Triton, older DeepSpeeds write there on import. By default it is the read-only home.
     env["TRITON_CACHE_DIR"] = f"{os.environ['TEST_TMPDIR']}/triton"

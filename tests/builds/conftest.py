@@ -1,12 +1,12 @@
 """One cold build serves most tests: a hostile clone's, which also fills the remote cache."""
 
-import shutil
 from types import SimpleNamespace
 
 import pytest
 
 from tests.builds import checkouts
-from tests.builds.checkouts import NARROW, WHOLE, CacheServer, Checkout
+from tests.builds.checkouts import NARROW, CacheServer, Checkout
+from tests.builds.environments import Environment
 from tests.builds.hostile import HostileCheckout
 
 TEST = "//tests/mock_device:kernel_tests_test"
@@ -24,10 +24,9 @@ def plain(source, tmp_path_factory):
         yield checkout
 
 
-@pytest.fixture(scope="session")
-def whole_wheel(plain, tmp_path_factory):
-    plain.bazel("build", "//:wheel", *WHOLE)
-    return shutil.copy(plain.wheel(), tmp_path_factory.mktemp("wheel"))
+@pytest.fixture
+def environment(tmp_path):
+    return Environment(tmp_path)
 
 
 @pytest.fixture(scope="session")

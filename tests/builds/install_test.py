@@ -1,56 +1,14 @@
 """From source to an environment, as pip and uv take it."""
 
-import json
 import shutil
 import sys
 import tarfile
-from pathlib import Path
 
 import pytest
 
 from tests.builds.checkouts import run
-from toolchains.packages import cache, pypi
-
-TOOLS = Path(sys.executable).parent
-DESCRIBE = """
-import json, opkiln._code_objects, opkiln._native, sys
-manifest = opkiln._code_objects.manifest()
-assert opkiln._native.__file__.startswith(sys.prefix)
-opkiln._native.cpu_kernel("baseline", "adam_float32")
-print(json.dumps([manifest.version, sorted(manifest.families["adam"])]))
-"""
-
-
-class Environment:
-    """A new one, with no pip of its own."""
-
-    def __init__(self, folder, python="python_311"):
-        self.folder, self.python = folder, folder / "venv/bin/python"
-        run(pypi.interpreter(python), "-m", "venv", "--without-pip", folder / "venv")
-
-    def manage(self, installer, verb, *arguments, cwd=None, check=True):
-        python = f"--python={self.python}"
-        command = {
-            "pip": [sys.executable, "-m", "pip", python, "--no-cache-dir", verb],
-            "uv": [TOOLS / "uv", "--no-cache", "pip", verb, python],
-        }[installer]
-        return run(*command, *arguments, cwd=cwd or self.folder, check=check)
-
-    def opkiln(self):
-        """Returns its version and its architectures."""
-        return json.loads(run(self.python, "-c", DESCRIBE, cwd=self.folder).stdout)
-
-    def files(self):
-        return {
-            path: path.read_bytes()
-            for path in (self.folder / "venv").rglob("*")
-            if path.is_file() and "__pycache__" not in path.parts
-        }
-
-
-@pytest.fixture
-def environment(tmp_path):
-    return Environment(tmp_path)
+from tests.builds.environments import TOOLS
+from toolchains.packages import cache
 
 
 def test_pip_installs_a_folder_for_both_vendors_and_leaves_it_clean(environment, source):
@@ -115,34 +73,3 @@ def test_an_sdist_installs_and_makes_itself_again(environment, source, tmp_path)
     assert sdist_of(unpacked, tmp_path / "second").read_bytes() == sdist.read_bytes()
     environment.manage("pip", "install", sdist, "-Cgfx=gfx1100")
     assert environment.opkiln()[1] == ["gfx1100"]
-
-
-@pytest.mark.parametrize("minor", range(10, 15))
-def test_the_one_wheel_loads_under_each_python(whole_wheel, tmp_path, minor):
-    environment = Environment(tmp_path, f"python_3{minor}")
-    environment.manage("uv", "install", "--no-deps", whole_wheel)
-    assert run(environment.python, "--version").stdout.startswith(f"Python 3.{minor}.")
-    assert len(environment.opkiln()[1]) == 35
-
-
-@pytest.mark.parametrize("installer", ["pip", "uv"])
-def test_uninstalling_leaves_deepspeed_as_it_was(environment, whole_wheel, installer):
-    site = pypi.site_packages(environment.folder / "venv")
-    run("cp", "-r", pypi.site_packages(TOOLS.parent) / "deepspeed", site)
-    (site / "torch.pth").write_text(f"{pypi.site_packages(TOOLS.parent)}\n")
-    is_hooked = "from deepspeed.ops.op_builder import builder as b; print(vars(b.OpBuilder.load))"
-    environment.manage(installer, "install", "--no-deps", "absl-py")
-    before = environment.files()
-
-    environment.manage(installer, "install", "--no-deps", whole_wheel)
-    assert "serves_opkiln" in run(environment.python, "-c", is_hooked).stdout
-    environment.manage(installer, "uninstall", *["--yes"] * (installer == "pip"), "opkiln")
-    assert environment.files() == before
-    assert run(environment.python, "-c", is_hooked).stdout.endswith("{}\n")
-
-
-def test_the_wheel_is_fit_to_publish(whole_wheel):
-    run(TOOLS / "twine", "check", "--strict", whole_wheel)
-    verdict = " ".join(run(TOOLS / "auditwheel", "show", whole_wheel).stdout.split())
-    minor = int(verdict.partition('platform tag: "manylinux_2_')[2].partition("_")[0])
-    assert minor <= 28, verdict

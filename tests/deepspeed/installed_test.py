@@ -77,6 +77,9 @@ def test_deepspeed_is_served_and_reports_the_op_as_installed(python):
         "quantizer",
         "random_ltd",
         "spatial_inference",
+        "stochastic_transformer",
+        "transformer",
+        "transformer_inference",
         "utils",
     ]
     assert len(re.findall(r"^opkiln", child.stderr, re.M)) == 1

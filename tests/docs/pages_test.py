@@ -89,7 +89,8 @@ def test_every_flag_is_explained(command):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+    prose = re.sub(r"(?s)```.*?```", "", PAGES[page])
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
         target = (ROOT / page).parent / name if name else ROOT / page
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
         anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]

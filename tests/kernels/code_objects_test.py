@@ -1,6 +1,7 @@
 """What the compilers made of the kernels, read from the wheel's own code objects."""
 
 import collections
+import functools
 import io
 import re
 import struct
@@ -100,14 +101,13 @@ def image(family, architecture):
     return _code_objects.read(MANIFEST.families[family][architecture])
 
 
-def instructions_by_kernel(family, architecture, tmp_path):
-    path = tmp_path / "code.hsaco"
-    path.write_bytes(image(family, architecture))
-    objdump = processes.runfile("*llvm/bin/llvm-objdump")
-    text = subprocess.check_output([objdump, "--disassemble", path], text=True)
-    _, *pieces = re.split(r"^\w+ <(\w+)>:$", text, flags=re.MULTILINE)
+@functools.cache
+def instructions_by_kernel(family, architecture):
+    command = [processes.runfile("*llvm/bin/llvm-objdump"), "--disassemble", "-"]
+    text = subprocess.check_output(command, input=image(family, architecture)).decode()
+    _, *pieces = re.split(r"\n\w+ <(\w+)>:", text)
     return {
-        kernel: collections.Counter(re.findall(r"^\t(\w+)", body, re.MULTILINE))
+        kernel: collections.Counter(re.findall(r"\n\t(\w+)", body))
         for kernel, body in zip(pieces[::2], pieces[1::2], strict=True)
         if not kernel.startswith("_Z")  # A function that kernels call.
     }
@@ -148,8 +148,8 @@ def test_amd_code_is_version_5(architecture):
 
 @pytest.mark.parametrize("architecture", AMD)
 @pytest.mark.parametrize("family", KERNELS)
-def test_amd_code_moves_128_bits_at_a_time(architecture, family, tmp_path):
-    kernels = instructions_by_kernel(family, architecture, tmp_path)
+def test_amd_code_moves_128_bits_at_a_time(architecture, family):
+    kernels = instructions_by_kernel(family, architecture)
     assert kernels.keys() == KERNELS[family]
     for kernel, counts in kernels.items():
         assert not [name for name in counts if name.startswith(("scratch_", "flat_"))], kernel
@@ -170,8 +170,8 @@ def test_amd_code_moves_128_bits_at_a_time(architecture, family, tmp_path):
 
 @pytest.mark.parametrize("architecture", AMD)
 @pytest.mark.parametrize("family", MULTIPLYING)
-def test_amd_code_uses_the_matrix_instructions_that_there_are(architecture, family, tmp_path):
-    kernels = instructions_by_kernel(family, architecture, tmp_path)
+def test_amd_code_uses_the_matrix_instructions_that_there_are(architecture, family):
+    kernels = instructions_by_kernel(family, architecture)
     for kernel in MULTIPLYING[family]:
         used = [name for name in kernels[kernel] if "mma_" in name or "mfma_" in name]
         is_bfloat16, expected = "bfloat16" in kernel, MATRIX_INSTRUCTIONS.get(architecture, ())

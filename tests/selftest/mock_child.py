@@ -1,4 +1,4 @@
-"""As `sitecustomize`, this gives each of the self-test's processes a mock GPU, sound or faulty."""
+"""As `sitecustomize`, this gives the self-test's processes a mock GPU, sound or faulty."""
 
 import contextlib
 import ctypes
@@ -53,5 +53,5 @@ def _install(architecture: str, fault: str, log: str) -> None:
 
 
 _for_good = contextlib.ExitStack()
-if "opkiln.selftest._check:run_family" in sys.orig_argv:
+if "opkiln.selftest._check:run_family" in sys.orig_argv and "cpu" not in sys.orig_argv:
     _install(*os.environ["OPKILN_MOCK_SELFTEST"].split("|"))

@@ -6,9 +6,11 @@ unexpanded, and stamps the archive with the time.
 
 import argparse
 import base64
+import compileall
 import email
 import hashlib
 import itertools
+import py_compile
 import stat
 import zipfile
 from pathlib import Path
@@ -63,6 +65,9 @@ def main() -> None:
             entry.external_attr = (stat.S_IFREG | 0o644) << 16
             wheel.writestr(entry, content, zipfile.ZIP_DEFLATED)
         wheel.extractall(arguments.unpacked)
+    # As pip would. Tests start hundreds of interpreters, and none may write there.
+    unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+    compileall.compile_dir(arguments.unpacked, ddir="", quiet=1, invalidation_mode=unchecked)
 
 
 if __name__ == "__main__":
