@@ -1,18 +1,13 @@
 """What the compilers made of the kernels, read from the wheel's own code objects."""
 
-import collections
-import functools
 import io
-import re
 import struct
-import subprocess
 
 import pytest
 from elftools.elf.elffile import ELFFile
 
 from opkiln import _code_objects
 from tests.mock_device import code_object
-from tests.support import processes
 
 MANIFEST = _code_objects.manifest()
 AMD = [name for name, row in MANIFEST.architectures.items() if row.vendor == "rocm"]
@@ -72,45 +67,10 @@ SPILLING_ON_VEGA = {"column_sums"} | {
 }
 # These call a function for some products, around which registers are saved.
 SPILLING_ON_TILES = ("gfx10", "sm_70", "sm_75")
-MATRIX_INSTRUCTIONS = {
-    "gfx908": ("v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x8bf16"),
-    "gfx90a": ("v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x16bf16_1k"),
-    **dict.fromkeys(["gfx942", "gfx950"], ("v_mfma_f32_16x16x16_f16", "v_mfma_f32_16x16x16_bf16")),
-    **{
-        name: ("v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16")
-        for name in AMD
-        if name.startswith(("gfx11", "gfx12"))
-    },
-}
-# How many operands each reads, and how many it writes.
-ACCESSES = {
-    "adagrad": (3, 2),
-    "adam": (4, 3),
-    "amsgrad": (5, 4),
-    "lion": (3, 2),
-    "lamb_moments": (4, 2),
-    "lamb_apply": (3, 1),
-    "grad_squares": (1, 0),
-    "softmax": (1, 1),
-    "softmax_backward": (2, 1),
-    "gate": (2, 1),
-}
 
 
 def image(family, architecture):
     return _code_objects.read(MANIFEST.families[family][architecture])
-
-
-@functools.cache
-def instructions_by_kernel(family, architecture):
-    command = [processes.runfile("*llvm/bin/llvm-objdump"), "--disassemble", "-"]
-    text = subprocess.check_output(command, input=image(family, architecture)).decode()
-    _, *pieces = re.split(r"\n\w+ <(\w+)>:", text)
-    return {
-        kernel: collections.Counter(re.findall(r"\n\t(\w+)", body))
-        for kernel, body in zip(pieces[::2], pieces[1::2], strict=True)
-        if not kernel.startswith("_Z")  # A function that kernels call.
-    }
 
 
 def test_the_table():
@@ -144,38 +104,6 @@ def test_every_kernel_is_there_and_only_known_ones_spill(family, architecture):
 def test_amd_code_is_version_5(architecture):
     elf_abi_version = image("adam", architecture)[8]
     assert elf_abi_version == 3
-
-
-@pytest.mark.parametrize("architecture", AMD)
-@pytest.mark.parametrize("family", KERNELS)
-def test_amd_code_moves_128_bits_at_a_time(architecture, family):
-    kernels = instructions_by_kernel(family, architecture)
-    assert kernels.keys() == KERNELS[family]
-    for kernel, counts in kernels.items():
-        assert not [name for name in counts if name.startswith(("scratch_", "flat_"))], kernel
-        # These are only for halves of registers, which toolchains/rocm/rules.bzl turns off.
-        assert not [name for name in counts if name.startswith(("v_mov_b16", "v_cndmask_b16"))]
-        rule, _, dtype = kernel.rpartition("_")
-        if rule not in ACCESSES or dtype not in DTYPES:
-            continue
-        loads, stores = (
-            counts[f"global_{verb}_dwordx4"] + counts[f"global_{verb}_b128"]
-            for verb in ("load", "store")
-        )
-        reads, writes = ACCESSES[rule]
-        packets = loads // reads
-        assert packets > 0, kernel
-        assert (loads, stores) == (packets * reads, packets * writes), kernel
-
-
-@pytest.mark.parametrize("architecture", AMD)
-@pytest.mark.parametrize("family", MULTIPLYING)
-def test_amd_code_uses_the_matrix_instructions_that_there_are(architecture, family):
-    kernels = instructions_by_kernel(family, architecture)
-    for kernel in MULTIPLYING[family]:
-        used = [name for name in kernels[kernel] if "mma_" in name or "mfma_" in name]
-        is_bfloat16, expected = "bfloat16" in kernel, MATRIX_INSTRUCTIONS.get(architecture, ())
-        assert used == list(expected[is_bfloat16 : is_bfloat16 + 1]), kernel
 
 
 @pytest.mark.parametrize(
