@@ -57,9 +57,10 @@ def test_deepspeed_is_served_and_reports_the_op_as_installed(python):
     print(step(), step())
     from deepspeed import env_report
     with mock_gpus("gfx1100"):
-        env_report.op_report(verbose=False)
+        env_report.op_report()
     """)
     assert "0.9 0.9" in child.stdout
+    assert "CUTLASS" not in child.stdout
     installed = re.findall(r"^(\w+) \.+ \S*\[YES\].*\[OKAY\]", child.stdout, re.M)
     assert sorted(installed) == [
         "async_io",
@@ -152,3 +153,9 @@ def test_without_torch_the_error_says_which_to_install(python):
 def test_the_command_is_installed(environment):
     result = subprocess.run([environment / "bin/opkiln", "--help"], capture_output=True, check=True)
     assert b"bench" in result.stdout
+
+
+def test_an_op_that_is_left_to_deepspeed_keeps_its_warnings(python):
+    code = "from deepspeed.ops.op_builder.evoformer_attn import *; EvoformerAttnBuilder()"
+    child = python(f"{code}.is_compatible(True)", OPKILN_DEEPSPEED_SKIP="evoformer_attn")
+    assert "Unable to locate CUTLASS" in child.stdout

@@ -30,21 +30,36 @@ def _wrap_load(load: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _is_compatible(builder: Any, probe: Callable[[], bool]) -> bool:
+    try:
+        # DeepSpeed's answer comes first, as ours starts the GPU runtime, which forbids forking.
+        with _serving.left_to_deepspeed(builder.name):
+            if probe():
+                return True
+    except Exception as error:  # With no toolkit, these would make `import deepspeed` fail.
+        builder.error_log = str(error)
+    if "initialize" not in dir(sys.modules.get("deepspeed")):  # Older releases probe on import.
+        return _serving.expects_to_serve(builder.name)
+    return _serving.serves(builder.name)
+
+
 def _wrap_is_compatible(probe: Callable[..., bool]) -> Callable[..., bool]:
     @functools.wraps(probe)
     def wrapper(builder: Any, *args: Any, **kwargs: Any) -> bool:
-        if _serving.is_offered_for_host(builder.name):  # Its probe would run a compiler, and warn.
+        if _serving.is_offered_for_host(builder.name):  # Its probe would run a compiler.
             return True
+        if not _serving.is_offered(builder.name):
+            return _is_compatible(builder, functools.partial(probe, builder, *args, **kwargs))
+        # Its warnings tell users to install what only its own build needs.
+        warnings: list[str] = []
+        vars(builder)["warning"] = warnings.append
         try:
-            # DeepSpeed's answer comes first, as ours starts the GPU runtime, which forbids forking.
-            with _serving.left_to_deepspeed(builder.name):
-                if probe(builder, *args, **kwargs):
-                    return True
-        except Exception as error:  # With no toolkit, these would make `import deepspeed` fail.
-            builder.error_log = str(error)
-        if "initialize" not in dir(sys.modules.get("deepspeed")):  # Older releases probe on import.
-            return _serving.expects_to_serve(builder.name)
-        return _serving.serves(builder.name)
+            verdict = _is_compatible(builder, functools.partial(probe, builder, *args, **kwargs))
+        finally:
+            vars(builder).pop("warning", None)
+        for warning in [] if verdict else warnings:
+            builder.warning(warning)
+        return verdict
 
     return wrapper
 
