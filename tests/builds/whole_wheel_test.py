@@ -1,4 +1,4 @@
-"""The wheel for every architecture, as users get it. Only these tests here run opkiln's Python."""
+"""The wheel for every architecture, as users get it. CI runs these after any Python edit."""
 
 import shutil
 
