@@ -7,6 +7,7 @@ _FOLDERS = [
     "adagrad",
     "adam",
     "attention",
+    "column_sums",
     "decode",
     "fp6",
     "lamb",
@@ -14,12 +15,11 @@ _FOLDERS = [
     "multi_tensor",
     "norm",
     "quantize",
-    "rows",
     "softmax",
     "tokens",
 ]
 
-_HOST_ONLY_FOLDERS = ["all_reduce", "file_io"]
+_HOST_ONLY_FOLDERS = ["all_reduce", "offload"]
 
 # The gpu_kernel() targets.
 FAMILIES = ["//kernels/{0}:{0}".format(folder) for folder in _FOLDERS]

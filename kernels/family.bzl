@@ -37,7 +37,7 @@ def row_family(name, on_cpu = False):
       name: The family's name.
       on_cpu: Whether its streamed kernels are compiled for the CPU too, as torch lacks the op.
     """
-    _family(name, "arguments.cc", [Label("//kernels/portable" if name == "rows" else "//kernels/rows:headers")], on_cpu)
+    _family(name, "arguments.cc", [Label("//kernels/rows:headers")], on_cpu)
 
 def tile_family(name):
     """Likewise for kernels that multiply tiles. They run on GPUs alone.

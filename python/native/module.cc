@@ -13,7 +13,7 @@
 #include "kernels/runtime/struct_layout.h"
 #include "python/native/all_reduce.h"
 #include "python/native/batcher.h"
-#include "python/native/file_io.h"
+#include "python/native/offload.h"
 #include "python/native/state_walker.h"
 #include "python/native/tensor_reader.h"
 
@@ -228,7 +228,7 @@ PYBIND11_MODULE(_native, module) {
   bind_tensors(module);
   bind_batch(module);
   all_reduce::bind(module);
-  file_io::bind(module);
+  offload::bind(module);
 }
 
 }  // namespace opkiln

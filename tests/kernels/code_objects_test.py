@@ -48,7 +48,7 @@ KERNELS = {
     )
     | over_rows([], *(f"encode_{code}_feedback" for code in CODES[:2]), "add_int4", "add_int8")
     | over_rows([], "decode_uint4", "decode_uint8", "fake_quantize"),
-    "rows": {"column_sums"},
+    "column_sums": {"column_sums"},
     "softmax": over_rows(DTYPES, "softmax", "softmax_backward"),
     "tokens": over_rows([], "move_tokens"),
     "adagrad": in_every_format("adagrad"),

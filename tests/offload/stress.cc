@@ -13,12 +13,12 @@
 #include <random>
 #include <string>
 
-#include "kernels/file_io/engine.h"
+#include "kernels/offload/engine.h"
 
 #define CHECK(condition) \
   if (!(condition)) std::fprintf(stderr, "line %d: %s\n", __LINE__, #condition), std::abort()
 
-namespace opkiln::file_io {
+namespace opkiln::offload {
 namespace {
 
 constexpr uint64_t kBytes = 200'000;
@@ -159,9 +159,9 @@ void run(const std::string& folder, bool uses_ring, const Fault& fault) {
 }
 
 }  // namespace
-}  // namespace opkiln::file_io
+}  // namespace opkiln::offload
 
 int main(int, char** arguments) {
-  using namespace opkiln::file_io;
+  using namespace opkiln::offload;
   run(arguments[1], std::string(arguments[2]) == "io_uring", kFaults.at(arguments[3]));
 }

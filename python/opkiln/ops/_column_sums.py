@@ -24,5 +24,5 @@ def column_sums(matrix: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]
     operands = *_rows.operand(matrix), *_rows.operand(sums)
     fields = *operands, width, rows, _ROWS_IN_CHUNK, blocks_in_chunk
     blocks = chunks * blocks_in_chunk
-    _launch.on_gpu(place, "column_sums", blocks, _THREADS, "ColumnSums", fields, family="rows")
+    _launch.on_gpu(place, "column_sums", blocks, _THREADS, "ColumnSums", fields, "column_sums")
     return sums.view(shape) if chunks == 1 else column_sums(sums, dtype, shape)

@@ -8,9 +8,9 @@
 #include <mutex>
 #include <optional>
 
-#include "kernels/file_io/transfer.h"
+#include "kernels/offload/transfer.h"
 
-namespace opkiln::file_io {
+namespace opkiln::offload {
 
 class Schedule {
   struct Entry {
@@ -59,4 +59,4 @@ class Schedule {
   bool is_closed_ = false;
 };
 
-}  // namespace opkiln::file_io
+}  // namespace opkiln::offload

@@ -6,10 +6,10 @@
 #include <optional>
 #include <vector>
 
-#include "kernels/file_io/channel.h"
-#include "kernels/file_io/schedule.h"
+#include "kernels/offload/channel.h"
+#include "kernels/offload/schedule.h"
 
-namespace opkiln::file_io {
+namespace opkiln::offload {
 
 // Keeps a channel full of blocks, and sees each through to its last byte or to an error.
 class Worker {
@@ -44,4 +44,4 @@ class Worker {
   std::vector<uint32_t> free_slots_;
 };
 
-}  // namespace opkiln::file_io
+}  // namespace opkiln::offload

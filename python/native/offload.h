@@ -1,4 +1,4 @@
-// Binds kernels/file_io.
+// Binds kernels/offload.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -6,9 +6,9 @@
 #include <cerrno>
 #include <memory>
 
-#include "kernels/file_io/engine.h"
+#include "kernels/offload/engine.h"
 
-namespace opkiln::file_io {
+namespace opkiln::offload {
 
 namespace py = pybind11;
 
@@ -51,4 +51,4 @@ inline void bind(py::module_& module) {
       .def("wait", &Engine::wait, ReleaseGil());
 }
 
-}  // namespace opkiln::file_io
+}  // namespace opkiln::offload

@@ -1,11 +1,11 @@
-#include "kernels/file_io/schedule.h"
+#include "kernels/offload/schedule.h"
 
 #include <fcntl.h>
 
 #include <algorithm>
 #include <cerrno>
 
-namespace opkiln::file_io {
+namespace opkiln::offload {
 namespace {
 
 // `a` is the earlier.
@@ -107,4 +107,4 @@ void Schedule::close() {
   offered_.notify_all();
 }
 
-}  // namespace opkiln::file_io
+}  // namespace opkiln::offload

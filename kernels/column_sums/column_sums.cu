@@ -1,4 +1,5 @@
 // Sums over rows, for the gradients of weights. The order is fixed, so the bits repeat.
+#include "kernels/column_sums/arguments.h"
 #include "kernels/rows/row.h"
 
 namespace opkiln {
@@ -29,7 +30,7 @@ OPKILN_DEVICE Totals add_rows(const rows::Operand& input, rows::Packet<kWidth> a
 
 }  // namespace
 
-OPKILN_KERNEL(column_sums, kThreads, rows::ColumnSums) {
+OPKILN_KERNEL(column_sums, kThreads, ColumnSums) {
   const auto& [input, output, width, row_count, rows_in_chunk, blocks_in_chunk] = arguments;
   const uint32_t chunk = block_index() / blocks_in_chunk, across = thread_index() % kAcross;
   const uint64_t column = (uint64_t{block_index() % blocks_in_chunk} * kAcross + across) * kWidth;

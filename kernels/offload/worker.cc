@@ -1,4 +1,4 @@
-#include "kernels/file_io/worker.h"
+#include "kernels/offload/worker.h"
 
 #include <unistd.h>
 
@@ -6,7 +6,7 @@
 #include <cstring>
 #include <numeric>
 
-namespace opkiln::file_io {
+namespace opkiln::offload {
 namespace {
 
 constexpr uint32_t kMostFruitlessCalls = 1000;
@@ -99,4 +99,4 @@ void Worker::end(uint32_t index, int error) {
   free_slots_.push_back(index);
 }
 
-}  // namespace opkiln::file_io
+}  // namespace opkiln::offload

@@ -7,11 +7,11 @@
 #include <thread>
 #include <vector>
 
-#include "kernels/file_io/channel.h"
-#include "kernels/file_io/schedule.h"
+#include "kernels/offload/channel.h"
+#include "kernels/offload/schedule.h"
 #include "kernels/runtime/status.h"
 
-namespace opkiln::file_io {
+namespace opkiln::offload {
 
 class Engine {
  public:
@@ -43,4 +43,4 @@ class Engine {
   std::vector<std::thread> threads_;
 };
 
-}  // namespace opkiln::file_io
+}  // namespace opkiln::offload

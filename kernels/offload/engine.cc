@@ -1,4 +1,4 @@
-#include "kernels/file_io/engine.h"
+#include "kernels/offload/engine.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -8,9 +8,9 @@
 #include <new>
 #include <system_error>
 
-#include "kernels/file_io/worker.h"
+#include "kernels/offload/worker.h"
 
-namespace opkiln::file_io {
+namespace opkiln::offload {
 namespace {
 
 uint64_t down_to_page(uint64_t bytes) { return bytes / kPageBytes * kPageBytes; }
@@ -114,4 +114,4 @@ bool Engine::wait(const Outcome& outcome, uint32_t milliseconds) {
   return schedule_.wait(outcome, std::chrono::milliseconds(milliseconds));
 }
 
-}  // namespace opkiln::file_io
+}  // namespace opkiln::offload

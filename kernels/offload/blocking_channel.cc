@@ -2,9 +2,9 @@
 
 #include <cerrno>
 
-#include "kernels/file_io/channel.h"
+#include "kernels/offload/channel.h"
 
-namespace opkiln::file_io {
+namespace opkiln::offload {
 namespace {
 
 class BlockingChannel : public Channel {
@@ -28,4 +28,4 @@ class BlockingChannel : public Channel {
 
 std::unique_ptr<Channel> open_blocking_channel() { return std::make_unique<BlockingChannel>(); }
 
-}  // namespace opkiln::file_io
+}  // namespace opkiln::offload

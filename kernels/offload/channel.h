@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <memory>
 
-namespace opkiln::file_io {
+namespace opkiln::offload {
 
 struct Call {
   bool writes;
@@ -37,4 +37,4 @@ std::unique_ptr<Channel> open_blocking_channel();
 // io_uring. Returns null and sets errno where the kernel lacks it or forbids it.
 std::unique_ptr<Channel> open_ring_channel(uint32_t depth);
 
-}  // namespace opkiln::file_io
+}  // namespace opkiln::offload

@@ -12,9 +12,9 @@
 #include <span>
 #include <vector>
 
-#include "kernels/file_io/channel.h"
+#include "kernels/offload/channel.h"
 
-namespace opkiln::file_io {
+namespace opkiln::offload {
 namespace {
 
 // Small calls share a system call. A large one goes at once, so that the drive is at work while
@@ -129,4 +129,4 @@ std::unique_ptr<Channel> open_ring_channel(uint32_t depth) {
   return ring->open() ? std::move(ring) : nullptr;
 }
 
-}  // namespace opkiln::file_io
+}  // namespace opkiln::offload

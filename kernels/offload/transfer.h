@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace opkiln::file_io {
+namespace opkiln::offload {
 
 inline constexpr int kNoDescriptor = -1;
 inline constexpr uint64_t kPageBytes = 4096;
@@ -36,4 +36,4 @@ struct Outcome {
   int error = 0;  // The first errno. ENODATA is a file that ends too soon.
 };
 
-}  // namespace opkiln::file_io
+}  // namespace opkiln::offload

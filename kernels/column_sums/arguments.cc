@@ -1,0 +1,9 @@
+#include "kernels/column_sums/arguments.h"
+
+#include "kernels/runtime/struct_layout.h"
+
+namespace opkiln {
+
+OPKILN_SHARE_WITH_PYTHON(ColumnSums);
+
+}  // namespace opkiln
