@@ -15,6 +15,7 @@ def main() -> None:
     kinds.add_parser("pypi").add_argument("torch", help="a version, or nothing for the locked one")
     kinds.add_parser("kernel_test_packages")
     kinds.add_parser("older_release").add_argument("pins", nargs="+")
+    kinds.add_parser("recipe_packages")
     kinds.add_parser("qemu")
     arguments = parser.parse_args()
     site_packages = arguments.destination / "site-packages"
@@ -28,7 +29,10 @@ def main() -> None:
         elif arguments.kind == "kernel_test_packages":
             site_packages.symlink_to(pypi.kernel_test_packages())
         elif arguments.kind == "older_release":
-            site_packages.symlink_to(pypi.older_release(arguments.pins))
+            site_packages.symlink_to(pypi.layer("older-release", arguments.pins))
+        elif arguments.kind == "recipe_packages":
+            site_packages.symlink_to(packages := pypi.recipe_packages())
+            (arguments.destination / "version").write_text(packages.name)
         else:
             (arguments.destination / qemu.NAME).symlink_to(qemu.emulator())
     except cache.FetchError as error:

@@ -71,6 +71,7 @@ def _packages_impl(_ctx):
         _repository("python_headers_" + version, ["conda"], "python_headers", [lock])
     for name in ["kernel_test_packages", "pypi"]:
         _repository(name, [name], locks = ["development.txt", "python_311.lock"])
+    _repository("recipe_packages", ["recipe_packages"], locks = ["python_311.lock", "recipes.txt"])
     for name, pins in _OLDER_RELEASES.items():
         _repository(name, ["older_release"] + pins, build_file = "older_release")
     _repository("qemu", ["qemu"])

@@ -59,7 +59,7 @@ def development_environment(torch: str = "") -> Path:
     )
 
 
-def older_release(pins: list[str]) -> Path:
+def layer(name: str, pins: list[str]) -> Path:
     """Returns a directory with those alone, to go in front of the environment's packages."""
 
     def fill(path: Path) -> None:
@@ -68,7 +68,13 @@ def older_release(pins: list[str]) -> Path:
         options = ["--no-deps", "--no-build-isolation", "--use-pep517", f"--target={path}"]
         cache.run([*pip, "install", *options, *pins], env=_variables())
 
-    return cache.directory("older-release", _key("development", *pins), fill)
+    return cache.directory(name, _key("development", *pins), fill)
+
+
+def recipe_packages() -> Path:
+    """Returns what docs/recipes.md imports beyond the development environment."""
+    lock = (cache.LOCKS / "recipes.txt").read_text()
+    return layer("recipes", [line for line in lock.splitlines() if not line.startswith("#")])
 
 
 def kernel_test_packages() -> Path:
