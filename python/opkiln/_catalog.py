@@ -23,7 +23,7 @@ class Op(NamedTuple):
     @property
     def adapter(self) -> str:
         """The module whose `__all__` stands in for DeepSpeed's compiled one."""
-        return f"opkiln.deepspeed._{self.deepspeed_name}"
+        return f"opkiln.deepspeed._ops.{self.deepspeed_name}"
 
 
 class OwnOp(NamedTuple):

@@ -20,8 +20,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import opkiln.deepspeed
 from opkiln import _cpu, _native
-from opkiln.deepspeed import _deepspeed_shm_comm
-from opkiln.ops import _shared_sum, _world_sum
+from opkiln._all_reduce import segment, world
+from opkiln.deepspeed._ops import deepspeed_shm_comm
 
 torch.set_num_threads(1)  # Its threads would hang in a forked child.
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
@@ -37,7 +37,7 @@ def start(folder, ranks, work, seconds=120):
         store = distributed.FileStore(str(folder / "store"), ranks)
         timeout = datetime.timedelta(seconds=seconds)
         distributed.init_process_group("gloo", None, timeout, ranks, rank, store)
-        _deepspeed_shm_comm.initialize(ranks, rank)
+        deepspeed_shm_comm.initialize(ranks, rank)
         try:
             result = work(rank)
         except BaseException:
@@ -106,10 +106,10 @@ def test_every_rank_gets_the_sum_in_fp32_rounded_once(on_ranks, ranks, threads):
 @pytest.mark.parametrize(("dtype", "name"), [(each, str(each)[6:]) for each in DTYPES])
 def test_any_bits_on_each_instruction_set(monkeypatch, instruction_set, dtype, name):
     kernel = _cpu.Cpu(instruction_set).kernel("all_reduce", f"sum_ranks_{name}")
-    monkeypatch.setitem(_shared_sum.FORMATS, dtype, (dtype.itemsize, 0, kernel))
-    first = _shared_sum.create("test", 3)
+    monkeypatch.setitem(segment.FORMATS, dtype, (dtype.itemsize, 0, kernel))
+    first = segment.create("test", 3)
     members = [
-        _shared_sum.Member(descriptor, rank, 3, 1, 60)
+        segment.Member(descriptor, rank, 3, 1, 60)
         for rank, descriptor in enumerate([first, os.dup(first), os.dup(first)])
     ]
     torch.manual_seed(0)
@@ -117,7 +117,7 @@ def test_any_bits_on_each_instruction_set(monkeypatch, instruction_set, dtype, n
         actual = torch.randint(256, [3, size], dtype=torch.uint8).view(dtype)
         expected = sum(actual.float()).to(dtype)
         with ThreadPoolExecutor(3) as pool:
-            list(pool.map(_shared_sum.Member.sum, members, actual))
+            list(pool.map(segment.Member.sum, members, actual))
         torch.testing.assert_close(actual[0], expected, rtol=0, atol=0, equal_nan=True)
         assert (actual.view(torch.uint8) == actual[0].view(torch.uint8)).all()
 
@@ -301,7 +301,7 @@ def test_through_deepspeed_with_its_groups_and_operators_and_compiled(on_ranks):
         comm.init_distributed("gloo", dist_init_required=False)
         pair = distributed.new_group([0, 1])
         results = [reduced(), reduced(comm.ReduceOp.MAX), reduced(group=pair) if rank < 2 else 3]
-        assert _world_sum._world.member is not None
+        assert world._world.member is not None
         backend = comm.comm.cdb
         x, compiled = torch.ones(1), torch.compile(layer, backend="aot_eager", fullgraph=True)
         traced = [compiled, make_fx(layer)(x), torch.jit.trace(layer, x)]

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import opkiln
+from tests.support import processes
 
 ROOT = Path(opkiln.__file__).parent
 # A package may import those in later rows. The modules beside `__init__.py` come last of all.
@@ -14,9 +15,11 @@ LAYERS = [
     ["cli"],
     ["bench", "selftest"],
     ["diagnosis"],
-    ["deepspeed", "nn", "optim"],
-    ["offload"],
-    ["ops"],
+    ["deepspeed"],
+    ["nn", "optim"],
+    ["offload", "_all_reduce"],
+    ["ops", "_multi_tensor"],
+    ["_core"],
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 SOURCES = {
@@ -54,13 +57,33 @@ def test_every_package_has_a_layer():
 
 def test_a_package_imports_only_those_below_it():
     edges = [(module, other) for module, others in GRAPH.items() for other in others]
-    assert ("opkiln.nn._norms", "opkiln.ops") in edges
+    assert ("opkiln.nn._norm", "opkiln.ops") in edges
     assert [
         (module, other)
         for module, other in edges
         if package_of(other) != package_of(module)
         and depth_of(other) <= min(depth_of(module), len(LAYERS) - 1)
     ] == []
+
+
+def test_an_op_family_is_entered_only_through_its_init():
+    families = {f"opkiln.ops.{path.parent.name}." for path in ROOT.glob("ops/*/__init__.py")}
+    assert "opkiln.ops._norm." in families
+    assert [
+        (module, other)
+        for family in families
+        for module, others in GRAPH.items()
+        for other in others
+        if other.startswith(family) and not f"{module}.".startswith(family)
+    ] == []
+
+
+def test_the_hook_imports_no_adapter_until_an_op_is_called_for():
+    """The hook runs while DeepSpeed is being imported, which must not pay for every op."""
+    code = "import sys, opkiln.deepspeed; opkiln.deepspeed.enable(); print(*sys.modules)"
+    loaded = processes.python(code).stdout.split()
+    assert "opkiln.deepspeed._patches.injection" in loaded
+    assert [name for name in loaded if name.startswith(("opkiln.deepspeed._ops", "torch"))] == []
 
 
 def test_no_module_imports_itself_by_way_of_others():

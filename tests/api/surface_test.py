@@ -11,7 +11,8 @@ from pathlib import Path
 import opkiln
 from opkiln import _catalog
 from opkiln.cli import _bench, _main
-from opkiln.ops import _activation_kernels, _quantized
+from opkiln.ops._activation import kernels
+from opkiln.ops._quantize import api
 
 ROOT = Path(opkiln.__file__).parent
 LISTED = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
@@ -44,8 +45,8 @@ def surface():
         module = getattr(opkiln, package)
         for name in module.__all__:
             yield from described(f"opkiln.{package}.{name}", getattr(module, name))
-    yield from (f"activation {name}" for name in _activation_kernels.FUNCTIONS)
-    yield from (f"quantized format {name}" for name in _quantized._BITS)
+    yield from (f"activation {name}" for name in kernels.FUNCTIONS)
+    yield from (f"quantized format {name}" for name in api._BITS)
     yield from (f"DeepSpeed's op {op.deepspeed_name}" for op in _catalog.OPS)
     for command in _main._COMMANDS:
         flags = importlib.import_module(f"opkiln.cli._{command}").FLAGS
@@ -66,7 +67,8 @@ def test_nothing_is_public_by_accident():
         names = {name for name in vars(module) if not name.startswith("_")}
         submodules = {path.name for path in ROOT.iterdir()} if module is opkiln else set()
         assert names - submodules <= set(module.__all__)
-    assert [path.name for path in ROOT.rglob("[a-z]*.py")] == []
+    modules = [path.relative_to(ROOT) for path in ROOT.rglob("*.py")]
+    assert [path for path in modules if not any(part[0] == "_" for part in path.parts)] == []
 
 
 def test_pickles_name_no_private_module():

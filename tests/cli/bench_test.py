@@ -361,7 +361,9 @@ def test_generation_is_checked_and_timed(tiny, monkeypatch):
     ]
     assert [launch.kernel for launch in tiny.launches].count("decode_float16") == 2 * 2 * 2
 
-    monkeypatch.setattr("opkiln.ops._decode.attend", lambda _, token, *__: token[..., :32] * 9)
+    monkeypatch.setattr(
+        "opkiln.ops._decode.kernels.attend", lambda _, token, *__: token[..., :32] * 9
+    )
     with pytest.raises(_results.BenchmarkError, match="DeepSpeed on opkiln gave a wrong result"):
         list(_transformers.generate(settings("float16")))
 

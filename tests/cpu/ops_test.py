@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from opkiln import _cpu, _native
-from opkiln.deepspeed import _cpu_adagrad, _cpu_adam, _cpu_lion
+from opkiln.deepspeed._ops import cpu_adagrad, cpu_adam, cpu_lion
 from tests.support import references
 from tests.support.adam import AFTER_ONE_STEP, DTYPES, assert_all
 
@@ -19,7 +19,7 @@ def instruction_set(request, monkeypatch):
     monkeypatch.setattr(_cpu, "BEST", _cpu.Cpu(request.param))
     torch.manual_seed(0)
     for mode in (ADAM, ADAMW):
-        assert _cpu_adam.create_adam(mode, 1e-3, 0.9, 0.999, 1e-8, 0.0, mode == ADAMW, False) == 0
+        assert cpu_adam.create_adam(mode, 1e-3, 0.9, 0.999, 1e-8, 0.0, mode == ADAMW, False) == 0
 
 
 def numbers(step=1, mode=ADAMW, decay=0.0, corrected=True):
@@ -42,7 +42,7 @@ def test_the_standard_step_stays_within_its_tensors(dtype, state_dtype):
         row = [
             buffer[33:-33].fill_(value) for buffer, value in zip(buffers, (1, 1, 0, 0), strict=True)
         ]
-        assert _cpu_adam.adam_update(*numbers(), *row) == 0
+        assert cpu_adam.adam_update(*numbers(), *row) == 0
         assert_all(row[0], AFTER_ONE_STEP[dtype])
         assert_all(row[1], 1.0)
         assert_all(torch.cat([edge for each in buffers for edge in (each[:33], each[-33:])]), 7.0)
@@ -55,31 +55,31 @@ def test_bias_correction_does_not_depend_on_earlier_calls():
         if step == 51:
             resumed = rows[0].clone()
         for row in rows:
-            _cpu_adam.adam_update(*numbers(step), *row)
-    _cpu_adam.create_adam(7, 1e-3, 0.9, 0.999, 1e-8, 0.0, True, False)
+            cpu_adam.adam_update(*numbers(step), *row)
+    cpu_adam.create_adam(7, 1e-3, 0.9, 0.999, 1e-8, 0.0, True, False)
     for step in range(51, 101):
-        _cpu_adam.adam_update(*numbers(step, mode=7), *resumed)
+        cpu_adam.adam_update(*numbers(step, mode=7), *resumed)
     assert all(torch.equal(row, resumed) for row in rows)
 
 
 @pytest.mark.parametrize(
     ("reference", "options", "update"),
     [
-        (torch.optim.Adam, {}, lambda n, *row: _cpu_adam.adam_update(*numbers(n, ADAM, 0.2), *row)),
+        (torch.optim.Adam, {}, lambda n, *row: cpu_adam.adam_update(*numbers(n, ADAM, 0.2), *row)),
         (
             torch.optim.AdamW,
             {},
-            lambda n, *row: _cpu_adam.adam_update(*numbers(n, ADAMW, 0.2), *row),
+            lambda n, *row: cpu_adam.adam_update(*numbers(n, ADAMW, 0.2), *row),
         ),
         (
             torch.optim.Adagrad,
             {"eps": 1e-3},
-            lambda n, *row: _cpu_adagrad.adagrad_update(0, n, 0.1, 1e-3, 0.2, *row[:3]),
+            lambda n, *row: cpu_adagrad.adagrad_update(0, n, 0.1, 1e-3, 0.2, *row[:3]),
         ),
         (
             references.Lion,
             {"betas": (0.8, 0.9)},
-            lambda n, *row: _cpu_lion.lion_update(0, n, 0.1, 0.8, 0.9, 0.2, *row[:3]),
+            lambda n, *row: cpu_lion.lion_update(0, n, 0.1, 0.8, 0.9, 0.2, *row[:3]),
         ),
     ],
 )
@@ -100,15 +100,15 @@ def test_scaling_and_copying_in_pieces_give_the_bits_of_separate_passes():
     expected = random_row()
     scaled, copied, out = expected.clone(), expected.clone(), torch.empty(5000).bfloat16()
     expected[1] *= 0.3
-    _cpu_adam.adam_update(*numbers(3, decay=0.1), *expected)
-    _cpu_adam.adam_update_scaled(*numbers(3, decay=0.1), *scaled, 0.3)
-    piece = 3 * _cpu_adam.adam_block_numel()
+    cpu_adam.adam_update(*numbers(3, decay=0.1), *expected)
+    cpu_adam.adam_update_scaled(*numbers(3, decay=0.1), *scaled, 0.3)
+    piece = 3 * cpu_adam.adam_block_numel()
     for row, into in zip(copied.split(piece, dim=1), out.split(piece), strict=True):
-        _cpu_adam.adam_update_scaled_copy(*numbers(3, decay=0.1), *row, 0.3, into)
+        cpu_adam.adam_update_scaled_copy(*numbers(3, decay=0.1), *row, 0.3, into)
     assert torch.equal(scaled, copied)
     assert torch.equal(scaled[[0, 2, 3]], expected[[0, 2, 3]])
     assert torch.equal(out, expected[0].bfloat16())
-    assert (_cpu_adam.adam_copy_supported(), _cpu_adam.adam_grad_scale_supported()) == (True, True)
+    assert (cpu_adam.adam_copy_supported(), cpu_adam.adam_grad_scale_supported()) == (True, True)
 
 
 @pytest.mark.parametrize("corrected", [True, False])
@@ -117,38 +117,38 @@ def test_rollback_undoes_a_step(mode, corrected):
     row = random_row()
     row[2:, :2500] = 0
     before = row.clone()
-    _cpu_adam.adam_update(*numbers(4, mode, 0.1, corrected), *row)
-    assert _cpu_adam.adam_rollback(*numbers(4, mode, 0.1, corrected), *row) == 0
+    cpu_adam.adam_update(*numbers(4, mode, 0.1, corrected), *row)
+    assert cpu_adam.adam_rollback(*numbers(4, mode, 0.1, corrected), *row) == 0
     torch.testing.assert_close(row, before, rtol=1e-6, atol=1e-6)
     assert (row[3] >= 0).all()
 
 
 def test_rollback_of_an_overflow_leaves_zero():
     row = torch.tensor([[1.0], [torch.inf], [0.0], [0.0]])
-    _cpu_adam.adam_update(*numbers(), *row)
-    _cpu_adam.adam_rollback(*numbers(), *row)
+    cpu_adam.adam_update(*numbers(), *row)
+    cpu_adam.adam_rollback(*numbers(), *row)
     assert row[0].item() == 0
 
 
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda r: _cpu_adam.adam_update(*numbers(mode=99), *r), ValueError, "id 99"),
-        (lambda r: _cpu_adam.adam_update(*numbers(0), *r), ValueError, "counts from 1"),
+        (lambda r: cpu_adam.adam_update(*numbers(mode=99), *r), ValueError, "id 99"),
+        (lambda r: cpu_adam.adam_update(*numbers(0), *r), ValueError, "counts from 1"),
         (
-            lambda r: _cpu_adam.adam_update(*numbers(), *r[:2], *r[2:].half()),
+            lambda r: cpu_adam.adam_update(*numbers(), *r[:2], *r[2:].half()),
             TypeError,
             "exp_avg of",
         ),
-        (lambda r: _cpu_adam.adam_update(*numbers(), *r[:3], r[3, :2]), ValueError, "shape"),
-        (lambda r: _cpu_adam.adam_rollback(*numbers(), *r.bfloat16()), TypeError, "Only a float32"),
-        (lambda r: _cpu_adam.adam_rollback(*numbers(decay=10), *r), ValueError, "cannot be undone"),
+        (lambda r: cpu_adam.adam_update(*numbers(), *r[:3], r[3, :2]), ValueError, "shape"),
+        (lambda r: cpu_adam.adam_rollback(*numbers(), *r.bfloat16()), TypeError, "Only a float32"),
+        (lambda r: cpu_adam.adam_rollback(*numbers(decay=10), *r), ValueError, "cannot be undone"),
         (
-            lambda r: _cpu_adam.adam_update_scaled_copy(*numbers(), *r, 1, r[0].half()),
+            lambda r: cpu_adam.adam_update_scaled_copy(*numbers(), *r, 1, r[0].half()),
             TypeError,
             "the copy",
         ),
-        (lambda r: _cpu_lion.create_lion(0, 0.1, 0.9, 1.0, 0.0, False), ValueError, "beta2"),
+        (lambda r: cpu_lion.create_lion(0, 0.1, 0.9, 1.0, 0.0, False), ValueError, "beta2"),
     ],
 )
 def test_bad_arguments_change_nothing(call, error, message):
@@ -159,53 +159,53 @@ def test_bad_arguments_change_nothing(call, error, message):
 
 
 def test_destroying_forgets_an_id_and_ignores_an_unknown_one():
-    assert _cpu_adam.destroy_adam(ADAMW) == _cpu_adam.destroy_adam(12345) == 0
+    assert cpu_adam.destroy_adam(ADAMW) == cpu_adam.destroy_adam(12345) == 0
     with pytest.raises(ValueError, match="call create_adam"):
-        _cpu_adam.adam_update(*numbers(), *random_row())
+        cpu_adam.adam_update(*numbers(), *random_row())
 
 
 @pytest.mark.launches_nothing
 def test_host_tensors_stay_on_the_host_beside_a_gpu(gpu):
     row = torch.tensor([[1.0], [1.0], [0.0], [0.0]])
-    _cpu_adam.adam_update(*numbers(), *row)
+    cpu_adam.adam_update(*numbers(), *row)
     assert_all(row[0], 0.9)
 
 
 @pytest.mark.real_gpu
 def test_a_tensor_on_the_gpu_is_refused(gpu):
     with pytest.raises(ValueError, match="must be on the host for a CPU optimizer"):
-        _cpu_adam.adam_update(*numbers(), *random_row().to(gpu.device))
+        cpu_adam.adam_update(*numbers(), *random_row().to(gpu.device))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_zenflows_worker_takes_each_submitted_step(dtype):
-    control = torch.zeros(_cpu_adam.zenflow_adam_ctrl_size(), dtype=torch.uint8)
-    address, handle = control.data_ptr(), _cpu_adam.zenflow_adam_create(ADAMW, [])
-    _cpu_adam.zenflow_adam_ctrl_init(address, 2)
+    control = torch.zeros(cpu_adam.zenflow_adam_ctrl_size(), dtype=torch.uint8)
+    address, handle = control.data_ptr(), cpu_adam.zenflow_adam_create(ADAMW, [])
+    cpu_adam.zenflow_adam_ctrl_init(address, 2)
     groups = torch.rand(2, 8, 300).to(dtype)
     expected = groups.clone()
     for group in groups:
-        _cpu_adam.zenflow_adam_register_group(handle, *group)
+        cpu_adam.zenflow_adam_register_group(handle, *group)
 
     steps = [(0, 1, [0.1, 0.2]), (1, 2, [0.3, 0.4]), (0, 3, [0.5, 0.6])]
     rest = [0.9] * 2, [0.999] * 2, [1e-8] * 2, [0.1] * 2, [1] * 2
     for buffer, step, rates in steps:  # All before the worker has read one.
-        _cpu_adam.zenflow_adam_submit(address, buffer, step, rates, *rest)
+        cpu_adam.zenflow_adam_submit(address, buffer, step, rates, *rest)
         for group, lr in zip(expected, rates, strict=True):
             row = group[0], *group[1 + buffer : 7 : 2]
-            _cpu_adam.adam_update(ADAMW, step, lr, 0.9, 0.999, 1e-8, 0.1, True, *row)
+            cpu_adam.adam_update(ADAMW, step, lr, 0.9, 0.999, 1e-8, 0.1, True, *row)
             group[7] = group[0]
-    assert not _cpu_adam.zenflow_adam_wait(address, 0.01)
+    assert not cpu_adam.zenflow_adam_wait(address, 0.01)
     with pytest.raises(ValueError, match="lr has 1 values, for 2 groups"):
-        _cpu_adam.zenflow_adam_submit(address, 0, 4, [0.1], *rest)
-    _cpu_adam.zenflow_adam_ctrl_exit(address)
+        cpu_adam.zenflow_adam_submit(address, 0, 4, [0.1], *rest)
+    cpu_adam.zenflow_adam_ctrl_exit(address)
     with pytest.raises(RuntimeError, match="call zenflow_adam_wait"):
-        _cpu_adam.zenflow_adam_submit(address, 0, 4, [0.1] * 2, *rest)
+        cpu_adam.zenflow_adam_submit(address, 0, 4, [0.1] * 2, *rest)
 
-    worker = threading.Thread(target=_cpu_adam.zenflow_adam_run_worker, args=(handle, address))
+    worker = threading.Thread(target=cpu_adam.zenflow_adam_run_worker, args=(handle, address))
     worker.start()
-    assert [_cpu_adam.zenflow_adam_wait(address, 60) for _ in steps] == [True] * 3
+    assert [cpu_adam.zenflow_adam_wait(address, 60) for _ in steps] == [True] * 3
     worker.join()
-    _cpu_adam.zenflow_adam_destroy(handle)
-    assert not _cpu_adam.zenflow_adam_wait(address, 0)
+    cpu_adam.zenflow_adam_destroy(handle)
+    assert not cpu_adam.zenflow_adam_wait(address, 0)
     assert torch.equal(groups, expected)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opkiln.deepspeed import _fp_quantizer as op
+from opkiln.deepspeed._ops import fp_quantizer as op
 from tests.support import codes, tensors
 from tests.support.codes import FLOATS
 from tests.support.tensors import DTYPES, laid_out

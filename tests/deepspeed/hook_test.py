@@ -15,7 +15,7 @@ from deepspeed.ops.op_builder.quantizer import QuantizerBuilder
 from deepspeed.ops.op_builder.ragged_utils import RaggedUtilsBuilder
 
 import opkiln.deepspeed
-from opkiln.deepspeed._serving import ServedOp
+from opkiln.deepspeed._hook.serving import ServedOp
 from tests.mock_device import memory
 from tests.mock_device.session import mock_gpus
 from tests.support.adam import assert_all

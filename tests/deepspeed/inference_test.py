@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from opkiln.deepspeed import _inference_linear
-from opkiln.deepspeed import _transformer_inference as op
+from opkiln.deepspeed._ops import transformer_inference as op
+from opkiln.deepspeed._ops.transformer_inference import linear
 
 SUFFIXES = {torch.float32: "_fp32", torch.float16: "_fp16", torch.bfloat16: "_bf16"}
 ROWS, WIDTH, INNER, EPS = (2, 3), 20, 34, 1e-3
@@ -146,7 +146,7 @@ def test_the_products(case, gpu, form):
 
 def test_the_residual_is_updated_only_for_releases_that_expect_it(case, monkeypatch):
     for module, is_updated in (("sys", False), ("no.such.module", True)):
-        monkeypatch.setattr(_inference_linear, "_ADDS_RESIDUAL_ITSELF", module)
+        monkeypatch.setattr(linear, "_ADDS_RESIDUAL_ITSELF", module)
         (x, r, w, gamma), (ex, er, *_) = case.random(X, X, (WIDTH, WIDTH), VECTOR)
         case.rms_mlp_gemm(x, r, w, w, gamma, EPS, ABSENT, ABSENT, False, 2, False)
         case.check(r, er + is_updated * ex)

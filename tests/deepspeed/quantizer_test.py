@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from opkiln.deepspeed import _quantizer as op
+from opkiln.deepspeed._ops import quantizer as op
 from tests.support import codes, tensors
 from tests.support.tensors import DTYPES, laid_out
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from opkiln.deepspeed import _inference_core_ops as core
-from opkiln.deepspeed import _random_ltd as ltd
-from opkiln.deepspeed import _spatial_inference as spatial
-from opkiln.deepspeed import _utils
+from opkiln.deepspeed._ops import inference_core_ops as core
+from opkiln.deepspeed._ops import random_ltd as ltd
+from opkiln.deepspeed._ops import spatial_inference as spatial
+from opkiln.deepspeed._ops import utils
 from tests.support import tensors
 from tests.support.tensors import DTYPES, LAYOUTS, laid_out
 
@@ -166,14 +166,12 @@ def test_sorting_and_each_layers_own_mask(put):
 @pytest.mark.launches_nothing
 def test_bytes_are_a_view_that_keeps_its_memory(gpu):
     x = gpu.on_gpu(torch.tensor([[1, 2], [3, 4]], dtype=torch.int16))
-    whole, transposed, column, byte = _utils.cast_to_byte_tensor(
-        [x, x.t(), x[:, 1], x[0, 0].bool()]
-    )
+    whole, transposed, column, byte = utils.cast_to_byte_tensor([x, x.t(), x[:, 1], x[0, 0].bool()])
     x[0, 0] = 0x0605
     del x
     assert whole.tolist() == transposed.tolist() == [5, 6, 2, 0, 3, 0, 4, 0]
     assert (column.tolist(), byte.dtype) == ([2, 0, 4, 0], torch.bool)
-    assert _utils.cast_to_byte_tensor(src_tensor=torch.tensor(1.0)).tolist() == [0, 0, 128, 63]
+    assert utils.cast_to_byte_tensor(src_tensor=torch.tensor(1.0)).tolist() == [0, 0, 128, 63]
 
 
 @pytest.mark.launches_nothing

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from opkiln.deepspeed import _fp_quantizer, _quantizer
+from opkiln.deepspeed._ops import fp_quantizer, quantizer
 from tests.support.codes import FLOATS, float_bits
 
 pytestmark = pytest.mark.real_gpu
@@ -53,12 +53,12 @@ def everything(op, names, x, bits, kind):
 
 def test_integers_byte_for_byte(gpu):
     own = own_build("quantizer", "QuantizerBuilder")
-    assert {name for name in dir(own) if not name.startswith("_")} <= set(_quantizer.__all__)
+    assert {name for name in dir(own) if not name.startswith("_")} <= set(quantizer.__all__)
     cases = itertools.product([256, 1024, 2048, 8000, 16384], [8, 4], ["Symmetric", "Asymmetric"])
     for size, bits, kind in cases:
         x = gpu.on_gpu((torch.randn(256, size) * 10 ** (5 * torch.rand(256, 1) - 4)).half())
         x[0] = 0
-        ours, theirs = (everything(op, dir(own), x, bits, kind) for op in (_quantizer, own))
+        ours, theirs = (everything(op, dir(own), x, bits, kind) for op in (quantizer, own))
         for name in ours:
             for a, b in zip(ours[name], theirs[name], strict=True):
                 assert (a.dtype, a.shape) == (b.dtype, b.shape), name
@@ -75,11 +75,11 @@ def test_floats_stored_by_either_decode_alike_in_both(gpu, format):
     own = own_build("fp_quantizer", "FPQuantizerBuilder")
     (exponent_bits, mantissa_bits), bits = FLOATS[format], float_bits(format)
     x = gpu.on_gpu((torch.randn(64, 512) * 2.0 ** torch.randint(-16, 1, (64, 512))).bfloat16())
-    for encoder in (_fp_quantizer, own):
+    for encoder in (fp_quantizer, own):
         stored = x.new_ones((64, 64 * bits + 4), dtype=torch.uint8)
         encoder.quantize(stored, x, 512, False, bits, mantissa_bits)
         ours, theirs = torch.empty_like(x), torch.empty_like(x)
-        _fp_quantizer.dequantize(ours, stored, 512, mantissa_bits, exponent_bits)
+        fp_quantizer.dequantize(ours, stored, 512, mantissa_bits, exponent_bits)
         own.dequantize(theirs, stored, 512, mantissa_bits, exponent_bits)
         assert torch.equal(ours, theirs)
         assert (ours - x).abs().max() <= x.abs().max() * 2.0 ** -(mantissa_bits + 1)

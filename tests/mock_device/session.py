@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from opkiln import _devices, _placement
-from opkiln.ops import _repeats
+from opkiln._core import launch_cache
 from tests.mock_device import memory, runtimes
 from tests.mock_device.machine import Machine
 
@@ -15,7 +15,7 @@ from tests.mock_device.machine import Machine
 def _forget_devices() -> None:
     _devices.driver.cache_clear()
     _devices.device.cache_clear()
-    _repeats.forget()
+    launch_cache.forget()
 
 
 @contextlib.contextmanager

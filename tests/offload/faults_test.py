@@ -12,7 +12,7 @@ import textwrap
 import pytest
 import torch
 
-from opkiln.deepspeed._async_io import aio_handle
+from opkiln.deepspeed._ops.async_io import aio_handle
 from tests.support import processes
 
 pytestmark = pytest.mark.usefixtures("engine")
@@ -87,7 +87,7 @@ def test_a_file_that_is_truncated_under_the_read(handle, ones, tmp_path, monkeyp
     (path := tmp_path / "shrinks").write_bytes(bytes(9 << 20))
     # This comes between the check of its size and the read.
     monkeypatch.setattr(
-        "opkiln.ops._tensor_reader.mark_written", lambda _: os.truncate(path, 3_000_001)
+        "opkiln._core.tensor_reader.mark_written", lambda _: os.truncate(path, 3_000_001)
     )
     assert handle.async_pread(ones(9 << 20), path) == 0
     with failing(errno.ENODATA, path):
@@ -102,7 +102,7 @@ def test_a_device_that_is_full(handle, ones):
 
 def in_own_file_system(kind, folder, script):
     """Returns the lines that it prints."""
-    start = "import os, torch\nfrom opkiln.deepspeed._async_io import aio_handle\n"
+    start = "import os, torch\nfrom opkiln.deepspeed._ops.async_io import aio_handle\n"
     mount = f'mount -t {kind} -o size=1m own "$0" && cd "$0" && exec "$@"'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, folder, sys.executable]
     output = subprocess.check_output([*command, "-c", start + textwrap.dedent(script)], text=True)
@@ -215,7 +215,7 @@ def test_a_wait_that_is_interrupted_can_be_repeated(handle, tmp_path, monkeypatc
 def test_a_container_that_forbids_io_uring(tmp_path, engine, forbidden):
     child = processes.python(f"""
         import ctypes, struct, torch
-        from opkiln.deepspeed._async_io import aio_handle
+        from opkiln.deepspeed._ops.async_io import aio_handle
         from opkiln.offload import _engines
 
         # A seccomp filter like Docker's: EPERM for that one system call.

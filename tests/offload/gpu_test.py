@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from opkiln.deepspeed._async_io import aio_handle
+from opkiln.deepspeed._ops.async_io import aio_handle
 
 pytestmark = [pytest.mark.usefixtures("engine"), pytest.mark.launches_nothing]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from opkiln.deepspeed._async_io import aio_handle, aio_read, aio_write, deepspeed_memcpy
+from opkiln.deepspeed._ops.async_io import aio_handle, aio_read, aio_write, deepspeed_memcpy
 
 pytestmark = pytest.mark.usefixtures("engine")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from opkiln.deepspeed._async_io import aio_handle
+from opkiln.deepspeed._ops.async_io import aio_handle
 from tests.support import processes
 
 pytestmark = pytest.mark.usefixtures("engine")
@@ -82,7 +82,7 @@ def test_exit_with_requests_pending(tmp_path):
             handle.async_pread(back.zero_(), "values")
             print(handle.wait(), torch.equal(back, data))
 
-        from opkiln.deepspeed._async_io import aio_handle
+        from opkiln.deepspeed._ops.async_io import aio_handle
         handle = aio_handle(4096, 1)
         handle.async_pwrite(data, "/dev/full")
         handle.async_pwrite(handle.new_cpu_locked_tensor(len(data), data).copy_(data), "values")

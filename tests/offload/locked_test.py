@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from opkiln.deepspeed._async_io import aio_handle
-from opkiln.deepspeed._pin_memory import pin_handle
+from opkiln.deepspeed._ops.async_io import aio_handle
+from opkiln.deepspeed._ops.pin_memory import pin_handle
 from tests.support import processes
 
 
@@ -66,7 +66,7 @@ def test_a_low_limit_gives_one_warning_with_the_fix():
         ctypes.CDLL(None).unshare(0x10000000)  # Root's leave to exceed the limit ends with this.
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
         import torch
-        from opkiln.deepspeed._pin_memory import pin_handle
+        from opkiln.deepspeed._ops.pin_memory import pin_handle
         warnings.simplefilter("always")
         for _ in range(3):
             assert pin_handle().is_pinned(pin_handle().new_cpu_locked_tensor(2**20, torch.ones(1)))

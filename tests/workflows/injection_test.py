@@ -99,16 +99,16 @@ def test_engines_and_conversations_take_turns_and_each_has_its_own_cache(gpu):
 
 
 def test_the_cache_ends_with_its_generation(gpu, monkeypatch):
-    from opkiln.ops import _key_values
+    from opkiln.ops._decode import kv_cache
 
-    allocate, storages = _key_values.allocate, []
+    allocate, storages = kv_cache.allocate_cache, []
 
     def noting(*arguments):
         cache = allocate(*arguments)
         storages.append(weakref.ref(cache.keys.untyped_storage()))
         return cache
 
-    monkeypatch.setattr(_key_values, "allocate", noting)
+    monkeypatch.setattr(kv_cache, "allocate", noting)
     engine = inject(new_model("gpt2").to(gpu.device))
     greedy(engine, prompts(gpu.device), 4)
     gc.collect()

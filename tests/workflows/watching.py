@@ -21,8 +21,8 @@ def no_compiler() -> Any:
 @contextlib.contextmanager
 def served_calls() -> Iterator[set[str]]:
     """Gives the set of opkiln's functions that DeepSpeed has called, as `op.function`."""
-    from opkiln.deepspeed import _fused_lamb
-    from opkiln.deepspeed._serving import ServedOp
+    from opkiln.deepspeed._hook.serving import ServedOp
+    from opkiln.deepspeed._ops import fused_lamb
 
     calls = set()
 
@@ -39,9 +39,9 @@ def served_calls() -> Iterator[set[str]]:
         return noting(f"{op.__name__}.{name}", found) if is_served else found
 
     # The hook gathers the calls of a FusedLamb whose op is served, and passes them to this.
-    together = noting("fused_lamb.together", _fused_lamb.together)
+    together = noting("fused_lamb.together", fused_lamb.together)
     with (
         mock.patch.object(ServedOp, "__getattribute__", look_up),
-        mock.patch.object(_fused_lamb, "together", together),
+        mock.patch.object(fused_lamb, "together", together),
     ):
         yield calls

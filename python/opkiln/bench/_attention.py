@@ -15,7 +15,7 @@ from opkiln.bench import _contest, _peers, _workloads
 from opkiln.bench._contest import Contest, Entry, Results
 from opkiln.bench._settings import Settings
 from opkiln.bench._workloads import Shape
-from opkiln.deepspeed import _serving
+from opkiln.deepspeed._hook import serving
 
 _DTYPES = "bfloat16", "float16"
 _BLOCK, _DENSITY = 64, 0.1
@@ -55,10 +55,10 @@ def _deepspeeds(module: Any) -> Callable[..., Tensor]:
     def call(query: Tensor, key: Tensor, value: Tensor, *biases: Tensor) -> Any:
         return front_end.DS4Sci_EvoformerAttention(query, key, value, list(biases))
 
-    if isinstance(module, _serving.ServedOp):
+    if isinstance(module, serving.ServedOp):
         return call
     vars(front_end)["kernel_"] = module
-    return _serving.left_to_deepspeed("evoformer_attn")(call)
+    return serving.left_to_deepspeed("evoformer_attn")(call)
 
 
 def _evoformer_inputs(shape: Shape) -> list[Shape]:

@@ -19,7 +19,7 @@ from opkiln.bench import _fio, _peers
 from opkiln.bench._contest import Results
 from opkiln.bench._results import BenchmarkError, Comparison, Timing, is_peer, milliseconds
 from opkiln.bench._settings import Settings
-from opkiln.deepspeed._async_io import aio_handle
+from opkiln.deepspeed._ops.async_io import aio_handle
 from opkiln.offload import _engines
 from opkiln.offload._engines import Shape
 from opkiln.offload._open_file import OpenFile

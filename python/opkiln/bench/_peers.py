@@ -16,8 +16,8 @@ import opkiln.deepspeed
 from opkiln import _catalog, _child
 from opkiln.bench._results import BenchmarkError
 from opkiln.bench._settings import Settings
-from opkiln.deepspeed import _serving
-from opkiln.deepspeed._serving import ServedOp
+from opkiln.deepspeed._hook import serving
+from opkiln.deepspeed._hook.serving import ServedOp
 from opkiln.diagnosis._privacy import anonymous
 
 Contender = Callable[..., torch.optim.Optimizer]
@@ -44,7 +44,7 @@ def own_build(builder: Any) -> Any:
     """Returns the module, or a note."""
     print(f"DeepSpeed is building its own {builder.name}, which can take minutes.", file=sys.stderr)
     try:
-        with _serving.left_to_deepspeed(builder.name):
+        with serving.left_to_deepspeed(builder.name):
             if builder.name == "async_io":  # This first builds the pin_memory that it links to.
                 own = builder.load(verbose=False)
             else:

@@ -10,7 +10,7 @@ from opkiln import ops
 from opkiln.bench import _contest, _peers
 from opkiln.bench._contest import Contest, Entry, Results
 from opkiln.bench._settings import Settings
-from opkiln.ops._float_codes import FORMATS
+from opkiln.ops._quantize import FLOAT_FORMATS
 
 # What each loses of normally distributed values, with a little room.
 _TOLERANCES = {"int8": 0.015, "int4": 0.2, "e4m7": 0.003, "e4m3": 0.04}
@@ -59,7 +59,7 @@ def integers(settings: Settings) -> Results:
 
 
 def _float_codec(module: Any, name: str) -> Codec:
-    format = FORMATS[name]
+    format = FLOAT_FORMATS[name]
 
     def encode(x: Tensor) -> tuple[Tensor, Tensor]:
         rows, width = x.shape
@@ -80,5 +80,7 @@ def floats(settings: Settings) -> Results:
     modules = _peers.modules(settings, "fp_quantizer", notes)
     for format in ("e4m7", "e4m3", "e3m2", "e2m1"):  # e5m2 runs the kernels of e4m3.
         codecs = {name: _float_codec(module, format) for name, module in modules.items()}
-        yield from _both_ways(settings, format, FORMATS[format].bits, codecs, "bfloat16", "float16")
+        yield from _both_ways(
+            settings, format, FLOAT_FORMATS[format].bits, codecs, "bfloat16", "float16"
+        )
     yield from notes

@@ -20,7 +20,7 @@ from opkiln.bench import _peers
 from opkiln.bench._contest import Results
 from opkiln.bench._results import BenchmarkError, Comparison, Timing, is_peer, milliseconds
 from opkiln.bench._settings import Settings
-from opkiln.deepspeed import _deepspeed_shm_comm
+from opkiln.deepspeed._ops import deepspeed_shm_comm
 
 _RANKS = 2
 _SIZES = [16 << 10, 16 << 20]
@@ -81,9 +81,9 @@ def run_rank(tell: _child.Tell, rank: str, plan_text: str) -> None:
     plan, notes, times = json.loads(plan_text), list[str](), {}
     store = distributed.FileStore(plan["store"], _RANKS)
     distributed.init_process_group("gloo", store=store, rank=int(rank), world_size=_RANKS)
-    _deepspeed_shm_comm.define_ops("opkiln_bench")  # DeepSpeed's build has the usual name.
+    deepspeed_shm_comm.define_ops("opkiln_bench")  # DeepSpeed's build has the usual name.
     everyone: dict[str, Reduce] = {
-        "opkiln": _deepspeed_shm_comm.all_reduce_,
+        "opkiln": deepspeed_shm_comm.all_reduce_,
         "opkiln's torch op": torch.ops.opkiln_bench.inference_all_reduce_,
         **_deepspeeds_op(int(rank), notes),
         "gloo": distributed.all_reduce,

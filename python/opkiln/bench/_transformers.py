@@ -18,7 +18,7 @@ from opkiln.bench._contest import Contest, Entry, Results
 from opkiln.bench._results import Comparison, Timing, milliseconds
 from opkiln.bench._settings import Settings
 from opkiln.bench._workloads import Shape
-from opkiln.deepspeed import _serving
+from opkiln.deepspeed._hook import serving
 
 _OURS = "DeepSpeed on opkiln"
 _MOST_GENERATIONS = 5  # Each takes about a second.
@@ -38,10 +38,10 @@ def _generator(model: Any, module: Any, dtype: torch.dtype) -> Callable[[Tensor]
     tokens = _workloads.NEW_TOKENS
     options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
     model = copy.deepcopy(model).to(dtype)
-    is_own = module is not None and not isinstance(module, _serving.ServedOp)
+    is_own = module is not None and not isinstance(module, serving.ServedOp)
 
     def context() -> contextlib.AbstractContextManager[None]:
-        return _serving.left_to_deepspeed("transformer_inference" if is_own else "")
+        return serving.left_to_deepspeed("transformer_inference" if is_own else "")
 
     if module is not None:
         bindings = importlib.import_module("deepspeed.ops.transformer.inference.op_binding.base")

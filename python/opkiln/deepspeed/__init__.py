@@ -1,6 +1,7 @@
 """Serves opkiln's ops to an unmodified DeepSpeed."""
 
-from opkiln.deepspeed import _after_import, _patches
+from opkiln.deepspeed import _patches
+from opkiln.deepspeed._hook import after_import
 
 __all__ = ["enable"]
 
@@ -12,4 +13,4 @@ def enable() -> None:
     `.pth` file: from `PYTHONPATH`, or after `pip install --target`. It may be called more than
     once, before or after `import deepspeed`, and holds for this process only.
     """
-    _after_import.install(_patches.BY_MODULE)
+    after_import.install(_patches.BY_MODULE)

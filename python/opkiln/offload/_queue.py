@@ -12,21 +12,21 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from opkiln import _native
+from opkiln._core import checks, in_place, tensor_reader
 from opkiln.offload import _engines, _lifetime, _staging
 from opkiln.offload._open_file import OpenFile, Target
 from opkiln.offload._request import Request
-from opkiln.ops import _in_place, _operands, _tensor_reader
 
 _MOST_OPEN_REQUESTS = 64  # Each has two descriptors, of the 1,024 that a process usually gets.
 _NAMED_FAILURES = 3
 
 
 def _check(tensor: torch.Tensor, offset: int, *, writes: bool) -> None:
-    _operands.check("buffer", tensor, None)
+    checks.check("buffer", tensor, None)
     if tensor.is_meta:
         raise ValueError("buffer has no memory, as it is a meta tensor.")
-    _operands.common_place(buffer=tensor)
-    if not writes and _in_place.repeats_itself(tensor):
+    checks.common_place(buffer=tensor)
+    if not writes and in_place.repeats_itself(tensor):
         raise ValueError("buffer is read into, but its elements share memory; clone it.")
     if not 0 <= offset < 2**63 - tensor.nbytes:
         raise ValueError(f"file_offset must be from 0 to 2**63 less the buffer, not {offset}.")
@@ -131,7 +131,7 @@ class Queue:
             file.close()
             raise
         if not writes:
-            _tensor_reader.mark_written([[tensor]])
+            tensor_reader.mark_written([[tensor]])
         return Request(self._engine, file, tensor, offset, writes=writes)
 
     def _start(self, request: Request, *, is_awaited: bool) -> None:

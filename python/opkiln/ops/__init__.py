@@ -4,11 +4,11 @@ from opkiln._requirements import require_torch as _require_torch
 
 _require_torch()
 
-from opkiln.ops._activations import bias_activation, geglu, swiglu  # noqa: E402
-from opkiln.ops._attention import block_sparse_attention, evoformer_attention  # noqa: E402
-from opkiln.ops._norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm  # noqa: E402
-from opkiln.ops._quantized import Quantized, dequantize, quantize  # noqa: E402
-from opkiln.ops._softmax import softmax  # noqa: E402
+from opkiln.ops._activation import bias_activation, geglu, swiglu
+from opkiln.ops._attention import block_sparse_attention, evoformer_attention
+from opkiln.ops._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from opkiln.ops._quantize import Quantized, dequantize, quantize
+from opkiln.ops._softmax import softmax
 
 __all__ = [
     "Quantized",

@@ -3,9 +3,9 @@
 import torch
 
 from opkiln import _placement
-from opkiln.ops import _launch, _rows
-from opkiln.ops._grids import ceil_div
-from opkiln.ops._repeats import remembered
+from opkiln._core import launch, row_launch
+from opkiln._core.dtypes import ceil_div
+from opkiln._core.launch_cache import remembered
 
 _THREADS, _COLUMNS_IN_BLOCK = 512, 32
 # A taller matrix takes two steps, so that a narrow one still fills the GPU.
@@ -21,8 +21,8 @@ def column_sums(matrix: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]
     rows, width = matrix.shape
     chunks, blocks_in_chunk = ceil_div(rows, _ROWS_IN_CHUNK), ceil_div(width, _COLUMNS_IN_BLOCK)
     sums = matrix.new_empty((chunks, width), dtype=dtype if chunks == 1 else torch.float32)
-    operands = *_rows.operand(matrix), *_rows.operand(sums)
+    operands = *row_launch.operand(matrix), *row_launch.operand(sums)
     fields = *operands, width, rows, _ROWS_IN_CHUNK, blocks_in_chunk
     blocks = chunks * blocks_in_chunk
-    _launch.on_gpu(place, "column_sums", blocks, _THREADS, "ColumnSums", fields, "column_sums")
+    launch.on_gpu(place, "column_sums", blocks, _THREADS, "ColumnSums", fields, "column_sums")
     return sums.view(shape) if chunks == 1 else column_sums(sums, dtype, shape)

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkiln.ops import _library, _operands
-from opkiln.ops._operands import as_rows, new_like
-from opkiln.ops._repeats import remembered
-from opkiln.ops._rows import Kernels
-from opkiln.ops._tensor_reader import DTYPES
+from opkiln._core import checks, custom_op
+from opkiln._core.checks import as_rows, new_like
+from opkiln._core.dtypes import DTYPES
+from opkiln._core.launch_cache import remembered
+from opkiln._core.row_launch import Kernels
 
 _SOFTMAX = Kernels("softmax", "softmax", "Softmax", threads=1024, slots=4)
 _SOFTMAX_BACKWARD = Kernels("softmax", "softmax_backward", "SoftmaxBackward", threads=512, slots=4)
 
 
 def _forward(input: Tensor) -> Tensor:
-    place = _operands.common_place(input=input)
+    place = checks.common_place(input=input)
     if place is None:
         return input.softmax(-1).contiguous()
     output, width = new_like(input), input.size(-1)
@@ -29,7 +29,7 @@ def _forward(input: Tensor) -> Tensor:
 
 @remembered
 def _backward(output: Tensor, output_grad: Tensor) -> Tensor:
-    place = _operands.common_place(output=output, output_grad=output_grad)
+    place = checks.common_place(output=output, output_grad=output_grad)
     input_grad, width = new_like(output), output.size(-1)
     if place is None:
         y, dy = output.float(), output_grad.float()
@@ -47,10 +47,10 @@ def _differentiate(ctx: Any, output_grad: Tensor) -> Tensor:
     return _BACKWARD(*ctx.saved_tensors, output_grad)
 
 
-_FORWARD: Callable[..., Tensor] = _library.define(
+_FORWARD: Callable[..., Tensor] = custom_op.define(
     "softmax(Tensor input) -> Tensor", _forward, new_like, _differentiate, _remember
 )
-_BACKWARD: Callable[..., Tensor] = _library.define(
+_BACKWARD: Callable[..., Tensor] = custom_op.define(
     "softmax_backward(Tensor output, Tensor output_grad) -> Tensor",
     _backward,
     lambda output, _: new_like(output),
@@ -59,9 +59,9 @@ _BACKWARD: Callable[..., Tensor] = _library.define(
 
 @remembered
 def _softmax(input: Tensor, dim: int | None, dtype: torch.dtype | None) -> Tensor:
-    _operands.check("input", input, DTYPES if dtype is None else None)
+    checks.check("input", input, DTYPES if dtype is None else None)
     if dtype is None:
-        input = input.float() if _library.is_widened_by_autocast(input) else input
+        input = input.float() if custom_op.is_widened_by_autocast(input) else input
     elif dtype in DTYPES:
         input = input.to(dtype)
     else:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from opkiln._core.row_launch import Kernels
 from opkiln._placement import Placement
-from opkiln.ops._rows import Kernels
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 

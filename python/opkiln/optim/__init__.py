@@ -4,10 +4,10 @@ from opkiln._requirements import require_torch as _require_torch
 
 _require_torch()
 
-from opkiln.optim._adagrad import Adagrad  # noqa: E402
-from opkiln.optim._adam import Adam, AdamW  # noqa: E402
-from opkiln.optim._lamb import Lamb  # noqa: E402
-from opkiln.optim._lion import Lion  # noqa: E402
+from opkiln.optim._adagrad import Adagrad
+from opkiln.optim._adam import Adam, AdamW
+from opkiln.optim._lamb import Lamb
+from opkiln.optim._lion import Lion
 
 __all__ = ["Adagrad", "Adam", "AdamW", "Lamb", "Lion"]
 

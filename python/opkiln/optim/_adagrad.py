@@ -1,8 +1,8 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
-from opkiln.ops import _adagrad
-from opkiln.ops._update import Number, Rule
+from opkiln._multi_tensor import rules
+from opkiln._multi_tensor.update import Number, Rule
 from opkiln.optim import _options
 from opkiln.optim._optimizer import FusedOptimizer
 from opkiln.optim._options import Extras, Group
@@ -51,10 +51,10 @@ class Adagrad(FusedOptimizer):
         self._add_extras(Extras(max_grad_norm, state_dtype, stochastic_rounding, seed))
 
     def _rule(self, group: Group) -> Rule:
-        return _adagrad.ADAGRAD
+        return rules.ADAGRAD
 
     def _rule_options(self, group: Group) -> bytes:
-        return _adagrad.options(group["lr_decay"], group["eps"], group["weight_decay"])
+        return rules.adagrad_options(group["lr_decay"], group["eps"], group["weight_decay"])
 
     def _initial_state(self, group: Group) -> float:
         return float(group["initial_accumulator_value"])

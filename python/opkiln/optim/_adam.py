@@ -3,18 +3,18 @@ from collections.abc import Sequence
 import torch
 from torch.optim.optimizer import ParamsT
 
-from opkiln.ops import _adam
-from opkiln.ops._update import Number, Rule
+from opkiln._multi_tensor import rules
+from opkiln._multi_tensor.update import Number, Rule
 from opkiln.optim._optimizer import FusedOptimizer
 from opkiln.optim._options import Extras, Group
 
 
 class _AdamStep(FusedOptimizer):
     def _rule(self, group: Group) -> Rule:
-        return _adam.AMSGRAD if group["amsgrad"] else _adam.ADAM
+        return rules.AMSGRAD if group["amsgrad"] else rules.ADAM
 
     def _rule_options(self, group: Group) -> bytes:
-        return _adam.options(
+        return rules.adam_options(
             group["betas"],
             group["eps"],
             group["weight_decay"],

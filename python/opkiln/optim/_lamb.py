@@ -1,8 +1,8 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
-from opkiln.ops import _lamb
-from opkiln.ops._update import Number, Rule
+from opkiln._multi_tensor import rules
+from opkiln._multi_tensor.update import Number, Rule
 from opkiln.optim import _options
 from opkiln.optim._optimizer import FusedOptimizer
 from opkiln.optim._options import Extras, Group
@@ -53,10 +53,10 @@ class Lamb(FusedOptimizer):
         self._add_extras(Extras(max_grad_norm, state_dtype, stochastic_rounding, seed))
 
     def _rule(self, group: Group) -> Rule:
-        return _lamb.LAMB
+        return rules.LAMB
 
     def _rule_options(self, group: Group) -> bytes:
-        return _lamb.options(
+        return rules.lamb_options(
             group["betas"],
             group["eps"],
             group["weight_decay"],

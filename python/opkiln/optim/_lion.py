@@ -1,8 +1,8 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
-from opkiln.ops import _lion
-from opkiln.ops._update import Number, Rule
+from opkiln._multi_tensor import rules
+from opkiln._multi_tensor.update import Number, Rule
 from opkiln.optim import _options
 from opkiln.optim._optimizer import FusedOptimizer
 from opkiln.optim._options import Extras, Group
@@ -36,7 +36,7 @@ class Lion(FusedOptimizer):
         self._add_extras(Extras(max_grad_norm, state_dtype, stochastic_rounding, seed))
 
     def _rule(self, group: Group) -> Rule:
-        return _lion.LION
+        return rules.LION
 
     def _rule_options(self, group: Group) -> bytes:
-        return _lion.options(group["betas"], group["weight_decay"])
+        return rules.lion_options(group["betas"], group["weight_decay"])

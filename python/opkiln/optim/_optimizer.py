@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from opkiln import _native
-from opkiln.ops import _multi_tensor, _tensor_reader
-from opkiln.ops._checks import StepCountError
-from opkiln.ops._update import PARAM, Rule, Step, Update
+from opkiln._core import tensor_reader
+from opkiln._multi_tensor.errors import StepCountError
+from opkiln._multi_tensor.run import run_updates
+from opkiln._multi_tensor.update import PARAM, Rule, Step, Update
 from opkiln.optim import _options, _shards, _state, _state_dict
 from opkiln.optim._options import Extras, Group
 
@@ -119,7 +120,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _try_step(self) -> bool:
         """Returns False, having changed nothing, if some state is missing or misplaced."""
-        walker = _native.StateWalker(_tensor_reader.READER, self.state)
+        walker = _native.StateWalker(tensor_reader.READER, self.state)
         updates: list[Update] = []
         wrappers: list[list[torch.Tensor]] = []
         for group in self.param_groups:
@@ -138,11 +139,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             else:
                 updates.append(update)
         try:
-            _multi_tensor.run(updates)
+            run_updates(updates)
         except StepCountError:
             return False
         if wrappers:
-            _tensor_reader.mark_written(wrappers)
+            tensor_reader.mark_written(wrappers)
         return True
 
     def _update(

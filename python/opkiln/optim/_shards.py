@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opkiln.ops._update import GRAD, PARAM, Update
+from opkiln._multi_tensor.update import GRAD, PARAM, Update
 from opkiln.optim._options import Group
 
 

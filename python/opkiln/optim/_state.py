@@ -10,8 +10,8 @@ import torch
 
 from opkiln import _placement
 from opkiln._code_objects import NoCodeError
+from opkiln._multi_tensor import errors
 from opkiln._placement import Placement
-from opkiln.ops import _checks
 from opkiln.optim import _options, _shards
 from opkiln.optim._options import Group
 
@@ -49,12 +49,12 @@ def check_keys(name: str, entries: _Entries, keys: Sequence[str]) -> None:
 
 def _need(name: str, param: torch.Tensor, entries: _Entries, wanted: Wanted) -> _Need | None:
     local = _shards.local(param)
-    _checks.check_tensor(name, local)
+    errors.check_tensor(name, local)
     dtype = _options.state_dtype(wanted.group, name, param)
     if not entries:
         return _Need(param, dict.fromkeys(wanted.keys, wanted.initial_value), dtype, 0.0)
     check_keys(name, entries, wanted.keys)
-    if _checks.is_scalar_beside(local, entries["step"]):
+    if errors.is_scalar_beside(local, entries["step"]):
         return None
     return _Need(param, {}, dtype, float(_shards.local(entries["step"])))
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from opkiln import ops
-from opkiln.deepspeed import _evoformer_attn, _sparse_attn
+from opkiln.deepspeed._ops.evoformer_attn import front_end
+from opkiln.deepspeed._ops.sparse_attn import forward
 from opkiln.selftest._check import Check
 
 Checks = Iterator[Check]
@@ -55,7 +56,7 @@ def attention(device: torch.device) -> Checks:
 def evoformer_attn(device: torch.device) -> Checks:
     inputs = _inputs(8, torch.bfloat16)
     query, key, value, *biases = (each.to(device) for each in inputs)
-    actual = _evoformer_attn.front_end(query, key, value, biases)
+    actual = front_end(query, key, value, biases)
     yield _check("evoformer_attn", actual, _formula(*(each.double() for each in inputs)))
 
 
@@ -67,7 +68,7 @@ def sparse_attn(device: torch.device) -> Checks:
         _need_layout_synchronization=False,
         transpose_key_for_scores=lambda key, length: key,
     )
-    actual = _sparse_attn.forward(module, *(each[0].transpose(1, 2).to(device) for each in inputs))
+    actual = forward(module, *(each[0].transpose(1, 2).to(device) for each in inputs))
     bias = torch.kron(layout[0], torch.ones(16, 16))[:_LENGTH, :_LENGTH].log()
     expected = _formula(*(each.double() for each in inputs), bias)
     yield _check("sparse_attn", actual, expected[0].transpose(1, 2))

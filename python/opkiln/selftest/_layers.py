@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from opkiln import ops
-from opkiln.deepspeed import _inference_core_ops, _spatial_inference
+from opkiln.deepspeed._ops.inference_core_ops import gated_activation, rms_pre_norm
+from opkiln.deepspeed._ops.spatial_inference import nhwc_bias_add_bias_add
 from opkiln.selftest._check import Check
 
 Checks = Iterator[Check]
@@ -103,12 +104,12 @@ def inference_core_ops(device: torch.device) -> Checks:
     for dtype in (torch.float32, *_HALVES):
         (x, residual, weight), exact = _to(device, _random(dtype, 48, 2, 1))
         gated = x.new_empty(_ROWS, 24)
-        _inference_core_ops.gated_activation(gated, x, weight, 3)
+        gated_activation(gated, x, weight, 3)
         gate, up = (exact[0] + exact[2]).view(_ROWS, 24, 2).unbind(-1)
         expected = functional.gelu(gate, approximate="tanh") * up
         yield _check("inference_core_ops gated_activation", gated, expected)
 
-        _inference_core_ops.rms_pre_norm(x, residual, x, residual, weight, _EPS)
+        rms_pre_norm(x, residual, x, residual, weight, _EPS)
         total = exact[0] + exact[1]
         yield _check("inference_core_ops rms_pre_norm", x, _rms_norm(total, exact[2]))
         yield _check("inference_core_ops rms_pre_norm, sum", residual, total)
@@ -117,5 +118,5 @@ def inference_core_ops(device: torch.device) -> Checks:
 def spatial_inference(device: torch.device) -> Checks:
     for dtype in (torch.float32, *_HALVES):
         (x, other, bias, other_bias), exact = _to(device, _random(dtype, 48, 2, 2))
-        actual = _spatial_inference.nhwc_bias_add_bias_add(x, bias, other, other_bias)
+        actual = nhwc_bias_add_bias_add(x, bias, other, other_bias)
         yield _check("spatial_inference", actual, exact[0] + exact[1] + exact[2] + exact[3])

@@ -7,16 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from opkiln.deepspeed import (
-    _cpu_adagrad,
-    _cpu_adam,
-    _cpu_lion,
-    _fused_adam,
-    _fused_lamb,
-    _fused_lion,
+from opkiln._multi_tensor import rules
+from opkiln._multi_tensor.run import run_updates
+from opkiln._multi_tensor.update import Rule, Step, Update
+from opkiln.deepspeed._ops import fused_lamb as fused_lamb_op
+from opkiln.deepspeed._ops.cpu_adagrad import adagrad_update
+from opkiln.deepspeed._ops.cpu_adam import (
+    adam_rollback,
+    adam_update,
+    adam_update_scaled_copy,
+    create_adam,
 )
-from opkiln.ops import _adagrad, _adam, _lamb, _lion, _multi_tensor
-from opkiln.ops._update import Rule, Step, Update
+from opkiln.deepspeed._ops.cpu_lion import lion_update
+from opkiln.deepspeed._ops.fused_adam import multi_tensor_adam
+from opkiln.deepspeed._ops.fused_lion import multi_tensor_lion
 from opkiln.selftest._check import Check
 
 Checks = Iterator[Check]
@@ -105,7 +109,7 @@ def _kernels(device: torch.device, rule: Rule, options: bytes, formula: Formula)
         counts = torch.full([len(rows)], STEP - 1.0).to(device, copy=True)
         step = Step(LR, max_grad_norm=limit, rounding_seed=1 if stochastic else None)
         columns = [list(column) for column in zip(*rows, strict=True)]
-        _multi_tensor.run([Update(rule, options, step, columns, list(counts.unbind()))])
+        run_updates([Update(rule, options, step, columns, list(counts.unbind()))])
 
         expected = [formula(param, grad / 2, *state) for param, grad, *state in before]
         name = f"{rule.kernel} {dtype} with {state_dtype} state{', stochastic' * stochastic}"
@@ -114,7 +118,7 @@ def _kernels(device: torch.device, rule: Rule, options: bytes, formula: Formula)
             rows,
             expected,
             stochastic=stochastic,
-            through_state=rule is _lamb.LAMB,
+            through_state=rule is rules.LAMB,
         )
 
 
@@ -128,29 +132,31 @@ def _op(
 
 
 def adam(device: torch.device) -> Checks:
-    options = _adam.options((BETA1, BETA2), EPS, DECAY, decoupled=True)
-    for rule in (_adam.ADAM, _adam.AMSGRAD):
+    options = rules.adam_options((BETA1, BETA2), EPS, DECAY, decoupled=True)
+    for rule in (rules.ADAM, rules.AMSGRAD):
         yield from _kernels(device, rule, options, _adamw_formula)
 
 
 def adagrad(device: torch.device) -> Checks:
-    return _kernels(device, _adagrad.ADAGRAD, _adagrad.options(0, EPS, DECAY), _adagrad_formula)
+    return _kernels(device, rules.ADAGRAD, rules.adagrad_options(0, EPS, DECAY), _adagrad_formula)
 
 
 def lamb(device: torch.device) -> Checks:
-    options = _lamb.options(
+    options = rules.lamb_options(
         (BETA1, BETA2), EPS, DECAY, 0.01, 10.0, eps_inside_sqrt=False, bias_correction=True
     )
-    return _kernels(device, _lamb.LAMB, options, _lamb_formula)
+    return _kernels(device, rules.LAMB, options, _lamb_formula)
 
 
 def lion(device: torch.device) -> Checks:
-    yield from _kernels(device, _lion.LION, _lion.options((BETA1, BETA2), DECAY), _lion_formula)
+    yield from _kernels(
+        device, rules.LION, rules.lion_options((BETA1, BETA2), DECAY), _lion_formula
+    )
 
     # A quarter of a unit off 1: about a quarter must round down, within five standard deviations.
     row = [torch.ones(2**18, dtype=_BF16).to(device, copy=True) for _ in range(3)]
-    options, step = _lion.options((BETA1, BETA2), 0), Step(2**-10, rounding_seed=1)
-    _multi_tensor.run([Update(_lion.LION, options, step, [[tensor] for tensor in row])])
+    options, step = rules.lion_options((BETA1, BETA2), 0), Step(2**-10, rounding_seed=1)
+    run_updates([Update(rules.LION, options, step, [[tensor] for tensor in row])])
     share = (row[0].cpu() < 1).double().mean()
     yield Check(
         "stochastic rounding's bias", share, torch.tensor(0.25, dtype=torch.float64), 0.0043
@@ -160,14 +166,14 @@ def lion(device: torch.device) -> Checks:
 def fused_adam(device: torch.device) -> Checks:
     def call(p: torch.Tensor, g: torch.Tensor, *state: torch.Tensor) -> None:
         lists = [[tensor] for tensor in (g, p, *state)]
-        _fused_adam.multi_tensor_adam(0, p, lists, LR, BETA1, BETA2, EPS, STEP, 1, 1, DECAY)
+        multi_tensor_adam(0, p, lists, LR, BETA1, BETA2, EPS, STEP, 1, 1, DECAY)
 
     return _op("fused_adam", device, 4, _adamw_formula, call)
 
 
 def fused_lion(device: torch.device) -> Checks:
     def call(p: torch.Tensor, g: torch.Tensor, m: torch.Tensor) -> None:
-        _fused_lion.multi_tensor_lion(0, p, [[g], [p], [m]], LR, BETA1, BETA2, STEP, DECAY)
+        multi_tensor_lion(0, p, [[g], [p], [m]], LR, BETA1, BETA2, STEP, DECAY)
 
     return _op("fused_lion", device, 3, _lion_formula, call)
 
@@ -176,24 +182,22 @@ def fused_lamb(device: torch.device) -> Checks:
     for dtype in (_F16, _BF16):
         p, g, m, v, copy = _random_row(device, [_F32, dtype, _F32, _F32, dtype])
         expected = _lamb_formula(*_exact([p, g, m, v]))
-        _fused_lamb.lamb(p, copy, m, v, g, LR, BETA1, BETA2, 10, 0.01, EPS, 1, STEP, 1, 1, DECAY)
+        fused_lamb_op.lamb(p, copy, m, v, g, LR, BETA1, BETA2, 10, 0.01, EPS, 1, STEP, 1, 1, DECAY)
         name = f"fused_lamb with {str(dtype).removeprefix('torch.')} gradients"
         yield from _compare(name, [[p, g, m, v, copy]], [[*expected, expected[0]]])
 
 
 def cpu_adam(device: torch.device) -> Checks:
     numbers = 0, STEP, LR, BETA1, BETA2, EPS, DECAY, True
-    _cpu_adam.create_adam(0, LR, BETA1, BETA2, EPS, DECAY, True, False)
-    yield from _op(
-        "cpu_adam", device, 4, _adamw_formula, lambda *row: _cpu_adam.adam_update(*numbers, *row)
-    )
+    create_adam(0, LR, BETA1, BETA2, EPS, DECAY, True, False)
+    yield from _op("cpu_adam", device, 4, _adamw_formula, lambda *row: adam_update(*numbers, *row))
 
     p, g, m, v, copy = _random_row(device, [_F32] * 4 + [_BF16])
     before = _exact([p, g, m, v])
     expected = _adamw_formula(*before)
-    _cpu_adam.adam_update_scaled_copy(*numbers, p, g, m, v, 1.0, copy)
+    adam_update_scaled_copy(*numbers, p, g, m, v, 1.0, copy)
     yield from _compare("cpu_adam with a copy", [[p, g, m, v, copy]], [[*expected, expected[0]]])
-    _cpu_adam.adam_rollback(*numbers, p, g, m, v)
+    adam_rollback(*numbers, p, g, m, v)
     yield from _compare("cpu_adam rolled back", [[p, g, m, v]], [[before[0], *before[2:]]])
 
 
@@ -203,7 +207,7 @@ def cpu_adagrad(device: torch.device) -> Checks:
         device,
         3,
         _adagrad_formula,
-        lambda *row: _cpu_adagrad.adagrad_update(0, STEP, LR, EPS, DECAY, *row),
+        lambda *row: adagrad_update(0, STEP, LR, EPS, DECAY, *row),
     )
 
 
@@ -213,5 +217,5 @@ def cpu_lion(device: torch.device) -> Checks:
         device,
         3,
         _lion_formula,
-        lambda *row: _cpu_lion.lion_update(0, STEP, LR, BETA1, BETA2, DECAY, *row),
+        lambda *row: lion_update(0, STEP, LR, BETA1, BETA2, DECAY, *row),
     )

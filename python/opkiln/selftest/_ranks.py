@@ -6,19 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from opkiln.ops import _shared_sum
-from opkiln.ops._shared_sum import Member
+from opkiln._all_reduce import segment
+from opkiln._all_reduce.segment import Member
 from opkiln.selftest._check import Check
 
 
 def deepspeed_shm_comm(device: torch.device) -> Iterator[Check]:
-    first = _shared_sum.create("opkiln-selftest", ranks=2)
+    first = segment.create("opkiln-selftest", ranks=2)
     members = [
         Member(descriptor, rank, ranks=2, cores=1, seconds=60)
         for rank, descriptor in enumerate([first, os.dup(first)])
     ]
     with ThreadPoolExecutor(2) as pool:
-        for dtype in _shared_sum.FORMATS:
+        for dtype in segment.FORMATS:
             for count in (1000, 100_001):
                 terms = torch.randn(2, count).to(dtype)
                 expected = terms.double().sum(0).expand(2, count)

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opkiln.deepspeed import _inference_linear, _stochastic_transformer, _transformer
-from opkiln.ops import _key_values, _rotary, _self_attention
-from opkiln.ops._key_values import KeyValues
-from opkiln.ops._tensor_reader import DTYPES
+from opkiln._core.dtypes import DTYPES
+from opkiln.deepspeed._ops import stochastic_transformer as stochastic_transformer_op
+from opkiln.deepspeed._ops import transformer as transformer_op
+from opkiln.deepspeed._ops.transformer_inference import linear
+from opkiln.ops import _decode, _rope
+from opkiln.ops._decode import KeyValues
 from opkiln.selftest._check import Check
 
 Checks = Iterator[Check]
@@ -32,12 +34,12 @@ def decode(device: torch.device) -> Checks:
             torch.randn(2, 2, 1, _PAST, size).to(dtype),
         )
         mask = torch.rand(2, 1, 1, _PAST + 1) < 0.8
-        placed, heads = token.to(device, copy=True), _self_attention.Heads(2, 1, size**-0.5)
-        cache = _key_values.extended(
+        placed, heads = token.to(device, copy=True), _decode.Heads(2, 1, size**-0.5)
+        cache = _decode.extend_cache(
             KeyValues(*past.to(device, copy=True)), placed, heads.cache_shape(placed), _PAST + 1
         )
-        rotation = _rotary.at(placed.new_ones(1, 1), size, 1.0, False)
-        actual = _self_attention.attend(placed, heads, mask.to(device, copy=True), rotation, cache)
+        rotation = _rope.at(placed.new_ones(1, 1), size, 1.0, False)
+        actual = _decode.attend(placed, heads, mask.to(device, copy=True), rotation, cache)
 
         query, key, value = token.double().view(2, 4, 1, size).split([2, 1, 1], 1)
         keys = torch.cat([past[0], _turned(key).to(dtype)], 2).double()
@@ -52,9 +54,7 @@ def transformer_inference(device: torch.device) -> Checks:
     shapes = (2, 3, _WIDTH), (_WIDTH, 8), (8,), (_WIDTH,), (_WIDTH,)
     inputs = [torch.randn(shape) for shape in shapes]
     x, weight, bias, gamma, beta = (each.to(device, copy=True) for each in inputs)
-    actual, _ = _inference_linear.qkv_gemm(
-        x, weight, x, bias, gamma, beta, 1e-5, True, False, False
-    )
+    actual, _ = linear.qkv_gemm(x, weight, x, bias, gamma, beta, 1e-5, True, False, False)
     x, weight, bias, gamma, beta = (each.double() for each in inputs)
     expected = functional.layer_norm(x, [_WIDTH], gamma, beta) @ weight + bias
     yield Check("transformer_inference", actual, expected, 1e-4)
@@ -79,8 +79,8 @@ def _layer(name: str, op: ModuleType, device: torch.device) -> Checks:
 
 
 def transformer(device: torch.device) -> Checks:
-    return _layer("transformer", _transformer, device)
+    return _layer("transformer", transformer_op, device)
 
 
 def stochastic_transformer(device: torch.device) -> Checks:
-    return _layer("stochastic_transformer", _stochastic_transformer, device)
+    return _layer("stochastic_transformer", stochastic_transformer_op, device)

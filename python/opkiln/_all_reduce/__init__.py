@@ -1,0 +1,1 @@
+"""The all-reduce between the processes of one machine, through shared memory."""

@@ -1,0 +1,1 @@
+"""What every op is built from: checks, launches and registration with torch."""

@@ -1,0 +1,108 @@
+"""Checks the tensors of a row kernel, and gives them a layout that it can follow."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from opkiln import _placement
+from opkiln._core.dtypes import DTYPE_NAMES, DTYPES
+
+
+def _listed(dtypes: Collection[torch.dtype]) -> str:
+    *others, last = (str(dtype).removeprefix("torch.") for dtype in dtypes)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def check(name: str, tensor: object, dtypes: Collection[torch.dtype] | None = DTYPES) -> None:
+    """Raises unless it is a dense tensor of one of `dtypes`. torch.compile can trace this."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+    if dtypes is not None and tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must be {_listed(dtypes)}, not {tensor.dtype}; convert it.")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be dense, not sparse or nested; see Tensor.to_dense().")
+
+
+def check_shape(name: str, tensor: torch.Tensor | None, shape: Sequence[int], why: str) -> None:
+    """Checks an optional tensor of floats."""
+    if tensor is not None:
+        check(name, tensor)
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{name} must have the shape {tuple(shape)}, {why}, not {tuple(tensor.shape)}."
+            )
+
+
+def _where(tensor: torch.Tensor) -> str:
+    place = _placement.placement(tensor)
+    return str(tensor.device) if place is None else f"GPU {place.ordinal}"
+
+
+def common_place(**tensors: torch.Tensor | None) -> _placement.Placement | None:
+    """Returns the GPU and stream of the first, having checked that the others are there too."""
+    first = place = None
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        own_place = _placement.placement(tensor)
+        if first is None:
+            first, place = (name, tensor), own_place
+        elif own_place != place or (place is None and tensor.device != first[1].device):
+            raise ValueError(
+                f"{name} must be on {_where(first[1])} like {first[0]}, but is on "
+                f"{_where(tensor)}; move it there."
+            )
+        # With no storage, as between FSDP's gathers, the address is only the offset.
+        if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize and tensor.numel():
+            raise ValueError(f"{name} has no memory; gather or reallocate it first.")
+    return place
+
+
+def native_place(**tensors: torch.Tensor | None) -> _placement.Placement | None:
+    """Likewise, for a kernel that runs on the CPU too."""
+    place = common_place(**tensors)
+    name, first = next(iter(tensors.items()))
+    if place is None and first is not None and not first.is_cpu:
+        raise ValueError(
+            f"{name} must be on the CPU or on an AMD or NVIDIA GPU, but is on {first.device}; "
+            "move it there."
+        )
+    return place
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.resolve_neg().contiguous()
+
+
+def as_rows(tensor: torch.Tensor | None, width: int) -> torch.Tensor | None:
+    """Returns a contiguous tensor, or a matrix with dense rows. It copies only if it must."""
+    if tensor is None or (tensor.is_contiguous() and not tensor.is_neg()) or not tensor.numel():
+        return tensor
+    matrix = tensor.resolve_neg().reshape(-1, width)
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+
+
+def new_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+ALIGNMENT = 8  # In elements, which make 16 bytes.
+
+
+def dtype_name(name: str, tensor: Tensor) -> str:
+    if tensor.dtype not in DTYPE_NAMES:
+        raise TypeError(
+            f"On a GPU, {name} must be float16 or bfloat16, not {tensor.dtype}; convert it, or "
+            "use torch.autocast."
+        )
+    return DTYPE_NAMES[tensor.dtype]
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Returns it with dense rows that start at multiples of 16 bytes. It copies only if it must."""
+    *strides, last_stride = tensor.stride()
+    is_aligned = tensor.data_ptr() % 16 == 0 and not any(each % ALIGNMENT for each in strides)
+    if is_aligned and last_stride == 1 and not tensor.is_neg():
+        return tensor
+    return tensor.new_empty(tensor.shape).copy_(tensor)

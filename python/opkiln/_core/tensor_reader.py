@@ -1,0 +1,35 @@
+"""Lets the native code read torch's tensors, and mark them as written."""
+
+from collections.abc import Iterable
+
+import torch
+
+from opkiln import _native
+from opkiln._core.dtypes import DTYPES
+
+_HOST_MEMORY = -1
+
+
+def describe(tensor: torch.Tensor) -> tuple[object, ...] | None:
+    """The slow way, for a torch in which the native code does not find the functions it wants."""
+    try:
+        if tensor.untyped_storage().data_ptr() == 0 and tensor.numel() > 0:
+            return None
+        device = _HOST_MEMORY if tensor.is_cpu else abs(hash(tensor.device))
+        return tensor.data_ptr(), DTYPES[tensor.dtype], device, tensor.shape, tensor.stride()
+    except (KeyError, RuntimeError):  # Sparse, nested, or a subclass with no memory of its own.
+        return None
+
+
+READER = _native.TensorReader(torch.empty(0, device="cpu"), describe, use_c_functions=True)
+
+
+def mark_written(columns: Iterable[list[torch.Tensor]]) -> None:
+    """Lets autograd notice if a backward pass still needs the old values."""
+    with torch.inference_mode():  # Elsewhere, marking a tensor made in this mode is an error.
+        for tensors in columns:
+            if READER.has_c_functions:
+                READER.bump_versions(tensors)
+            else:
+                for tensor in tensors:
+                    torch.autograd.graph.increment_version(tensor)

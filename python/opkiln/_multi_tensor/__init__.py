@@ -1,0 +1,1 @@
+"""Runs an optimizer's update rule over many tensors at once."""

@@ -1,0 +1,128 @@
+"""Says what is wrong with an update's tensors, once the native loop has found that something is."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from opkiln import _placement
+from opkiln._core import overlap
+from opkiln._core.dtypes import DTYPES
+from opkiln._multi_tensor import variants
+from opkiln._multi_tensor.update import GRAD, PARAM, Update
+
+
+class StepCountError(ValueError):
+    """A step count is not one float32 on its parameter's device."""
+
+
+class _Use(NamedTuple):
+    footprint: overlap.Footprint
+    update: Update
+    column: int
+    row: int
+
+
+def _where(place: _placement.Placement | None) -> str:
+    return "the host" if place is None else f"GPU {place.ordinal}"
+
+
+def check_tensor(name: str, tensor: object) -> None:
+    """Raises unless some kernel could take `tensor`."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be dense, not {tensor.layout}; see Tensor.to_dense().")
+    if tensor.dtype not in DTYPES:
+        raise TypeError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}.")
+    if tensor.is_nested or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"{name} must be a plain tensor, not a nested or wrapped one.")
+    if not tensor.is_cpu and _placement.placement(tensor) is None:
+        raise ValueError(
+            f"{name} must be on the CPU or on an AMD or NVIDIA GPU, but is on {tensor.device}; "
+            "move it there."
+        )
+    if tensor.numel() > 0 and tensor.untyped_storage().data_ptr() == 0:
+        raise ValueError(f"{name} has had its storage freed; gather or reallocate it first.")
+
+
+def _check_dtypes(update: Update, row: int) -> None:
+    dtypes = tuple(DTYPES[tensors[row].dtype] for tensors in update.columns)
+    for column, dtype in enumerate(dtypes):
+        allowed = variants.allowed(update.rule, dtypes, column)
+        if dtype not in allowed:
+            wanted = f"must be {' or '.join(allowed)}" if allowed else "cannot be written"
+            raise TypeError(
+                f"{update.name(column, row)} is {dtype}, but {wanted} beside a {dtypes[PARAM]} "
+                "parameter and this state; convert it."
+            )
+    if update.step.rounding_seed is not None and dtypes[PARAM] == "float16":
+        raise TypeError(
+            f"stochastic_rounding is for bfloat16, and {update.name(PARAM, row)} is float16; put "
+            "it in a group without that option."
+        )
+
+
+def check_row(update: Update, row: int) -> None:
+    """Raises unless all that keeps the row from the kernel is its strides."""
+    param = update.columns[PARAM][row]
+    for column, tensors in enumerate(update.columns):
+        name, tensor = update.name(column, row), tensors[row]
+        check_tensor(name, tensor)
+        place = update.placement(tensor)
+        expected = None if update.host_only else update.placement(param)
+        if place != expected:
+            reason = "for a CPU optimizer" if update.host_only else "like its parameter"
+            raise ValueError(
+                f"{name} must be on {_where(expected)} {reason}, but is on {_where(place)}; move "
+                "it there."
+            )
+        if tensor.shape != param.shape:
+            raise ValueError(
+                f"{name} must have its parameter's shape {tuple(param.shape)}, not "
+                f"{tuple(tensor.shape)}; is it from another model?"
+            )
+        if column != GRAD and tensor.numel() > 0 and overlap.footprint(tensor).repeats_itself:
+            raise ValueError(
+                f"{name} is updated in place, but its elements share memory, as those of an "
+                "expanded tensor do; clone it."
+            )
+    _check_dtypes(update, row)
+    if update.step_counts is not None and not is_scalar_beside(param, update.step_counts[row]):
+        raise StepCountError(
+            f"step of {update.name(PARAM, row)} must be one float32 on "
+            f"{_where(update.placement(param))}."
+        )
+
+
+def is_scalar_beside(param: torch.Tensor, scalar: object) -> bool:
+    """Whether a kernel that updates `param` can read `scalar` as a float."""
+    return (
+        isinstance(scalar, torch.Tensor)
+        and type(scalar).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and (scalar.dtype, scalar.numel(), scalar.device) == (torch.float32, 1, param.device)
+        and _placement.placement(scalar) == _placement.placement(param)
+    )
+
+
+def check_apart(updates: Sequence[Update]) -> None:
+    """Raises, naming them, if a tensor that is written has an element in common with another."""
+    uses = [
+        _Use(overlap.footprint(tensor), update, column, row)
+        for update in updates
+        for column, tensors in enumerate(update.all_columns())
+        for row, tensor in enumerate(tensors)
+        if tensor.numel() > 0
+    ]
+    unfinished: list[_Use] = []
+    for use in sorted(uses, key=lambda use: use.footprint.begin):
+        unfinished = [each for each in unfinished if each.footprint.end > use.footprint.begin]
+        for other in unfinished:
+            at_risk = use.column != GRAD or other.column != GRAD
+            if at_risk and overlap.footprints_overlap(other.footprint, use.footprint):
+                first, second = (each.update.name(each.column, each.row) for each in (other, use))
+                raise ValueError(
+                    f"{first} and {second} share memory, which the update writes; pass each "
+                    "parameter once, and give each its own state."
+                )
+        unfinished.append(use)

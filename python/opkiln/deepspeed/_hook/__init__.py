@@ -1,0 +1,1 @@
+"""Decides when opkiln steps in for DeepSpeed's own build of an op."""

@@ -1,0 +1,37 @@
+"""What the arguments of DeepSpeed's optimizer ops have in common."""
+
+from collections.abc import Sequence
+
+import torch
+
+from opkiln._multi_tensor.run import run_updates
+from opkiln._multi_tensor.update import Rule, Step, Update
+
+
+def step_number(step: int | torch.Tensor, bias_correction: object) -> int:
+    number = int(step)  # A checkpoint of torch's Adam leaves a tensor here.
+    if bias_correction and number < 1:
+        raise ValueError(f"step counts from 1, and cannot be {number}.")
+    return max(number, 1)
+
+
+def columns(tensor_lists: Sequence[Sequence[torch.Tensor]], count: int) -> list[list[torch.Tensor]]:
+    """DeepSpeed puts the gradients first, and the kernels the parameters."""
+    lengths = [len(tensors) for tensors in tensor_lists]
+    if len(lengths) != count or len(set(lengths)) != 1:
+        raise ValueError(
+            f"tensor_lists must be {count} lists of one length, but has lengths {lengths}."
+        )
+    grads, params, *state = map(list, tensor_lists)
+    return [params, grads, *state]
+
+
+def the_parameter(row: int) -> str:
+    return "the parameter"
+
+
+def update_on_host(rule: Rule, options: bytes, step: Step, *tensors: torch.Tensor) -> int:
+    """Updates one parameter, and returns the status that stands for success."""
+    row = [[tensor] for tensor in tensors]
+    run_updates([Update(rule, options, step, row, None, the_parameter, host_only=True)])
+    return 0

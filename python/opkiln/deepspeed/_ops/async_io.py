@@ -1,0 +1,196 @@
+"""DeepSpeed's `async_io` op. Where its own would answer -1, this raises an OSError."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opkiln._core import checks
+from opkiln.deepspeed._ops.pin_memory import pin_handle
+from opkiln.offload._engines import Shape
+from opkiln.offload._open_file import Target
+from opkiln.offload._queue import Queue
+
+__all__ = ["aio_handle", "aio_read", "aio_write", "deepspeed_memcpy"]
+
+_SECTOR_BYTES = 512
+_PINS = pin_handle()
+
+
+def _setting(name: str, value: int) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if not 0 < value < 2**31:
+        raise ValueError(f"{name} must be from 1 to 2**31 - 1, not {value}.")
+    return operator.index(value)
+
+
+def _one_of(**spellings: Any) -> Any:
+    """Returns the argument that was given under any one of its names."""
+    given = [value for value in spellings.values() if value is not None]
+    if len(given) != 1:
+        raise TypeError(f"Exactly one of {' and '.join(spellings)} is needed.")
+    return given[0]
+
+
+def _is_async(positional: bool | None, keywords: dict[str, bool]) -> bool:
+    """Its keyword is `async`, which no function of Python's can have."""
+    if unknown := keywords.keys() - {"async"}:
+        raise TypeError(f"There is no argument {' or '.join(sorted(unknown))}.")
+    return bool(_one_of(**{"a fourth argument": positional, "async": keywords.get("async")}))
+
+
+class aio_handle:
+    """`single_submit` and `overlap_events` change nothing: the queue is always kept full."""
+
+    def __init__(
+        self,
+        block_size: int = 2**20,
+        queue_depth: int = 128,
+        single_submit: bool = False,
+        overlap_events: bool = False,
+        intra_op_parallelism: int = 1,
+    ) -> None:
+        if intra_op_parallelism is False:  # As older releases pass on XPU, when they only pin.
+            intra_op_parallelism = 1
+        shape = Shape(
+            _setting("block_size", block_size),
+            _setting("queue_depth", queue_depth),
+            _setting("intra_op_parallelism", intra_op_parallelism),
+        )
+        self._queue = Queue(shape)
+        self._single_submit, self._overlap_events = bool(single_submit), bool(overlap_events)
+
+    def get_block_size(self) -> int:
+        return self._queue.shape.block_bytes
+
+    def get_queue_depth(self) -> int:
+        return self._queue.shape.queue_depth
+
+    def get_single_submit(self) -> bool:
+        return self._single_submit
+
+    def get_overlap_events(self) -> bool:
+        return self._overlap_events
+
+    def get_intra_op_parallelism(self) -> int:
+        return self._queue.shape.threads
+
+    get_thread_count = get_intra_op_parallelism  # Its name in 0.14.
+
+    def get_alignment(self) -> int:
+        return _SECTOR_BYTES * self._queue.shape.threads
+
+    def read(self, buffer: Tensor, filename: Target, validate: bool, file_offset: int = 0) -> int:
+        """Reads all the rest of the file. It leaves the count of the next `wait` alone."""
+        self._queue.run(buffer, filename, file_offset, writes=False, validates=validate)
+        return 0
+
+    def write(self, buffer: Tensor, filename: Target, validate: bool, file_offset: int = 0) -> int:
+        self._queue.run(buffer, filename, file_offset, writes=True, validates=validate)
+        return 0
+
+    def pread(
+        self,
+        buffer: Tensor,
+        filename: Target,
+        validate: bool,
+        _async: bool | None = None,
+        file_offset: int = 0,
+        **keywords: bool,
+    ) -> int:
+        waits = not _is_async(_async, keywords)
+        return self._queue.submit(
+            buffer, filename, file_offset, writes=False, waits=waits, validates=validate
+        )
+
+    def pwrite(
+        self,
+        buffer: Tensor,
+        filename: Target,
+        validate: bool,
+        _async: bool | None = None,
+        file_offset: int = 0,
+        **keywords: bool,
+    ) -> int:
+        waits = not _is_async(_async, keywords)
+        return self._queue.submit(
+            buffer, filename, file_offset, writes=True, waits=waits, validates=validate
+        )
+
+    def sync_pread(self, buffer: Tensor, filename: Target, file_offset: int = 0) -> int:
+        return self._queue.submit(buffer, filename, file_offset, writes=False, waits=True)
+
+    def sync_pwrite(self, buffer: Tensor, filename: Target, file_offset: int = 0) -> int:
+        return self._queue.submit(buffer, filename, file_offset, writes=True, waits=True)
+
+    def async_pread(self, buffer: Tensor, filename: Target, file_offset: int = 0) -> int:
+        return self._queue.submit(buffer, filename, file_offset, writes=False, waits=False)
+
+    def async_pwrite(
+        self,
+        buffer: Tensor,
+        filename: Target | None = None,
+        file_offset: int = 0,
+        *,
+        fd: int | None = None,
+    ) -> int:
+        target = _one_of(filename=filename, fd=fd)
+        return self._queue.submit(buffer, target, file_offset, writes=True, waits=False)
+
+    def wait(self) -> int:
+        return self._queue.wait()
+
+    def new_cpu_locked_tensor(
+        self,
+        num_elem: int,
+        example_tensor: Tensor | None = None,
+        *,
+        example_tenosr: Tensor | None = None,  # As DeepSpeed's own op spells it.
+    ) -> Tensor:
+        example = _one_of(example_tensor=example_tensor, example_tenosr=example_tenosr)
+        return _PINS.new_cpu_locked_tensor(num_elem, example)
+
+    def free_cpu_locked_tensor(self, tensor: Tensor) -> bool:
+        return _PINS.free_cpu_locked_tensor(tensor)
+
+    def is_pinned(self, buffer: Tensor) -> bool:
+        return _PINS.is_pinned(buffer)
+
+
+def aio_read(
+    buffer: Tensor,
+    filename: Target,
+    block_size: int,
+    queue_depth: int,
+    single_submit: bool,
+    overlap_events: bool,
+    validate: bool,
+) -> int:
+    handle = aio_handle(block_size, queue_depth, single_submit, overlap_events)
+    return handle.read(buffer, filename, validate)
+
+
+def aio_write(
+    buffer: Tensor,
+    filename: Target,
+    block_size: int,
+    queue_depth: int,
+    single_submit: bool,
+    overlap_events: bool,
+    validate: bool,
+) -> int:
+    handle = aio_handle(block_size, queue_depth, single_submit, overlap_events)
+    return handle.write(buffer, filename, validate)
+
+
+def deepspeed_memcpy(dest: Tensor, src: Tensor) -> int:
+    """Of 0.14 to 0.19."""
+    checks.check("dest", dest, None)
+    checks.check("src", src, [dest.dtype])
+    if src.numel() < dest.numel():
+        raise ValueError(f"src must have dest's {dest.numel()} elements, but has {src.numel()}.")
+    with torch.no_grad():
+        dest.copy_(src.flatten()[: dest.numel()].view(dest.shape))
+    return 0

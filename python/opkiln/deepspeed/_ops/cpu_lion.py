@@ -1,0 +1,35 @@
+"""DeepSpeed's `cpu_lion` op. Each update brings all its numbers, so an id stands for nothing."""
+
+import torch
+
+from opkiln._multi_tensor import rules
+from opkiln._multi_tensor.update import Step
+from opkiln.deepspeed._ops import _optimizer_args
+
+__all__ = ["create_lion", "destroy_lion", "lion_update"]
+
+
+def create_lion(
+    optimizer_id: int, lr: float, beta1: float, beta2: float, weight_decay: float, should_log: bool
+) -> int:
+    rules.lion_options((beta1, beta2), weight_decay)  # Refuses bad ones before training starts.
+    return 0
+
+
+def destroy_lion(optimizer_id: int) -> int:
+    return 0
+
+
+def lion_update(
+    optimizer_id: int,
+    step: int,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    weight_decay: float,
+    params: torch.Tensor,
+    grads: torch.Tensor,
+    exp_avg: torch.Tensor,
+) -> int:
+    options = rules.lion_options((float(beta1), float(beta2)), max(float(weight_decay), 0.0))
+    return _optimizer_args.update_on_host(rules.LION, options, Step(lr), params, grads, exp_avg)

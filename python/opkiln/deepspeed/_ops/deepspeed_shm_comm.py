@@ -1,0 +1,52 @@
+"""DeepSpeed's `deepspeed_shm_comm` op, which is two torch ops and a function to set them up."""
+
+import functools
+
+import torch
+
+from opkiln._all_reduce.world import sum_over_world
+from opkiln._core import custom_op
+
+__all__ = ["all_reduce_", "initialize", "vector_kernel_level"]
+
+_NAMESPACE = "deepspeed"
+
+
+def _summed(tensor: torch.Tensor) -> torch.Tensor:
+    return sum_over_world(tensor.clone())
+
+
+@functools.cache
+def define_ops(namespace: str) -> torch.library.Library:
+    library = torch.library.Library(namespace, "FRAGMENT")
+    library.define("inference_all_reduce(Tensor self) -> Tensor")
+    library.define("inference_all_reduce_(Tensor(a!) self) -> Tensor(a!)")
+    library.impl("inference_all_reduce", _summed, "CPU")
+    library.impl("inference_all_reduce", torch.empty_like, "Meta")
+    library.impl("inference_all_reduce_", sum_over_world, "CPU")
+    library.impl("inference_all_reduce_", lambda tensor: tensor, "Meta")
+    summed = getattr(torch.ops, namespace).inference_all_reduce.default
+    library.impl(
+        "inference_all_reduce_", lambda tensor: tensor.copy_(summed(tensor)), "Functionalize"
+    )
+    return library
+
+
+def initialize(size: int, rank: int) -> None:
+    """The ranks meet at their first sum, so that a job which has none pays nothing."""
+    if not 0 <= rank < size:
+        raise ValueError(f"rank must be at least 0 and less than size, not {rank} of {size}.")
+    define_ops(_NAMESPACE)
+
+
+def all_reduce_(tensor: torch.Tensor) -> torch.Tensor:
+    """Goes round the dispatcher, which takes as long as a small sum, unless a tracer needs it."""
+    if type(tensor) in custom_op.PLAIN_TYPES and not custom_op.is_watched():
+        return sum_over_world(tensor)
+    torch.ops.deepspeed.inference_all_reduce_(tensor)
+    return tensor
+
+
+def vector_kernel_level() -> int:
+    """At 2, DeepSpeed sends every dtype here. There is code for every x86-64."""
+    return 2

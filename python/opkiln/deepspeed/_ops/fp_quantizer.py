@@ -1,0 +1,133 @@
+"""DeepSpeed's `fp_quantizer` op. A row of its bytes is a group's codes, and then its scale."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from opkiln._core import checks, in_place
+from opkiln.deepspeed._hook import serving
+from opkiln.ops import _quantize, _tokens
+from opkiln.ops._quantize import FLOAT_FORMATS, FloatFormat, Groups
+
+__all__ = ["CUDA_IMPL", "dequantize", "get_scales", "quantize", "selective_dequantize"]
+
+CUDA_IMPL = True  # DeepSpeed asks. False would mean the layout of another vendor's op.
+
+_SCALE_BYTES = 4
+# Before 0.20, DeepSpeed asks for its 12-bit format with the two counts swapped.
+_FORMATS = {format[:2]: format for format in FLOAT_FORMATS.values()} | {
+    (7, 4): FLOAT_FORMATS["e4m7"]
+}
+_FIRST_WITH_SUBNORMALS = (0, 20)
+
+
+def _format(exponent_bits: int, mantissa_bits: int) -> FloatFormat:
+    """The bytes do not say which release wrote them, so they mean what the running one reads."""
+    format = _FORMATS.get((exponent_bits, mantissa_bits))
+    if format is None:
+        raise ValueError(
+            f"The format must be one of {', '.join(FLOAT_FORMATS)}, "
+            f"not e{exponent_bits}m{mantissa_bits}."
+        )
+    return format._replace(has_subnormals=not serving.is_older_than(_FIRST_WITH_SUBNORMALS))
+
+
+def _count_groups(val: Tensor, group_size: int) -> int:
+    checks.check("val", val)
+    if group_size < 1 or val.numel() % group_size:
+        raise ValueError(
+            f"group_size must divide the {val.numel()} values, and {group_size} does not."
+        )
+    return val.numel() // group_size
+
+
+def _check_rows(name: str, stored: Tensor, row_bytes: int, count: int, *, exactly: bool) -> None:
+    checks.check(name, stored, (torch.uint8, torch.int8))
+    rows, extra = divmod(stored.numel(), row_bytes)
+    if extra or rows < count or (exactly and rows > count):
+        raise ValueError(
+            f"{name} must have {count} rows of {row_bytes} bytes, not {stored.numel()} bytes; are "
+            "the format and the group size those that it was made with?"
+        )
+
+
+def _row_bytes(group_size: int, format: FloatFormat) -> int:
+    return _quantize.code_bytes(group_size, format.bits) + _SCALE_BYTES
+
+
+def _groups_in(stored: Tensor, row_bytes: int) -> Groups:
+    rows = stored.contiguous().view(stored.numel() // row_bytes, row_bytes)
+    return Groups(rows, rows[:, -_SCALE_BYTES:])
+
+
+def quantize(
+    out: Tensor,
+    val: Tensor,
+    group_size: int,
+    stochastic_rounding: int,
+    q_bits: int,
+    q_mantisa_bits: int,
+) -> Tensor:
+    format = _format(q_bits - q_mantisa_bits - 1, q_mantisa_bits)
+    count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
+    _check_rows("out", out, row_bytes, count, exactly=True)
+    place = checks.native_place(val=val, out=out)
+    with in_place.writing((val,), out=out) as (written,):
+        groups = _groups_in(written, row_bytes)
+        _quantize.encode_floats(place, val, groups, format, bool(stochastic_rounding))
+    return out
+
+
+def dequantize(
+    val: Tensor, val_q: Tensor, group_size: int, q_mantisa_bits: int, q_exponent_bits: int
+) -> None:
+    """Writes `val`."""
+    format = _format(q_exponent_bits, q_mantisa_bits)
+    count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
+    _check_rows("val_q", val_q, row_bytes, count, exactly=True)
+    place = checks.native_place(val_q=val_q, val=val)
+    with in_place.writing((val_q,), val=val) as (written,):
+        _quantize.decode_floats(
+            place, _groups_in(val_q, row_bytes), format, written.view(count, group_size)
+        )
+
+
+def selective_dequantize(
+    val: Tensor,
+    val_q: Tensor,
+    indexes: Tensor,
+    group_size: int,
+    q_mantisa_bits: int,
+    q_exponent_bits: int,
+) -> None:
+    """Writes into `val` the slices that `indexes` names. One that is out of range gives NaN."""
+    format = _format(q_exponent_bits, q_mantisa_bits)
+    count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
+    _check_rows("val_q", val_q, row_bytes, 0, exactly=False)
+    checks.check("indexes", indexes, _tokens.INDEX_DTYPES)
+    if indexes.dim() != 1 or (count % len(indexes) if len(indexes) else count):
+        raise ValueError(
+            f"indexes must be a vector whose length divides the {count} groups of val, not of "
+            f"shape {tuple(indexes.shape)}."
+        )
+    place = checks.native_place(val_q=val_q, val=val, indexes=indexes)
+    with in_place.writing((val_q, indexes), val=val) as (written,):
+        if not val_q.numel():  # The kernel reads the first group in place of a missing one.
+            written.fill_(math.nan)
+            return
+        groups, rows = _groups_in(val_q, row_bytes), written.view(count, group_size)
+        _quantize.decode_floats(place, groups, format, rows, _tokens.as_int32(indexes))
+
+
+def get_scales(out: Tensor, num_groups: int) -> Tensor:
+    """Returns the first four bytes of each row as float32: a view, if they are aligned."""
+    checks.check("out", out, (torch.uint8, torch.int8))
+    if out.dim() != 2 or not 0 <= num_groups <= len(out) or out.size(1) < _SCALE_BYTES:
+        raise ValueError(
+            f"out must have {num_groups} rows of 4 bytes or more, not the shape {tuple(out.shape)}."
+        )
+    scales = out[:num_groups, :_SCALE_BYTES]
+    if (scales.data_ptr() | scales.stride(0)) % _SCALE_BYTES or scales.stride(1) != 1:
+        scales = scales.new_empty(scales.shape).copy_(scales)
+    return scales.view(torch.float32)

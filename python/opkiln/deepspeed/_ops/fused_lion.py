@@ -1,0 +1,28 @@
+"""DeepSpeed's `fused_lion` op."""
+
+from collections.abc import Sequence
+
+import torch
+
+from opkiln._multi_tensor import rules
+from opkiln._multi_tensor.run import run_updates
+from opkiln._multi_tensor.update import Step, Update
+from opkiln.deepspeed._ops import _optimizer_args
+
+__all__ = ["multi_tensor_lion"]
+
+
+def multi_tensor_lion(
+    chunk_size: int,
+    noop_flag: torch.Tensor,
+    tensor_lists: Sequence[Sequence[torch.Tensor]],
+    lr: float,
+    beta1: float,
+    beta2: float,
+    step: int,
+    weight_decay: float,
+) -> None:
+    """Takes one step. `tensor_lists` holds gradients, parameters and momenta."""
+    del chunk_size, noop_flag, step
+    options = rules.lion_options((beta1, beta2), weight_decay)
+    run_updates([Update(rules.LION, options, Step(lr), _optimizer_args.columns(tensor_lists, 3))])

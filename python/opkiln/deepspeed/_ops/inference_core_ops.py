@@ -1,0 +1,151 @@
+"""DeepSpeed's `inference_core_ops`, but for its FP6 functions. Results go in the first tensors."""
+
+import torch
+from torch import Tensor
+
+from opkiln._core import checks, in_place
+from opkiln.ops import _activation
+from opkiln.ops._activation import activate_in_place, check_bias
+from opkiln.ops._norm import normalize
+
+__all__ = [
+    "bias_activation",
+    "blas_4d_matmul",
+    "blas_linear",
+    "create_handle",
+    "gated_activation",
+    "layer_norm",
+    "post_layer_norm",
+    "pre_layer_norm",
+    "rms_norm",
+    "rms_pre_norm",
+]
+
+# By the values of DeepSpeed's ActivationType.
+_ACTIVATIONS = {0: "gelu_tanh", 1: "relu", 2: "silu", 6: "identity"}
+_GATES = {3: "gelu_tanh", 4: "relu", 5: "silu"}
+
+
+def _function(functions: dict[int, str], code: int) -> str:
+    if code not in functions:
+        raise ValueError(f"activation_type must be one of {list(functions)}, not {code}.")
+    return functions[code]
+
+
+def _check_rows(input: Tensor) -> None:
+    checks.check("input", input)
+    if input.dim() == 0:
+        raise ValueError("input must have at least one dimension.")
+
+
+def bias_activation(activation: Tensor, bias: Tensor | None, activation_type: int) -> None:
+    """Works in place."""
+    activate_in_place(_function(_ACTIVATIONS, activation_type), activation, bias)
+
+
+def gated_activation(
+    output: Tensor, input: Tensor, bias: Tensor | None, activation_type: int
+) -> None:
+    """Each even channel of `input + bias` gates the next."""
+    function = _function(_GATES, activation_type)
+    _check_rows(input)
+    check_bias("bias", bias, input)
+    if input.size(-1) % 2:
+        raise ValueError(f"input must have an even number of channels, not {input.size(-1)}.")
+    shape = *input.shape[:-1], input.size(-1) // 2
+    checks.check("output", output)
+    checks.check_shape("output", output, shape, "half as wide as input")
+    place = checks.common_place(input=input, bias=bias, output=output)
+    with in_place.writing((input, bias), elementwise=False, output=output) as (written,):
+        _activation.gate_pairs(place, function, input, bias, written)
+
+
+def _norm(
+    input: Tensor,
+    residual: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor | None,
+    epsilon: float,
+    is_centered: bool,
+    **outputs: Tensor,
+) -> None:
+    """`outputs` are the norm's, and then the sum's if that is wanted."""
+    _check_rows(input)
+    check_bias("gamma", gamma, input)
+    check_bias("beta", beta, input)
+    checks.check_shape("residual", residual, input.shape, "like input")
+    for name, output in outputs.items():
+        checks.check(name, output)
+        checks.check_shape(name, output, input.shape, "like input")
+    place = checks.common_place(input=input, residual=residual, gamma=gamma, beta=beta, **outputs)
+    inputs = input, residual, gamma, beta
+    with in_place.writing(inputs, elementwise=True, **outputs) as written:
+        normalize(place, input.size(-1), epsilon, is_centered, *inputs, *written)
+
+
+def layer_norm(output: Tensor, input: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> None:
+    _norm(input, None, gamma, beta, epsilon, True, output=output)
+
+
+def post_layer_norm(
+    output: Tensor, input: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
+) -> None:
+    _norm(input, residual, gamma, beta, epsilon, True, output=output)
+
+
+def pre_layer_norm(
+    res_output: Tensor,
+    norm_output: Tensor,
+    input: Tensor,
+    residual: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    epsilon: float,
+) -> None:
+    _norm(
+        input, residual, gamma, beta, epsilon, True, norm_output=norm_output, res_output=res_output
+    )
+
+
+def rms_norm(norm_output: Tensor, input: Tensor, gamma: Tensor, epsilon: float) -> None:
+    _norm(input, None, gamma, None, epsilon, False, norm_output=norm_output)
+
+
+def rms_pre_norm(
+    norm_output: Tensor,
+    res_output: Tensor,
+    input: Tensor,
+    residual: Tensor,
+    gamma: Tensor,
+    epsilon: float,
+) -> None:
+    _norm(
+        input, residual, gamma, None, epsilon, False, norm_output=norm_output, res_output=res_output
+    )
+
+
+def create_handle() -> None:
+    """torch keeps the BLAS handles."""
+
+
+def blas_linear(output: Tensor, input: Tensor, weights: Tensor) -> None:
+    """Writes `input` times the transpose of `weights`, over any batch dimensions."""
+    _check_rows(input)
+    checks.check("weights", weights, (input.dtype,))
+    checks.check("output", output, (input.dtype,))
+    is_batched_alike = weights.dim() == 2 or weights.shape[:-2] == input.shape[:-2]
+    if weights.dim() < 2 or weights.size(-1) != input.size(-1) or not is_batched_alike:
+        raise ValueError(
+            f"weights must be [outputs, {input.size(-1)}], alone or for each of input's matrices, "
+            f"not {tuple(weights.shape)}."
+        )
+    shape = *input.shape[:-1], weights.size(-2)
+    if output.dim() > 0:  # Qwen2-MoE pads its one column to eight.
+        output = output[..., : shape[-1]]
+    checks.check_shape("output", output, shape, "that of the product")
+    checks.common_place(input=input, weights=weights, output=output)
+    with in_place.writing((input, weights), elementwise=False, output=output) as (written,):
+        torch.matmul(input, weights.mT, out=written)
+
+
+blas_4d_matmul = blas_linear

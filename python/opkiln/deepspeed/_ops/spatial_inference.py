@@ -1,0 +1,48 @@
+"""DeepSpeed's `spatial_inference` op. The channels of an image are its second dimension."""
+
+import torch
+from torch import Tensor
+
+from opkiln._core import checks
+from opkiln.ops import _activation
+from opkiln.ops._activation import check_bias
+
+__all__ = ["nhwc_bias_add", "nhwc_bias_add_add", "nhwc_bias_add_bias_add"]
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.permute(0, 2, 3, 1) if tensor.dim() == 4 else tensor
+
+
+@torch.no_grad()
+def nhwc_bias_add_bias_add(
+    input: Tensor, bias: Tensor, other: Tensor | None, other_bias: Tensor | None
+) -> Tensor:
+    """Returns the sum of them all, laid out like `input`."""
+    checks.check("input", input)
+    checks.check("bias", bias)
+    checks.check_shape("other", other, input.shape, "like input")
+    rows = _channels_last(input)
+    check_bias("bias", bias, rows)
+    check_bias("other_bias", other_bias, rows)
+    place = checks.common_place(input=input, bias=bias, other=other, other_bias=other_bias)
+
+    output = torch.empty_like(input)
+    destination = _channels_last(output)
+    written = destination if destination.is_contiguous() else checks.new_like(destination)
+    if other is None:
+        _activation.activate(place, "identity", rows, bias, None, written)
+    else:
+        others = _channels_last(other), other_bias
+        _activation.biased_sum(place, rows, bias, *others, written)
+    if written is not destination:
+        destination.copy_(written)
+    return output
+
+
+def nhwc_bias_add_add(input: Tensor, bias: Tensor, other: Tensor) -> Tensor:
+    return nhwc_bias_add_bias_add(input, bias, other, None)
+
+
+def nhwc_bias_add(input: Tensor, bias: Tensor) -> Tensor:
+    return nhwc_bias_add_bias_add(input, bias, None, None)

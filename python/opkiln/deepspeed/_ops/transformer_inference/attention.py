@@ -1,0 +1,235 @@
+"""The attention of `transformer_inference`, and the workspace in which that op keeps its cache.
+
+An engine from `init_inference` does not use the workspace: see _injected_layer.py. The hybrid
+engine does. Its graphs need fixed addresses, so each layer here has room for `max_out_tokens`.
+"""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opkiln import ops
+from opkiln._core import checks
+from opkiln.ops import _decode, _rope
+from opkiln.ops._decode import Heads, KeyValues
+
+_PADDED_TOKENS = 128
+
+
+@dataclasses.dataclass
+class _Workspace:
+    max_tokens: int = 1024
+    layers: dict[int, KeyValues] = dataclasses.field(default_factory=dict)
+
+
+_workspace = _Workspace()
+
+
+def allocate_workspace(
+    hidden_dim: int,
+    num_heads: int,
+    prompt_length: int,
+    batch_size: int,
+    num_layers: int,
+    mp_size: int = 1,
+    external_cache: bool = False,
+    rank: int = 0,
+    max_out_tokens: int = 1024,
+    min_out_tokens: int = 1,
+) -> None:
+    """Memory is taken only when a layer first attends, for the batch that it then has."""
+    if max_out_tokens < 1:
+        raise ValueError(f"max_out_tokens must be positive, not {max_out_tokens}.")
+    if max_out_tokens != _workspace.max_tokens:
+        release_workspace()
+    _workspace.max_tokens = max_out_tokens
+    reset_cache()
+
+
+def release_workspace() -> None:
+    _workspace.layers.clear()
+
+
+def retake_workspace() -> bool:
+    return True
+
+
+def reset_cache() -> None:
+    for layer, cache in _workspace.layers.items():
+        _workspace.layers[layer] = _decode.resize_cache(cache, 0, _workspace.max_tokens)
+
+
+def repeat_kv_cache(source_batch_size: int, repeats: int) -> list[Tensor]:
+    """Repeats each sequence in a row. Returns the keys and the values of each layer in turn."""
+    caches = {layer: cache for layer, cache in _workspace.layers.items() if cache.keys.size(2)}
+    if (
+        not caches
+        or repeats < 1
+        or {len(keys) for keys, _ in caches.values()} != {source_batch_size}
+    ):
+        raise RuntimeError(
+            f"The cache cannot be repeated {repeats} times: that needs a finished prompt with a "
+            f"batch of {source_batch_size}."
+        )
+    for layer, (keys, values) in caches.items():
+        _, heads, tokens, head_size = keys.shape
+        shape = source_batch_size * repeats, heads, _workspace.max_tokens, head_size
+        repeated = _decode.resize_cache(_decode.allocate_cache(keys, *shape), tokens, shape[2])
+        for new, old in zip(repeated, (keys, values), strict=True):
+            new.unflatten(0, (source_batch_size, repeats)).copy_(old[:, None])
+        _workspace.layers[layer] = repeated
+    return [tensor for layer in sorted(caches) for tensor in _workspace.layers[layer]]
+
+
+def _cache_for(layer: int, packed: Tensor, heads: Heads) -> KeyValues:
+    """One token continues the layer's sequences, and any more start new ones."""
+    sequences, key_heads, tokens, head_size = shape = heads.cache_shape(packed)
+    limit, past = _workspace.max_tokens, _workspace.layers.get(layer)
+    if past is None or tokens > 1 or not past.keys.size(2):
+        past = past and _decode.resize_cache(past, 0, limit)
+        wanted = (sequences, key_heads, 0, head_size), packed.dtype, packed.device
+        if past is None or (past.keys.shape, past.keys.dtype, past.keys.device) != wanted:
+            past = _decode.allocate_cache(packed, sequences, key_heads, limit, head_size)
+    else:
+        past = _decode.resize_cache(past, past.keys.size(2), limit)
+    return _decode.extend_cache(past, packed, shape, limit)
+
+
+def _if_present(tensor: Tensor | None) -> Tensor | None:
+    """DeepSpeed passes a vector for an absent mask."""
+    return tensor if tensor is not None and tensor.dim() > 1 else None
+
+
+def _bias(
+    mask: Tensor | None, alibi: Tensor | None, scores: tuple[int, int, int, int]
+) -> Tensor | None:
+    """`alibi` has a row for each sequence and head."""
+    mask = _decode.checked_mask(_if_present(mask), scores)
+    if (alibi := _if_present(alibi)) is None:
+        return mask
+    if alibi.numel() != scores[0] * scores[1] * scores[3]:
+        raise ValueError(
+            f"alibi must be [{scores[0]} * {scores[1]}, 1, {scores[3]}], not {tuple(alibi.shape)}."
+        )
+    alibi = alibi.reshape(*scores[:2], 1, -1).float()
+    return alibi if mask is None else alibi + _decode.additive(mask, torch.float32)
+
+
+def softmax_context(
+    query_key_value: Tensor,
+    attn_mask: Tensor,
+    rotary_dim: int,
+    rotate_half: bool,
+    rotate_every_two: bool,
+    heads: int,
+    num_kv: int,
+    norm_factor: float,
+    triangular: bool,
+    local_attention: bool,
+    window_size: int,
+    no_masking: bool,
+    layer_id: int,
+    num_layers: int,
+    alibi: Tensor,
+    rope_theta: float,
+    is_prompt: bool | None = None,
+    token_idx: Tensor | None = None,
+    position_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the context, and the layer's keys and values. Like upstream's, it goes by the cache
+    and not by the last three.
+    """
+    checks.check("query_key_value", query_key_value)
+    window = _window(local_attention, window_size)
+    split = Heads(heads, num_kv if num_kv > 0 else heads, norm_factor**2, triangular, window)
+    cache = _cache_for(layer_id, query_key_value, split)
+    (sequences, tokens, _), length = query_key_value.shape, cache.keys.size(2)
+    bias = _bias(attn_mask, alibi, (sequences, heads, tokens, length))
+    rotation = None
+    if rotary_dim > 0 and (rotate_half or rotate_every_two):
+        positions = torch.arange(length - tokens, length, device=query_key_value.device)
+        rotation = _rope.at(positions[None], rotary_dim, rope_theta, not rotate_half)
+    context = _decode.attend(query_key_value, split, bias, rotation, cache)
+    _workspace.layers[layer_id] = cache
+    return context, *cache
+
+
+def _window(local_attention: bool, window_size: int) -> int | None:
+    if local_attention and window_size < 1:
+        raise ValueError(f"window_size must be positive, not {window_size}.")
+    return window_size if local_attention else None
+
+
+def softmax(
+    attn_scores: Tensor,
+    attn_mask: Tensor,
+    alibi: Tensor,
+    triangular: bool,
+    recompute: bool,
+    local_attention: bool,
+    window_size: int,
+    async_op: bool,
+    layer_scale: float,
+    head_offset: int,
+    mp_size: int,
+) -> Tensor:
+    """Works in place on [batch, heads, queries, keys]. `alibi` has the heads of all ranks."""
+    checks.check("attn_scores", attn_scores)
+    if not 2 <= attn_scores.dim() <= 4:
+        raise ValueError(f"attn_scores must have 2 to 4 dimensions, not {attn_scores.dim()}.")
+    scores = attn_scores.float() * layer_scale
+    while scores.dim() < 4:
+        scores = scores.unsqueeze(1)
+    sequences, heads, queries, keys = scores.shape
+    if _if_present(alibi) is not None:
+        alibi = alibi.unflatten(0, (sequences, -1))[:, head_offset : head_offset + heads]
+    if (bias := _bias(attn_mask, alibi, (sequences, heads, queries, keys))) is not None:
+        scores += _decode.additive(bias, torch.float32)
+    seeing = Heads(heads, heads, 1.0, triangular, _window(local_attention, window_size))
+    if (unseen := _decode.out_of_sight(seeing, queries, keys, scores.device)) is not None:
+        scores.masked_fill_(unseen, -torch.inf)
+    return attn_scores.copy_(ops.softmax(scores, -1).view(attn_scores.shape))
+
+
+def apply_rotary_pos_emb(
+    mixed_query: Tensor,
+    key_layer: Tensor,
+    rotary_dim: int,
+    offset: int,
+    num_heads: int,
+    rotate_half: bool,
+    rope_theta: float,
+) -> tuple[Tensor, Tensor]:
+    """Works in place on two of [batch, tokens, heads * head size]."""
+    checks.check("mixed_query", mixed_query)
+    checks.check_shape("key_layer", key_layer, mixed_query.shape, "like mixed_query")
+    query, key = (each.unflatten(2, (num_heads, -1)) for each in (mixed_query, key_layer))
+    sequences, tokens, _, head_size = query.shape
+    positions = torch.arange(offset, offset + tokens, device=query.device)
+    rotation = _rope.at(positions[None], rotary_dim, rope_theta, not rotate_half)
+    _rope.check(rotation, sequences, tokens, head_size)
+    for heads in (query, key):
+        heads.copy_(_rope.rotated(heads, rotation))
+    return mixed_query, key_layer
+
+
+def padded(heads: Tensor, tokens: int = 0) -> Tensor:
+    """Pads the last two dimensions with zeros: to `tokens`, and to a size of the flash kernel's."""
+    size = heads.size(-1)
+    padded_size = 32 if size < 32 else 64 if size < 64 else max(size, 128)
+    padding = 0, padded_size - size, 0, max(tokens - heads.size(-2), 0)
+    return functional.pad(heads, padding).contiguous()
+
+
+def add_padding(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    return [padded(query), padded(key, _PADDED_TOKENS), padded(value, _PADDED_TOKENS)]
+
+
+def pad_transform(
+    query: Tensor, key: Tensor, value: Tensor, heads: int, pads: bool
+) -> list[Tensor]:
+    """Takes each from [batch, tokens, channels] to [batch, heads, tokens, head size]."""
+    split = [each.unflatten(2, (heads, -1)).transpose(1, 2) for each in (query, key, value)]
+    return add_padding(*split) if pads else [each.contiguous() for each in split]

@@ -1,0 +1,154 @@
+"""The norms, activations and sums of `transformer_inference`. Some work in place, as upstream's."""
+
+import torch
+from torch import Tensor
+
+from opkiln import ops
+from opkiln._core import checks
+from opkiln.ops import _activation
+from opkiln.ops._activation import activate_in_place, check_bias, gated
+
+# By the values of DeepSpeed's ActivationFuncType: the function, and whether it gates.
+_ACTIVATIONS = {1: ("gelu_tanh", False), 2: ("relu", False), 3: ("gelu", True), 4: ("silu", True)}
+
+
+def activation_of(code: int) -> tuple[str, bool]:
+    if code not in _ACTIVATIONS:
+        raise ValueError(f"activation_type must be one of {list(_ACTIVATIONS)}, not {code}.")
+    return _ACTIVATIONS[code]
+
+
+def activated(input: Tensor, bias: Tensor | None, function: str, is_gated: bool) -> Tensor:
+    """If it is gated, the second half of the channels gates the first."""
+    if not is_gated:
+        return ops.bias_activation(input, bias, function)
+    if input.size(-1) % 2:
+        raise ValueError(f"input must have an even number of channels, not {input.size(-1)}.")
+    if bias is not None:
+        input = ops.bias_activation(input, bias, "identity")
+    up, gate = input.chunk(2, -1)
+    return gated(gate, up, function)
+
+
+def gated_activation(activation: Tensor, bias: Tensor | None, activation_type: int) -> Tensor:
+    function, is_gated = activation_of(activation_type)
+    if not is_gated:
+        raise ValueError(f"activation_type must be a gated one, 3 or 4, not {activation_type}.")
+    return activated(activation, bias, function, is_gated)
+
+
+def bias_add(input: Tensor, bias: Tensor) -> Tensor:
+    return activate_in_place("identity", input, bias)
+
+
+def bias_gelu(input: Tensor, bias: Tensor) -> Tensor:
+    return activate_in_place("gelu_tanh", input, bias)
+
+
+def bias_relu(input: Tensor, bias: Tensor) -> Tensor:
+    return activate_in_place("relu", input, bias)
+
+
+def _wide_sum(
+    input: Tensor, bias: Tensor | None, other: Tensor, other_bias: Tensor | None = None
+) -> Tensor:
+    """Returns it in float32, so that what follows rounds only once."""
+    checks.check("input", input)
+    checks.check_shape("residual", other, input.shape, "like input")
+    check_bias("bias", bias, input)
+    check_bias("bias", other_bias, input)
+    place = checks.common_place(input=input, bias=bias, residual=other, other_bias=other_bias)
+    total = input.new_empty(input.shape, dtype=torch.float32)
+    _activation.biased_sum(place, input, bias, other, other_bias, total)
+    return total
+
+
+def bias_residual(input: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
+    """A bias of one element stands for none."""
+    return input.copy_(_wide_sum(input, bias if bias.numel() > 1 else None, residual))
+
+
+def residual_add_bias(
+    hidden_state: Tensor,
+    residual: Tensor,
+    attention_output: Tensor,
+    attention_bias: Tensor,
+    final_bias: Tensor,
+    mp_size: int,
+    mlp_after_attn: bool,
+    add_bias: bool,
+    preln: bool,
+) -> Tensor:
+    """Writes `residual`. What every rank has a copy of is divided, as an all-reduce follows."""
+    if mlp_after_attn and not preln:
+        return residual.copy_(_wide_sum(hidden_state, final_bias, residual))
+    if mlp_after_attn:
+        checks.check_shape("hidden_state", hidden_state, residual.shape, "like residual")
+        own = hidden_state
+        common = _wide_sum(attention_output, attention_bias, residual, final_bias)
+    else:
+        checks.check_shape("residual", residual, hidden_state.shape, "like hidden_state")
+        own = _wide_sum(hidden_state, None, attention_output)
+        common = residual.float() + final_bias
+        if add_bias:
+            common += attention_bias
+    return torch.add(own, common, alpha=1 / mp_size, out=residual)
+
+
+def _vector_add(a: Tensor, b: Tensor, gamma: float) -> Tensor:
+    """Writes `gamma * a + b` to `a`."""
+    checks.check_shape("b", b, a.shape, "like a")
+    return torch.add(b, a, alpha=gamma, out=a)
+
+
+def moe_res_matmul(moe_res: Tensor, coef: Tensor, output: Tensor) -> Tensor:
+    """Mixes `moe_res` into `output`. `coef` has the two shares of each token or of each channel."""
+    checks.check_shape("moe_res", moe_res, output.shape, "like output")
+    if coef.shape == (*output.shape[:-1], 2):
+        first, second = coef.chunk(2, -1)
+    elif coef.numel() == 2 * output.size(-1):
+        first, second = coef.reshape(2, -1)
+    else:
+        raise ValueError(
+            f"coef must have two numbers for each token or channel of {tuple(output.shape)}, not "
+            f"{tuple(coef.shape)}."
+        )
+    return torch.addcmul(output.float() * second, moe_res, first, out=output)
+
+
+def layer_norm(input: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
+    return ops.layer_norm(input, input.shape[-1:], gamma, beta, epsilon)
+
+
+def layer_norm_residual_store_pre_ln_res(
+    input: Tensor,
+    bias: Tensor | None,
+    residual: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    epsilon: float,
+) -> tuple[Tensor, Tensor]:
+    """Returns the norm of the sum, and the sum."""
+    total = _wide_sum(input, bias, residual)
+    return layer_norm(total, gamma, beta, epsilon).to(input.dtype), total.to(input.dtype)
+
+
+def _layer_norm_residual(
+    input: Tensor,
+    bias: Tensor | None,
+    residual: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    epsilon: float,
+) -> Tensor:
+    return layer_norm(_wide_sum(input, bias, residual), gamma, beta, epsilon).to(input.dtype)
+
+
+def rms_norm(input: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+    return ops.rms_norm(input, input.shape[-1:], gamma, epsilon)
+
+
+def pre_rms_norm(
+    input: Tensor, residual: Tensor, gamma: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    return ops.add_rms_norm(input, residual, input.shape[-1:], gamma, epsilon)

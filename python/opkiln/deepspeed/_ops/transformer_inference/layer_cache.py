@@ -1,0 +1,59 @@
+"""One layer's keys and values, in whatever transformers keeps them in: a pair, or a Cache.
+
+`Cache.update` would copy them all for each token. These replace its tensors with longer views.
+"""
+
+from typing import Any
+
+from opkiln.ops._decode import KeyValues
+
+
+def find(arguments: dict[str, Any]) -> Any:
+    """A Cache is known by its type, as releases have had four names for that argument."""
+    for name, value in arguments.items():
+        if isinstance(value, tuple | list):
+            if name in ("layer_past", "past_key_value"):
+                return value
+        elif value is not None and hasattr(value, "get_seq_length"):
+            return value
+    return None
+
+
+def _dynamic(holder: Any) -> Any:
+    cache = getattr(holder, "self_attention_cache", holder)
+    if type(cache).__name__ != "DynamicCache" or getattr(cache, "offloading", False):
+        raise NotImplementedError(
+            f"An injected layer takes a DynamicCache on its own device, not this "
+            f"{type(cache).__name__}; leave cache_implementation unset."
+        )
+    return cache
+
+
+def read(holder: Any, index: int) -> KeyValues | None:
+    if holder is None or isinstance(holder, tuple | list):
+        return KeyValues(*holder[:2]) if holder else None
+    cache = _dynamic(holder)
+    if not hasattr(cache, "layers"):  # Before transformers 4.54.
+        is_filled = index < len(cache.key_cache) and len(cache.key_cache[index]) > 0
+        return KeyValues(cache.key_cache[index], cache.value_cache[index]) if is_filled else None
+    layer = cache.layers[index] if index < len(cache.layers) else None
+    if getattr(layer, "is_sliding", False):
+        raise NotImplementedError("An injected layer cannot take a cache with a sliding_window.")
+    if layer is None or layer.keys is None or layer.keys.dim() != 4:
+        return None
+    return KeyValues(layer.keys, layer.values)
+
+
+def write(holder: Any, index: int, new: KeyValues) -> Any:
+    """Returns what the model expects back as the layer's `present`."""
+    if holder is None or isinstance(holder, tuple | list):
+        return tuple(new)
+    cache = _dynamic(holder)
+    if read(cache, index) is None:
+        cache.update(new.keys[:, :, :1], new.values[:, :, :1], index)  # This sets the layer up.
+    if hasattr(cache, "layers"):
+        cache.layers[index].keys, cache.layers[index].values = new
+    else:
+        cache.key_cache[index], cache.value_cache[index] = new
+        cache._seen_tokens = new.keys.size(2)
+    return holder

@@ -1,0 +1,68 @@
+"""Patches kernel injection, so that an injected layer stands in for the one that it replaced.
+
+DeepSpeed's layer has the arguments of transformers 4.52 and few of the model's options. Newer
+releases pass theirs in other places, and it then crashes or takes something else for the mask.
+"""
+
+import functools
+from typing import Any
+
+from opkiln.deepspeed._hook import serving
+from opkiln.deepspeed._patches import replaced_layer
+
+_OP = "transformer_inference"
+_REPLACED = "opkiln_replaced"  # The attribute of a layer's config that holds a Replaced.
+
+
+def _is_mended(container: Any, config: Any) -> bool:
+    """The rest keep DeepSpeed's Python: the hybrid engine shares its weights and workspace with the
+    layer, BLOOM and Triton have their own attention, and other libraries their own conventions.
+    """
+    has_other_parts = config.set_empty_params or config.bigscience_bloom or config.use_triton
+    is_of_transformers = type(container.child).__module__.startswith("transformers.")
+    is_usual = is_of_transformers and config.dtype.is_floating_point and not has_other_parts
+    return is_usual and serving.serves(_OP)
+
+
+def patch_containers(module: Any) -> None:
+    own = module.BaseTransformerContainer.create_ds_model_config
+
+    @functools.wraps(own)
+    def create_ds_model_config(container: Any) -> Any:
+        config = own(container)
+        if _is_mended(container, config):
+            replaced_layer.refuse_dropped_options(container)
+            setattr(config, _REPLACED, replaced_layer.describe(container))
+            replaced_layer.correct(config, container)
+        return config
+
+    module.BaseTransformerContainer.create_ds_model_config = create_ds_model_config
+
+
+def patch_layer(module: Any) -> None:
+    kind = module.DeepSpeedTransformerInference
+    own, own_init = kind.forward, kind.__init__
+
+    @functools.wraps(own_init)
+    def __init__(layer: Any, *args: Any, **kwargs: Any) -> None:
+        own_init(layer, *args, **kwargs)
+        if (
+            hasattr(layer.config, _REPLACED)
+            and (record := replaced_layer.output_recorder()) is not None
+        ):
+            record(layer, "hidden_states", 0)
+
+    @functools.wraps(own)
+    def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if (replaced := getattr(layer.config, _REPLACED, None)) is not None:
+            from opkiln.deepspeed._ops.transformer_inference import injected_layer
+
+            return injected_layer.forward(layer, replaced, args, kwargs)
+        if any(hasattr(each, "get_seq_length") for each in args[1:4]) and serving.is_offered(_OP):
+            raise NotImplementedError(
+                "This release of transformers passes its cache where DeepSpeed's layer expects "
+                "attention_mask, which would be ignored; install transformers 4.52.4."
+            )
+        return own(layer, *args, **kwargs)
+
+    kind.__init__, kind.forward = __init__, forward

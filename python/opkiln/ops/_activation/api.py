@@ -1,0 +1,129 @@
+"""Activations with a bias or a gate, as functions that torch can differentiate and compile."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from opkiln._core import checks, custom_op, in_place
+from opkiln._core.checks import new_like
+from opkiln._core.launch_cache import remembered
+from opkiln.ops._activation import kernels
+from opkiln.ops._column_sums import column_sums
+
+
+def _forward(input: Tensor, bias: Tensor | None, up: Tensor | None, function: str) -> Tensor:
+    if up is None:
+        place = checks.common_place(input=input, bias=bias)
+    else:
+        place = checks.common_place(gate=input, up=up)
+    output = new_like(input)
+    kernels.activate(place, function, input, bias, up, output)
+    return output
+
+
+def _room_for_grads(
+    input: Tensor, bias: Tensor | None, up: Tensor | None, *_: object
+) -> tuple[Tensor, Tensor]:
+    """The second is for the bias or for `up`."""
+    other = up if bias is None else bias
+    return new_like(input), input.new_empty(0) if other is None else new_like(other)
+
+
+@remembered
+def _backward(
+    input: Tensor, bias: Tensor | None, up: Tensor | None, output_grad: Tensor, function: str
+) -> tuple[Tensor, Tensor]:
+    place = checks.common_place(input=input, bias=bias, up=up, output_grad=output_grad)
+    input_grad, other_grad = _room_for_grads(input, bias, up)
+    up_grad = None if up is None else other_grad
+    kernels.backward(place, function, input, bias, up, output_grad, input_grad, up_grad)
+    if bias is None:
+        return input_grad, other_grad
+    if not input.numel():
+        return input_grad, other_grad.zero_()
+    return input_grad, column_sums(input_grad.view(-1, len(bias)), bias.dtype, bias.shape)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.function = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+    input, bias, up = ctx.saved_tensors
+    input_grad, other_grad = _BACKWARD(input, bias, up, output_grad, ctx.function)
+    return input_grad, *(None if each is None else other_grad for each in (bias, up)), None
+
+
+_FORWARD: Callable[..., Tensor] = custom_op.define(
+    "activation(Tensor input, Tensor? bias, Tensor? up, str function) -> Tensor",
+    _forward,
+    lambda input, *_: new_like(input),
+    _differentiate,
+    _remember,
+)
+_BACKWARD = custom_op.define(
+    "activation_backward(Tensor input, Tensor? bias, Tensor? up, Tensor output_grad, str function)"
+    " -> (Tensor, Tensor)",
+    _backward,
+    _room_for_grads,
+)
+
+
+def check_bias(name: str, bias: Tensor | None, input: Tensor) -> None:
+    if bias is not None and input.dim() == 0:
+        raise ValueError(f"{name} is added along input's last dimension, and a scalar has none.")
+    checks.check_shape(name, bias, input.shape[-1:], "with a value for each channel")
+
+
+@remembered
+def _with_bias(input: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    checks.check("input", input)
+    check_bias("bias", bias, input)
+    if activation not in kernels.FUNCTIONS:
+        choices = ", ".join(kernels.FUNCTIONS)
+        raise ValueError(f"activation must be one of {choices}, not {activation!r}.")
+    return _FORWARD(input, bias, None, activation)
+
+
+def bias_activation(input: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    """Returns `activation(input + bias)`, in input's dtype and rounded only once.
+
+    Args:
+        input: `[..., channels]`.
+        bias: `[channels]`, or None.
+        activation: "relu", "silu", "gelu", "gelu_tanh" or "identity".
+    """
+    return _with_bias(input, bias, activation)
+
+
+def activate_in_place(function: str, activation: Tensor, bias: Tensor | None) -> Tensor:
+    checks.check("activation", activation)
+    check_bias("bias", bias, activation)
+    place = checks.common_place(activation=activation, bias=bias)
+    with in_place.writing((activation, bias), activation=activation) as (written,):
+        kernels.activate(place, function, written, bias, None, written)
+    return activation
+
+
+@remembered
+def gated(gate: Tensor, up: Tensor, function: str) -> Tensor:
+    checks.check("gate", gate)
+    checks.check("up", up)
+    checks.check_shape("up", up, gate.shape, "like gate")
+    if gate.dtype != up.dtype:
+        gate, up = gate.float(), up.float()
+    return _FORWARD(gate, None, up, function)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Returns `silu(gate) * up`. The two have one shape, and may be halves of one tensor."""
+    return gated(gate, up, "silu")
+
+
+def geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
+    """Returns `gelu(gate, approximate) * up`, where `approximate` is "none" or "tanh"."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}.')
+    return gated(gate, up, "gelu" if approximate == "none" else "gelu_tanh")

@@ -1,0 +1,273 @@
+"""Evoformer attention and block-sparse attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opkiln._core import checks, custom_op
+from opkiln._placement import Placement
+from opkiln.ops._attention import fallback, kernels
+from opkiln.ops._attention.kernels import HEAD_SIZES, PANEL, Problem
+
+MAX_LENGTH = 2**16 * PANEL  # A visit numbers its panel in 16 bits.
+BLOCK_SIZES = range(16, 129, 16)
+
+
+def fits(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
+    """Whether it broadcasts to `whole`, which has as many dimensions."""
+    pairs = zip(shape, whole, strict=False)
+    return len(shape) == len(whole) and all(size == 1 or size == full for size, full in pairs)
+
+
+def blocks_of(length: int, block_size: int) -> int:
+    return (length + block_size - 1) // block_size
+
+
+def _place(problem: Problem, **others: Tensor) -> Placement | None:
+    """A traced call skips the public checks, and a saved tensor may have changed since them."""
+    query, key, value, mask_bias, pair_bias, layout, block_size, _ = problem
+    batches, sequences, queries, heads, size = query.shape
+    keys = key.size(2)
+    is_right = (
+        key.shape == value.shape == (batches, sequences, keys, heads, size)
+        and query.dtype == key.dtype == value.dtype
+        and (size % checks.ALIGNMENT == 0 and size <= HEAD_SIZES[-1])
+        and max(queries, keys) <= MAX_LENGTH
+        and (mask_bias is None or fits(mask_bias.shape, problem.mask_shape))
+        and (pair_bias is None or fits(pair_bias.shape, problem.pair_shape))
+    )
+    if is_right and layout is not None:
+        is_right = (
+            block_size in BLOCK_SIZES
+            and layout.dtype == torch.bool
+            and len(layout) in (1, heads)
+            and layout.shape[1:] == (blocks_of(queries, block_size), blocks_of(keys, block_size))
+        )
+    tensors = dict(zip(problem._fields, problem[:6], strict=False))
+    if not is_right:
+        shapes = {name: tuple(each.shape) for name, each in tensors.items() if each is not None}
+        raise ValueError(
+            f"Attention needs heads of 8, 16 and so on to 128, and tensors that agree: {shapes}."
+        )
+    return checks.common_place(**tensors, **others)
+
+
+def _statistics_shape(query: Tensor) -> tuple[int, ...]:
+    batches, sequences, queries, heads, _ = query.shape
+    return batches, sequences, heads, 2, blocks_of(queries, PANEL) * PANEL
+
+
+def _room_for_results(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    statistics = query.new_empty(_statistics_shape(query), dtype=torch.float32)
+    return query.new_empty(query.shape), statistics
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    place = _place(problem := Problem(*arguments))
+    output, statistics = _room_for_results(problem.query)
+    if not (problem.query.numel() and problem.key.numel()):
+        return output.zero_(), statistics.zero_()
+    if place is None:
+        fallback.forward(problem, output, statistics)
+    else:
+        kernels.forward(place, problem, output, statistics)
+    return output, statistics
+
+
+def _zero_grads(*arguments: Any) -> tuple[Tensor, ...]:
+    problem, are_wanted = Problem(*arguments[:-5]), arguments[-2:]
+    shapes = zip((problem.mask_shape, problem.pair_shape), are_wanted, strict=True)
+    return (
+        *(each.new_zeros(each.shape) for each in problem[:3]),
+        *(
+            problem.query.new_zeros(shape if is_wanted else 0, dtype=torch.float32)
+            for shape, is_wanted in shapes
+        ),
+    )
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    problem, (output, statistics, output_grad, *are_wanted) = (
+        Problem(*arguments[:-5]),
+        arguments[-5:],
+    )
+    place = _place(problem, output=output, statistics=statistics, output_grad=output_grad)
+    query = problem.query
+    for name, tensor, shape, dtype in (
+        ("output", output, query.shape, query.dtype),
+        ("output_grad", output_grad, query.shape, query.dtype),
+        ("statistics", statistics, _statistics_shape(query), torch.float32),
+    ):
+        if tensor.shape != shape or tensor.dtype != dtype:
+            raise ValueError(f"{name} must be {dtype} of the shape {tuple(shape)}.")
+    if not (query.numel() and problem.key.numel()):
+        return _zero_grads(*arguments)
+    if place is None:
+        grads = fallback.backward(problem, output_grad, *are_wanted)
+    else:
+        grads = kernels.backward(place, problem, *arguments[-5:])
+    return tuple(statistics.new_empty(0) if each is None else each for each in grads)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:6], *output)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.options = inputs[6:]
+
+
+def _differentiate(ctx: Any, output_grad: Tensor | None, _: object) -> tuple[Tensor | None, ...]:
+    """Autograd sums the biases' gradients to their shapes, and only then rounds them."""
+    if output_grad is None:
+        return (None,) * len(Problem._fields)
+    saved, is_needed = ctx.saved_tensors, ctx.needs_input_grad
+    grads = BACKWARD(*saved[:6], *ctx.options, *saved[6:], output_grad, *is_needed[3:5])
+    return *(grad if is_needed[i] else None for i, grad in enumerate(grads)), None, None, None
+
+
+_PROBLEM = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask_bias, Tensor? pair_bias, Tensor? layout, "
+    "int block_size, float scale"
+)
+FORWARD = custom_op.define(
+    f"attention({_PROBLEM}) -> (Tensor, Tensor)",
+    _forward,
+    _room_for_results,
+    _differentiate,
+    _remember,
+)
+BACKWARD = custom_op.define(
+    f"attention_backward({_PROBLEM}, Tensor output, Tensor statistics, Tensor output_grad, "
+    "bool wants_mask_grad, bool wants_pair_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _zero_grads,
+)
+
+
+def _checked(query: Tensor, key: Tensor, value: Tensor, dims: list[str]) -> list[Tensor]:
+    """`dims` names the dimensions, of which the third is the length."""
+    tensors = []
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        checks.check(name, tensor)
+        if tensor.dim() != len(dims):
+            raise ValueError(f"{name} must be [{', '.join(dims)}], not {tuple(tensor.shape)}.")
+        if tensor.shape[2] > MAX_LENGTH:
+            raise ValueError(f"{name} may have a length of 2^22, not {tensor.shape[2]}.")
+        tensors.append(custom_op.narrowed_by_autocast(tensor))
+    shape = *query.shape[:2], key.shape[2], *query.shape[3:]
+    for name, tensor in (("key", tensors[1]), ("value", tensors[2])):
+        checks.check(name, tensor, [tensors[0].dtype])
+        checks.check_shape(name, tensor, shape, "like query but for the keys' length")
+    if not 1 <= query.shape[-1] <= HEAD_SIZES[-1]:
+        raise ValueError(f"The head size must be from 1 to 128, not {query.shape[-1]}.")
+    return tensors
+
+
+def _bias(name: str, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+    """Returns it with as many dimensions as `shape`."""
+    if bias is None:
+        return None
+    checks.check(name, bias)
+    whole = bias[(None,) * (len(shape) - bias.dim())] if bias.dim() < len(shape) else bias
+    if not fits(whole.shape, shape):
+        raise ValueError(f"{name} must broadcast to {shape}, and {tuple(bias.shape)} does not.")
+    return whole
+
+
+def _attend(heads: list[Tensor], *others: object, scale: float | None) -> Tensor:
+    size = heads[0].shape[-1]
+    if scale is None:
+        scale = size**-0.5
+    elif isinstance(scale, Tensor) or not abs(scale) < 1e38:
+        raise ValueError(f"scale must be a finite number, not {scale}.")
+    padding = -size % checks.ALIGNMENT
+    if padding:
+        heads = [functional.pad(each, (0, padding)) for each in heads]
+    output: Tensor = FORWARD(*heads, *others, scale)[0]
+    return output[..., :size].contiguous() if padding else output
+
+
+def evoformer_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask_bias: Tensor | None = None,
+    pair_bias: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Returns `softmax(query . key * scale + mask_bias + pair_bias) . value`, shaped like `query`.
+
+    A query whose scores are all -inf gets zeros.
+
+    Args:
+        query: `[batch, sequences, queries, heads, head_size]`.
+        key: `[batch, sequences, keys, heads, head_size]`.
+        value: Like `key`.
+        mask_bias: It broadcasts to `[batch, sequences, 1, 1, keys]`.
+        pair_bias: It broadcasts to `[batch, 1, heads, queries, keys]`.
+        scale: By default, `1 / sqrt(head_size)`.
+    """
+    tensors = _checked(query, key, value, ["batch", "sequences", "length", "heads", "head_size"])
+    (batch, sequences, queries, heads, _), keys = query.shape, key.shape[2]
+    mask_bias = _bias("mask_bias", mask_bias, (batch, sequences, 1, 1, keys))
+    pair_bias = _bias("pair_bias", pair_bias, (batch, 1, heads, queries, keys))
+    return _attend(tensors, mask_bias, pair_bias, None, 0, scale=scale)
+
+
+def _layout(layout: Tensor, block_size: int, heads: int, queries: int, keys: int) -> Tensor:
+    checks.check("layout", layout, [torch.bool, torch.uint8, torch.int32, torch.int64])
+    if not isinstance(block_size, int) or block_size % 16 or not 0 < block_size <= BLOCK_SIZES[-1]:
+        raise ValueError(f"block_size must be a multiple of 16 up to 128, not {block_size!r}.")
+    blocks = blocks_of(queries, block_size), blocks_of(keys, block_size)
+    if layout.shape not in (blocks, (1, *blocks), (heads, *blocks)):
+        raise ValueError(
+            f"With blocks of {block_size}, layout must have the shape {blocks} or "
+            f"{(heads, *blocks)}, not {tuple(layout.shape)}."
+        )
+    return (layout[None] if layout.dim() == 2 else layout).bool()
+
+
+def block_sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Tensor,
+    block_size: int,
+    *,
+    mask_bias: Tensor | None = None,
+    pair_bias: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Like `evoformer_attention`, but each block of queries sees only some blocks of keys.
+
+    Args:
+        query: `[batch, heads, queries, head_size]`, as for `scaled_dot_product_attention`.
+        key: `[batch, heads, keys, head_size]`.
+        value: Like `key`.
+        layout: `[heads, blocks of queries, blocks of keys]`, true or nonzero where they attend.
+            All heads may share one. The last block of each side may be short.
+        block_size: A multiple of 16, up to 128.
+        mask_bias: It broadcasts to `[batch, 1, 1, keys]`.
+        pair_bias: It broadcasts to `[batch, heads, queries, keys]`.
+        scale: By default, `1 / sqrt(head_size)`.
+    """
+    tensors = _checked(query, key, value, ["batch", "heads", "length", "head_size"])
+    (batch, heads, queries, _), keys = query.shape, key.shape[2]
+    layout = _layout(layout, block_size, heads, queries, keys)
+    mask_bias = _bias("mask_bias", mask_bias, (batch, 1, 1, keys))
+    pair_bias = _bias("pair_bias", pair_bias, (batch, heads, queries, keys))
+
+    # The kernels' sequences share a pair bias, and their batches each have one.
+    unused = 0 if pair_bias is None or pair_bias.shape[0] == 1 else 1
+    output = _attend(
+        [each.transpose(1, 2).unsqueeze(unused) for each in tensors],
+        None if mask_bias is None else mask_bias.unsqueeze(unused),
+        None if pair_bias is None else pair_bias.unsqueeze(1),
+        layout,
+        block_size,
+        scale=scale,
+    )
+    return output.squeeze(unused).transpose(1, 2)

@@ -1,0 +1,178 @@
+"""Launches kernels/attention. The shapes have been checked, and none is empty."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opkiln._core import checks, launch
+from opkiln._core.dtypes import DTYPE_CODES
+from opkiln._core.launch import address
+from opkiln._placement import Placement
+
+
+class Problem(NamedTuple):
+    query: Tensor  # [batches, sequences, queries, heads, head_size]
+    key: Tensor  # [batches, sequences, keys, heads, head_size]
+    value: Tensor
+    # In these three, a size of 1 stands for all.
+    mask_bias: Tensor | None  # [batches, sequences, 1, 1, keys]
+    pair_bias: Tensor | None  # [batches, 1, heads, queries, keys]
+    layout: Tensor | None  # bool [heads, blocks of queries, blocks of keys]
+    block_size: int
+    scale: float
+
+    @property
+    def mask_shape(self) -> tuple[int, ...]:
+        return *self.key.shape[:2], 1, 1, self.key.shape[2]
+
+    @property
+    def pair_shape(self) -> tuple[int, ...]:
+        batches, _, queries, heads, _ = self.query.shape
+        return batches, 1, heads, queries, self.key.shape[2]
+
+
+PANEL = 64
+HEAD_SIZES = (32, 64, 128)  # A smaller head runs as the next of these.
+
+_WAVES = 4
+_BLOCKS_PER_PROCESSOR = 8  # Enough of `pair_grads` to keep the last round short.
+
+
+def _panels(length: int) -> int:
+    return -(-length // PANEL)
+
+
+def _strides(tensor: Tensor) -> list[int]:
+    return [
+        0 if size == 1 else step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+
+
+class _Passes:
+    """The launches of one call. It keeps alive what they read."""
+
+    def __init__(self, place: Placement, problem: Problem, output_grad: Tensor | None) -> None:
+        self._place, self._problem = place, problem
+        dtype = checks.dtype_name("query", problem.query)
+        # The wave size is known only if there is code, and this raises if there is none.
+        place.device.kernel("attention", "attention_list_visits")
+        self._threads = _WAVES * place.device.wave_size
+        self._new = problem.query.new_empty
+        self.batches, self.sequences, self.queries, self.heads, size = problem.query.shape
+        self.keys = problem.key.size(2)
+        self.head_size = next(each for each in HEAD_SIZES if each >= size)
+        self._suffix = f"{dtype}_{self.head_size}"
+        self._kept: list[Tensor] = []
+
+        self._fields = [self.sequences, self.heads, self.queries, self.keys, size, problem.scale]
+        for tensor in (*problem[:3], output_grad):
+            if tensor is None:
+                self._fields += [0] * 5
+            else:
+                tensor = self._keep(checks.aligned(tensor))
+                self._fields += tensor.data_ptr(), *tensor.stride()[:4]
+        self._fields += self._arrange_mask()
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        self._kept.append(tensor)
+        return tensor
+
+    def _arrange(
+        self, name: str, grid: tuple[int, int], bias: Tensor | None, arranged: Tensor, *fields: int
+    ) -> None:
+        """`fields` are the strides and sizes of an ArrangeBias."""
+        dtypes = 0 if bias is None else DTYPE_CODES[bias.dtype], DTYPE_CODES[arranged.dtype]
+        fields = address(bias), *fields, *dtypes, arranged.data_ptr()
+        launch.on_gpu(self._place, f"attention_arrange_{name}", *grid, "ArrangeBias", fields)
+
+    def _arrange_mask(self) -> tuple[int, int]:
+        bias, panels = self._problem.mask_bias, _panels(self.keys)
+        bias = None if bias is None else self._keep(bias.resolve_neg())
+        rows = 1 if bias is None else self.batches * self.sequences
+        arranged = self._keep(self._new((rows, panels * PANEL), dtype=torch.float32))
+        outer, inner, _, _, column = [0] * 5 if bias is None else _strides(bias)
+        fields = outer, inner, 0, column, self.sequences, 1, self.keys
+        self._arrange("mask", (rows * panels, PANEL), bias, arranged, *fields)
+        return arranged.data_ptr(), _strides(arranged)[0]
+
+    def _arrange_pairs(self, rows: int, columns: int, order: int) -> list[int]:
+        if self._problem.pair_bias is None:
+            return [0, 0, 0]
+        bias = self._keep(self._problem.pair_bias.resolve_neg())
+        outer, _, inner, *steps = _strides(bias)
+        batches, heads = self.batches if outer else 1, self.heads if inner else 1
+        panels = _panels(rows) * _panels(columns)
+        arranged = self._keep(self._new((batches, heads, panels * PANEL**2)))
+        fields = outer, inner, *steps[::order], heads, rows, columns
+        self._arrange("pairs", (batches * heads * panels, self._threads), bias, arranged, *fields)
+        return [arranged.data_ptr(), *_strides(arranged)[:2]]
+
+    def _list_visits(self, rows: int, columns: int, order: int) -> list[int]:
+        if (layout := self._problem.layout) is None:
+            return [0, 0, 0]
+        shape = len(layout), _panels(rows), 1 + _panels(columns)
+        lists = self._keep(self._new(shape, dtype=torch.int32))
+        head_stride, *steps = layout.stride()
+        fields = layout.data_ptr(), head_stride, *steps[::order], rows, columns
+        fields += self._problem.block_size, lists.data_ptr()
+        grid = len(layout) * _panels(rows), self._threads // _WAVES
+        launch.on_gpu(self._place, "attention_list_visits", *grid, "ListVisits", fields)
+        return [lists.data_ptr(), 0, _strides(lists)[0]]
+
+    def arranged(self, *, by_key: bool = False) -> list[int]:
+        """Returns the fields of the pair bias and the visits, with a row for each query or key."""
+        shape = (self.keys, self.queries, -1) if by_key else (self.queries, self.keys, 1)
+        return self._arrange_pairs(*shape) + self._list_visits(*shape)
+
+    def run(self, name: str, blocks_per_head: int, *fields: Any) -> None:
+        """`fields` are those from `pair_bias` on."""
+        blocks = self.batches * self.heads * blocks_per_head
+        name, fields = f"attention_{name}_{self._suffix}", (*self._fields, *fields)
+        launch.on_gpu(self._place, name, blocks, self._threads, "Attention", fields)
+
+
+def forward(place: Placement, problem: Problem, output: Tensor, statistics: Tensor) -> None:
+    passes = _Passes(place, problem, None)
+    results = output.data_ptr(), 0, 0, 0, statistics.data_ptr(), 0, 0, 0, 0
+    passes.run("forward", passes.sequences * _panels(passes.queries), *passes.arranged(), *results)
+
+
+def backward(
+    place: Placement,
+    problem: Problem,
+    output: Tensor,
+    statistics: Tensor,
+    output_grad: Tensor,
+    wants_mask_grad: bool,
+    wants_pair_grad: bool,
+) -> list[Tensor | None]:
+    """Returns the five gradients. Those of the biases are float32, and not yet broadcast back."""
+    passes = _Passes(place, problem, output_grad)
+    batches, sequences, heads = passes.batches, passes.sequences, passes.heads
+    down, across = _panels(passes.queries), _panels(passes.keys)
+    wanted_blocks = _BLOCKS_PER_PROCESSOR * place.device.processors
+    chunks = min(-(-wanted_blocks // (batches * heads * down * across)), sequences)
+
+    grads = [each.new_empty(each.shape) for each in problem[:3]]
+    deltas = statistics.new_empty((batches, sequences, heads, down * PANEL))
+    mask_grad = pair_grad = None
+    if wants_mask_grad:
+        mask_grad = statistics.new_empty((batches, sequences, heads, 1, passes.keys))
+    if wants_pair_grad:
+        new = statistics.new_empty if problem.layout is None else statistics.new_zeros
+        pair_grad = new((batches, chunks, heads, passes.queries, passes.keys))
+    output, statistics = (
+        checks.aligned(output.contiguous()),
+        checks.aligned(statistics.contiguous()),
+    )
+    results = *map(address, (output, *grads, statistics, deltas, mask_grad, pair_grad)), chunks
+
+    by_query = passes.arranged()
+    passes.run("query_grads", sequences * down, *by_query, *results)
+    key_blocks = sequences * across * (2 if passes.head_size > 64 else 1)
+    passes.run("key_grads", key_blocks, *passes.arranged(by_key=True), *results)
+    if pair_grad is not None:
+        passes.run("pair_grads", chunks * down * 2 * across, *by_query, *results)
+        pair_grad = pair_grad.sum(1, keepdim=True) if chunks > 1 else pair_grad
+    return [*grads, None if mask_grad is None else mask_grad.sum(2, keepdim=True), pair_grad]

@@ -1,0 +1,148 @@
+"""Self-attention over packed queries, keys and values, with or without a cache of earlier ones."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opkiln._core import checks
+from opkiln._core.dtypes import DTYPES
+from opkiln.ops import _rope
+from opkiln.ops._decode import kernels
+from opkiln.ops._decode.kv_cache import KeyValues
+from opkiln.ops._rope import Rotation
+
+# What a mask adds to a hidden score. A padding token may see nothing else, and with an infinity,
+# or the dtype's least number, torch's fused kernels would give its row NaNs that spread.
+_HIDDEN = -30_000.0
+_MASK_DTYPES = frozenset([*DTYPES, torch.bool])
+
+
+class Heads(NamedTuple):
+    """How many there are of each kind, and what they see."""
+
+    queries: int
+    keys: int  # Each key and value serves `queries // keys` neighbouring query heads.
+    scale: float
+    is_causal: bool = False
+    window: int | None = None  # The most positions that a token sees, up to its own.
+
+    def cache_shape(self, packed: Tensor) -> tuple[int, int, int, int]:
+        """Returns that of the keys in `packed`, which is [sequences, tokens, channels]."""
+        if self.queries < 1 or self.keys < 1 or self.queries % self.keys:
+            raise ValueError(f"{self.queries} heads cannot share {self.keys} keys evenly.")
+        shape, parts = packed.shape, self.queries + 2 * self.keys
+        if len(shape) != 3 or shape[2] % parts or not shape[2]:
+            raise ValueError(
+                f"The queries, keys and values must be [batch, tokens, {parts} * head size], not "
+                f"{tuple(shape)}."
+            )
+        return shape[0], self.keys, shape[1], shape[2] // parts
+
+
+def checked_mask(mask: Tensor | None, scores: tuple[int, int, int, int]) -> Tensor | None:
+    """Returns one of four dimensions that broadcasts to `scores`, and is boolean or additive.
+
+    It may be given as [batch, keys] or [batch, queries, keys] too, and with 0 and 1 for booleans.
+    """
+    if mask is None:
+        return None
+    checks.check("attention_mask", mask, None)
+    given = mask.shape
+    if mask.dtype not in _MASK_DTYPES:
+        mask = mask.float() if mask.is_floating_point() else mask != 0
+    if len(given) in (2, 3):
+        mask = mask[:, None, None] if len(given) == 2 else mask[:, None]
+    if mask.dim() == 4 and mask.size(3) == scores[3] + 1:  # transformers 4 may add a column.
+        mask = mask[..., :-1]
+    shape = mask.shape
+    if (
+        len(shape) != 4
+        or shape[3] != scores[3]
+        or shape[0] not in (1, scores[0])
+        or shape[1] not in (1, scores[1])
+        or shape[2] not in (1, scores[2])
+    ):
+        raise ValueError(
+            f"attention_mask must broadcast to [batch, heads, queries, keys], which is {scores}, "
+            f"but is {tuple(given)}."
+        )
+    return mask
+
+
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if mask.dtype == torch.bool:
+        return torch.full_like(mask, _HIDDEN, dtype=dtype).masked_fill_(mask, 0.0)
+    return mask.clamp(min=_HIDDEN).to(dtype)
+
+
+def out_of_sight(heads: Heads, queries: int, keys: int, device: torch.device) -> Tensor | None:
+    """Returns booleans [queries, keys], or None if all is seen. The queries are the last tokens."""
+    is_causal = heads.is_causal and queries > 1
+    if not is_causal and (heads.window is None or heads.window >= keys):
+        return None
+    seen = torch.ones(queries, keys, dtype=torch.bool, device=device)
+    if is_causal:
+        seen.tril_(keys - queries)
+    if heads.window is not None:
+        seen.triu_(keys - queries - heads.window + 1)
+    return seen.logical_not_()
+
+
+def _with_torch(
+    query: Tensor, key: Tensor, value: Tensor, heads: Heads, mask: Tensor | None, dropout: float
+) -> Tensor:
+    if heads.keys != heads.queries:  # torch's fused kernels take groups only without a mask.
+        group = heads.queries // heads.keys
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    queries, keys = query.size(2), key.size(2)
+    is_triangle = heads.is_causal and mask is None and heads.window is None and queries == keys
+    bias = None if mask is None else additive(mask, query.dtype)
+    if not is_triangle and (unseen := out_of_sight(heads, queries, keys, query.device)) is not None:
+        bias = torch.where(unseen, -torch.inf, query.new_zeros(()) if bias is None else bias)
+    return functional.scaled_dot_product_attention(
+        query, key, value, bias, dropout, is_triangle, scale=heads.scale
+    )
+
+
+def attend(
+    packed: Tensor,
+    heads: Heads,
+    mask: Tensor | None = None,
+    rotation: Rotation | None = None,
+    cache: KeyValues | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Returns [sequences, tokens, heads * head_size]. With no cache or rotation, it has gradients.
+
+    Args:
+        packed: For each token, all its query heads, then the keys, then the values.
+        heads: How to split that, and what each token sees.
+        mask: As `checked_mask` takes it.
+        rotation: For the queries and keys.
+        cache: From `_key_values`. Its last positions are for these tokens, and are written.
+        dropout: The share of the weights to drop.
+    """
+    sequences, _, tokens, head_size = heads.cache_shape(packed)
+    length = tokens if cache is None else cache.keys.size(2)
+    mask = checked_mask(mask, (sequences, heads.queries, tokens, length))
+    if rotation is not None:
+        _rope.check(rotation, sequences, tokens, head_size)
+    if cache is not None and tokens == 1 and sequences and head_size <= kernels.MAX_HEAD_SIZE:
+        cosines, sines = (None, None) if rotation is None else rotation[:2]
+        place = checks.common_place(input=packed, attention_mask=mask, cosines=cosines, sines=sines)
+        if place is not None:
+            seeing = heads.queries, heads.scale, heads.window
+            return kernels.attend(place, packed, *seeing, mask, rotation, cache)
+
+    parts = packed.unflatten(2, (-1, head_size))
+    query, key, value = parts.split([heads.queries, heads.keys, heads.keys], 2)
+    if rotation is not None:
+        query, key = _rope.rotated(query, rotation), _rope.rotated(key, rotation)
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    if cache is not None:
+        cache.keys[:, :, length - tokens :] = key
+        cache.values[:, :, length - tokens :] = value
+        key, value = cache
+    return _with_torch(query, key, value, heads, mask, dropout).transpose(1, 2).flatten(2)
