@@ -23,10 +23,10 @@ def test_teams_cover_the_matrix_in_whole_waves(wave_size, splits_rows):
             rows, width, per_thread=32, max_lanes=512, wave_size=wave_size, splits_rows=splits_rows
         )
         assert 0 < width - (grid.segments - 1) * grid.segment_width <= grid.segment_width
-        assert 0 <= grid.teams - rows * grid.segments < grid.teams_in_block
+        assert 0 <= grid.groups - rows * grid.segments < grid.groups_in_block
         assert grid.threads % wave_size == 0
         assert grid.threads <= 512
-        assert (grid.threads - 1) >> grid.team_shift == grid.teams_in_block - 1
+        assert (grid.threads - 1) >> grid.group_shift == grid.groups_in_block - 1
         if splits_rows or width <= 32 * 512:
             assert grid.segment_width <= 32 * grid.lanes
 

@@ -22,7 +22,7 @@ _is_tracing = torch._C._is_tracing
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
-def is_watched() -> bool:
+def in_dispatch_mode() -> bool:
     """Whether some mode of torch's, other than its compiler, must see every op."""
     in_a_mode = _count_dispatch_modes() > 0 or forward_ad._current_level >= 0
     return in_a_mode or _is_transforming() or _is_tracing()
@@ -32,7 +32,7 @@ def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
     if torch.compiler.is_compiling():
         return True
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
-    if not is_watched():
+    if not in_dispatch_mode():
         return any(
             type(each) not in PLAIN_TYPES or each.is_meta or each._is_zerotensor()
             for each in tensors

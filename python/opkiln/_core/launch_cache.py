@@ -87,12 +87,12 @@ _known: dict[object, Callable[..., Any]] = {}
 forget = _known.clear
 
 
-def remembered(function: Function) -> Function:
+def cached_launch(function: Function) -> Function:
     """`function` takes a tensor first, and writes nothing but the new tensors that it returns."""
 
     @functools.wraps(function)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        if keywords or torch.compiler.is_compiling() or custom_op.is_watched():
+        if keywords or torch.compiler.is_compiling() or custom_op.in_dispatch_mode():
             return function(*arguments, **keywords)
         addresses: list[int] = []
         try:

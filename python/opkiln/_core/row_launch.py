@@ -12,7 +12,7 @@ from opkiln._core.dtypes import DTYPE_CODES, DTYPES, ceil_div
 from opkiln._core.launch import MAX_THREADS_IN_GRID, Launch, queue, submit
 from opkiln._placement import Placement
 
-_THREADS_OF_SMALL_TEAMS = 128
+_THREADS_OF_SMALL_GROUPS = 128
 _CPU_SEGMENT_WIDTH = 2**14
 
 
@@ -22,21 +22,21 @@ class Grid(NamedTuple):
     segments: int
     rows: int
     lanes: int
-    team_shift: int
-    teams_in_block: int
-    teams: int
+    group_shift: int
+    groups_in_block: int
+    groups: int
 
     @property
     def blocks(self) -> int:
-        return self.teams // self.teams_in_block
+        return self.groups // self.groups_in_block
 
     @property
     def threads(self) -> int:
-        return self.lanes * self.teams_in_block
+        return self.lanes * self.groups_in_block
 
 
 def _checked(grid: Grid) -> Grid:
-    if grid.teams * grid.lanes > MAX_THREADS_IN_GRID or grid.rows > MAX_THREADS_IN_GRID:
+    if grid.groups * grid.lanes > MAX_THREADS_IN_GRID or grid.rows > MAX_THREADS_IN_GRID:
         raise ValueError(
             f"{grid.rows} rows of {grid.width} take more than 2^32 threads; split the tensor."
         )
@@ -55,24 +55,26 @@ def grid_on_gpu(
 ) -> Grid:
     """Gives each thread `per_thread` columns. Where that takes more than `max_lanes`, rows are
     split or, if they may not be, each thread has more. Given `processors`, it has only as many
-    teams as those hold at once, and each takes several rows.
+    row groups as those hold at once, and each takes several rows.
     """
     wanted = ceil_div(width, per_thread)
     segments = ceil_div(wanted, max_lanes) if splits_rows else 1
     wanted = min(ceil_div(wanted, segments), max_lanes)
     if wanted <= wave_size:
         shift = (wanted - 1).bit_length()
-        lanes, teams_in_block = 1 << shift, _THREADS_OF_SMALL_TEAMS >> shift
+        lanes, groups_in_block = 1 << shift, _THREADS_OF_SMALL_GROUPS >> shift
     else:
-        shift, lanes, teams_in_block = 31, ceil_div(wanted, wave_size) * wave_size, 1
+        shift, lanes, groups_in_block = 31, ceil_div(wanted, wave_size) * wave_size, 1
     segment_width = lanes * per_thread if segments > 1 else width
     segments = ceil_div(width, segment_width)
 
-    blocks = ceil_div(rows * segments, teams_in_block)
+    blocks = ceil_div(rows * segments, groups_in_block)
     if processors is not None:  # Such a kernel fills a processor's registers with `max_lanes`.
-        blocks = min(blocks, max_lanes // (lanes * teams_in_block) * processors)
-    teams = blocks * teams_in_block
-    return _checked(Grid(width, segment_width, segments, rows, lanes, shift, teams_in_block, teams))
+        blocks = min(blocks, max_lanes // (lanes * groups_in_block) * processors)
+    groups = blocks * groups_in_block
+    return _checked(
+        Grid(width, segment_width, segments, rows, lanes, shift, groups_in_block, groups)
+    )
 
 
 def grid_on_cpu(rows: int, width: int, *, splits_rows: bool) -> Grid:
@@ -107,16 +109,16 @@ class Plan(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Kernels:
+class RowKernels:
     """What one OPKILN_ROW_KERNELS defines. Its struct has a grid, matrices, vectors and more."""
 
     family: str
     name: str
     struct: str
     threads: int = 0  # These three describe the resident kernels: their layout, and their dtypes.
-    slots: int = 0
+    vectors_per_thread: int = 0
     dtypes: tuple[torch.dtype, ...] = tuple(DTYPES)
-    reduces: bool = True  # If not, a long row is split among teams.
+    reduces: bool = True  # If not, a long row is split among row groups.
     takes_many_rows: bool = False
     halves_rows: bool = False  # Its last matrix is half as wide.
 
@@ -185,19 +187,19 @@ class Kernels:
             plan.launch(place, *fields, *rest)
 
 
-def _resident_columns(kernels: Kernels, width: int, dtype: torch.dtype | None) -> int:
+def _resident_columns(kernels: RowKernels, width: int, dtype: torch.dtype | None) -> int:
     """Returns how many a thread holds, or zero if the row must be streamed."""
     if dtype is None or dtype not in kernels.dtypes:
         return 0
     packet = _WIDEST_ACCESS // dtype.itemsize
-    columns = kernels.slots * packet
+    columns = kernels.vectors_per_thread * packet
     fits = width <= columns * kernels.threads or not kernels.reduces
     return columns if fits and width % packet == 0 else 0
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    kernels: Kernels,
+    kernels: RowKernels,
     gpu: _devices.Device | None,
     rows: int,
     width: int,

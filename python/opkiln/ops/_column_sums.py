@@ -5,14 +5,14 @@ import torch
 from opkiln import _placement
 from opkiln._core import launch, row_launch
 from opkiln._core.dtypes import ceil_div
-from opkiln._core.launch_cache import remembered
+from opkiln._core.launch_cache import cached_launch
 
 _THREADS, _COLUMNS_IN_BLOCK = 512, 32
 # A taller matrix takes two steps, so that a narrow one still fills the GPU.
 _ROWS_IN_CHUNK = 4096
 
 
-@remembered
+@cached_launch
 def column_sums(matrix: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     """Returns them in `shape`. `matrix` is not empty, and its rows are dense."""
     place = _placement.placement(matrix)

@@ -9,11 +9,13 @@ from torch import Tensor
 from opkiln._core import checks, custom_op
 from opkiln._core.checks import as_rows, new_like
 from opkiln._core.dtypes import DTYPES
-from opkiln._core.launch_cache import remembered
-from opkiln._core.row_launch import Kernels
+from opkiln._core.launch_cache import cached_launch
+from opkiln._core.row_launch import RowKernels
 
-_SOFTMAX = Kernels("softmax", "softmax", "Softmax", threads=1024, slots=4)
-_SOFTMAX_BACKWARD = Kernels("softmax", "softmax_backward", "SoftmaxBackward", threads=512, slots=4)
+_SOFTMAX = RowKernels("softmax", "softmax", "Softmax", threads=1024, vectors_per_thread=4)
+_SOFTMAX_BACKWARD = RowKernels(
+    "softmax", "softmax_backward", "SoftmaxBackward", threads=512, vectors_per_thread=4
+)
 
 
 def _forward(input: Tensor) -> Tensor:
@@ -27,8 +29,8 @@ def _forward(input: Tensor) -> Tensor:
     return output
 
 
-@remembered
-def _backward(output: Tensor, output_grad: Tensor) -> Tensor:
+@cached_launch
+def _gradients(output: Tensor, output_grad: Tensor) -> Tensor:
     place = checks.common_place(output=output, output_grad=output_grad)
     input_grad, width = new_like(output), output.size(-1)
     if place is None:
@@ -39,25 +41,25 @@ def _backward(output: Tensor, output_grad: Tensor) -> Tensor:
     return input_grad
 
 
-def _remember(ctx: Any, inputs: object, output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: object, output: Tensor) -> None:
     ctx.save_for_backward(output)
 
 
-def _differentiate(ctx: Any, output_grad: Tensor) -> Tensor:
+def _backward(ctx: Any, output_grad: Tensor) -> Tensor:
     return _BACKWARD(*ctx.saved_tensors, output_grad)
 
 
 _FORWARD: Callable[..., Tensor] = custom_op.define(
-    "softmax(Tensor input) -> Tensor", _forward, new_like, _differentiate, _remember
+    "softmax(Tensor input) -> Tensor", _forward, new_like, _backward, _setup_context
 )
 _BACKWARD: Callable[..., Tensor] = custom_op.define(
     "softmax_backward(Tensor output, Tensor output_grad) -> Tensor",
-    _backward,
+    _gradients,
     lambda output, _: new_like(output),
 )
 
 
-@remembered
+@cached_launch
 def _softmax(input: Tensor, dim: int | None, dtype: torch.dtype | None) -> Tensor:
     checks.check("input", input, DTYPES if dtype is None else None)
     if dtype is None:

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from opkiln._core.row_launch import Kernels
+from opkiln._core.row_launch import RowKernels
 from opkiln._placement import Placement
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
-_MOVE = Kernels("tokens", "move_tokens", "TokenMove", dtypes=(), reduces=False)
+_MOVE = RowKernels("tokens", "move_tokens", "TokenMove", dtypes=(), reduces=False)
 _MAX_INDEX = 2**31 - 1
 
 

@@ -17,7 +17,7 @@ Checks = Iterator[Check]
 
 _ROWS, _EPS = 9, 1e-3
 _HALVES = [torch.float16, torch.bfloat16]
-# Several teams in a wave, several waves in a team, and rows that are not aligned.
+# Several row groups in a warp, several warps in a row group, and rows that are not aligned.
 _WIDTHS = [40, 2560, 301]
 _CASES = list(itertools.product([torch.float32, *_HALVES], _WIDTHS))
 

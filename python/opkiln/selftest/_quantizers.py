@@ -23,7 +23,7 @@ from opkiln.selftest._check import Check
 Checks = Iterator[Check]
 
 _GROUPS = 6
-# Several teams in a wave, several waves in a team, and groups that are not aligned.
+# Several row groups in a warp, several warps in a row group, and groups that are not aligned.
 _CASES = [(torch.float16, 48), (torch.bfloat16, 2560), (torch.float32, 301)]
 
 

@@ -71,7 +71,7 @@ def test_either_side_of_the_longest_row_that_fits_in_registers(gpu, name, width)
 
 @pytest.mark.parametrize("name", ["rms", "add_layer"])
 @pytest.mark.parametrize("shape", [(4500, 8), (1100, 33), (70, 768), (9, 5120)], ids=str)
-def test_more_rows_than_teams(gpu, name, shape):
+def test_more_rows_than_row_groups(gpu, name, shape):
     check(gpu.on_gpu, name, shape, torch.float32)
 
 

@@ -41,7 +41,7 @@ def initialize(size: int, rank: int) -> None:
 
 def all_reduce_(tensor: torch.Tensor) -> torch.Tensor:
     """Goes round the dispatcher, which takes as long as a small sum, unless a tracer needs it."""
-    if type(tensor) in custom_op.PLAIN_TYPES and not custom_op.is_watched():
+    if type(tensor) in custom_op.PLAIN_TYPES and not custom_op.in_dispatch_mode():
         return sum_over_world(tensor)
     torch.ops.deepspeed.inference_all_reduce_(tensor)
     return tensor

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opkiln._core import checks, in_place
-from opkiln._core.launch_cache import remembered
+from opkiln._core.launch_cache import cached_launch
 from opkiln._placement import Placement
 from opkiln.ops import _quantize
 from opkiln.ops._quantize import Encoding, Groups
@@ -151,7 +151,7 @@ def _decode(
     return output
 
 
-@remembered
+@cached_launch
 def quantize(input_vals: Tensor, groups: int, num_bits: int, quant_type: int) -> list[Tensor]:
     """Returns int8 codes, two to a byte along the last dimension for 4 bits, and the parameters."""
     checks.check("input_vals", input_vals)
@@ -172,7 +172,7 @@ def _trimmed_padding(length: int, groups: int) -> int:
     return padding if padding < max(groups, ranks) else 0
 
 
-@remembered
+@cached_launch
 def dequantize(
     quantized_data: Tensor, params: Tensor, groups: int, num_bits: int, quant_type: int
 ) -> Tensor:
@@ -198,7 +198,7 @@ def _shuffle(groups: int, stages: int, nodes: int, devices: int) -> tuple[int, i
     return _divided("groups", groups, name, stages * nodes * devices), stages, nodes, devices
 
 
-@remembered
+@cached_launch
 def swizzle_quant(
     input_vals: Tensor,
     groups: int,

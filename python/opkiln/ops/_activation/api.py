@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opkiln._core import checks, custom_op, in_place
 from opkiln._core.checks import new_like
-from opkiln._core.launch_cache import remembered
+from opkiln._core.launch_cache import cached_launch
 from opkiln.ops._activation import kernels
 from opkiln.ops._column_sums import column_sums
 
@@ -22,7 +22,7 @@ def _forward(input: Tensor, bias: Tensor | None, up: Tensor | None, function: st
     return output
 
 
-def _room_for_grads(
+def _fake_gradients(
     input: Tensor, bias: Tensor | None, up: Tensor | None, *_: object
 ) -> tuple[Tensor, Tensor]:
     """The second is for the bias or for `up`."""
@@ -30,12 +30,12 @@ def _room_for_grads(
     return new_like(input), input.new_empty(0) if other is None else new_like(other)
 
 
-@remembered
-def _backward(
+@cached_launch
+def _gradients(
     input: Tensor, bias: Tensor | None, up: Tensor | None, output_grad: Tensor, function: str
 ) -> tuple[Tensor, Tensor]:
     place = checks.common_place(input=input, bias=bias, up=up, output_grad=output_grad)
-    input_grad, other_grad = _room_for_grads(input, bias, up)
+    input_grad, other_grad = _fake_gradients(input, bias, up)
     up_grad = None if up is None else other_grad
     kernels.backward(place, function, input, bias, up, output_grad, input_grad, up_grad)
     if bias is None:
@@ -45,12 +45,12 @@ def _backward(
     return input_grad, column_sums(input_grad.view(-1, len(bias)), bias.dtype, bias.shape)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     *tensors, ctx.function = inputs
     ctx.save_for_backward(*tensors)
 
 
-def _differentiate(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
     input, bias, up = ctx.saved_tensors
     input_grad, other_grad = _BACKWARD(input, bias, up, output_grad, ctx.function)
     return input_grad, *(None if each is None else other_grad for each in (bias, up)), None
@@ -60,14 +60,14 @@ _FORWARD: Callable[..., Tensor] = custom_op.define(
     "activation(Tensor input, Tensor? bias, Tensor? up, str function) -> Tensor",
     _forward,
     lambda input, *_: new_like(input),
-    _differentiate,
-    _remember,
+    _backward,
+    _setup_context,
 )
 _BACKWARD = custom_op.define(
     "activation_backward(Tensor input, Tensor? bias, Tensor? up, Tensor output_grad, str function)"
     " -> (Tensor, Tensor)",
-    _backward,
-    _room_for_grads,
+    _gradients,
+    _fake_gradients,
 )
 
 
@@ -77,7 +77,7 @@ def check_bias(name: str, bias: Tensor | None, input: Tensor) -> None:
     checks.check_shape(name, bias, input.shape[-1:], "with a value for each channel")
 
 
-@remembered
+@cached_launch
 def _with_bias(input: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     checks.check("input", input)
     check_bias("bias", bias, input)
@@ -107,7 +107,7 @@ def activate_in_place(function: str, activation: Tensor, bias: Tensor | None) ->
     return activation
 
 
-@remembered
+@cached_launch
 def gated(gate: Tensor, up: Tensor, function: str) -> Tensor:
     checks.check("gate", gate)
     checks.check("up", up)

@@ -9,15 +9,17 @@ from torch.nn import functional
 
 from opkiln._core.checks import as_rows
 from opkiln._core.dtypes import HALVES
-from opkiln._core.row_launch import Kernels, Tensors
+from opkiln._core.row_launch import RowKernels, Tensors
 from opkiln._placement import Placement
 
-_map = functools.partial(Kernels, "activation", threads=256, reduces=False)
-_ACTIVATE = _map("activate", "Activation", slots=4)
-_GATE = _map("gate", "Activation", slots=1)
-_GATE_PAIRS = _map("gate_pairs", "Activation", slots=2, dtypes=HALVES, halves_rows=True)
-_BACKWARD = _map("activate_backward", "ActivationBackward", slots=1)
-_BIASED_SUM = _map("biased_sum", "BiasedSum", slots=1, dtypes=HALVES)
+_map = functools.partial(RowKernels, "activation", threads=256, reduces=False)
+_ACTIVATE = _map("activate", "Activation", vectors_per_thread=4)
+_GATE = _map("gate", "Activation", vectors_per_thread=1)
+_GATE_PAIRS = _map(
+    "gate_pairs", "Activation", vectors_per_thread=2, dtypes=HALVES, halves_rows=True
+)
+_BACKWARD = _map("activate_backward", "ActivationBackward", vectors_per_thread=1)
+_BIASED_SUM = _map("biased_sum", "BiasedSum", vectors_per_thread=1, dtypes=HALVES)
 
 # In the order of kernels/activation/arguments.h.
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -38,7 +40,12 @@ _SLOPES_TIMES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def _launch(
-    kernels: Kernels, place: Placement, input: Tensor, others: Tensors, biases: Tensors, *rest: int
+    kernels: RowKernels,
+    place: Placement,
+    input: Tensor,
+    others: Tensors,
+    biases: Tensors,
+    *rest: int,
 ) -> None:
     size = input.numel()
     if not size:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from opkiln.ops._attention.kernels import Problem
+from opkiln.ops._attention.kernels import AttentionArgs
 
 
 def _by_head(tensor: Tensor) -> Tensor:
@@ -22,18 +22,18 @@ def _as_the_kernels_take_it(bias: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(bias.isfinite(), bias.float().clamp(-limit, limit), bias).to(dtype)
 
 
-def _weights(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+def _weights(args: AttentionArgs) -> tuple[Tensor, Tensor, Tensor]:
     """Also returns each row's largest score and its normalizer."""
-    scores = _times(_by_head(problem.query), _by_head(problem.key).mT) * problem.scale
+    scores = _times(_by_head(args.query), _by_head(args.key).mT) * args.scale
     for bias, dtype in (
-        (problem.mask_bias, scores.dtype),
-        (problem.pair_bias, problem.query.dtype),
+        (args.mask_bias, scores.dtype),
+        (args.pair_bias, args.query.dtype),
     ):
         if bias is not None:
             scores += _as_the_kernels_take_it(bias, dtype)
-    if (layout := problem.layout) is not None:
+    if (layout := args.layout) is not None:
         rows, columns = (
-            torch.arange(size, device=layout.device) // problem.block_size
+            torch.arange(size, device=layout.device) // args.block_size
             for size in scores.shape[-2:]
         )
         scores.masked_fill_(~layout[:, rows][:, :, columns], -math.inf)
@@ -43,27 +43,27 @@ def _weights(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     return scores.mul_(normalizers), peaks, normalizers
 
 
-def forward(problem: Problem, output: Tensor, statistics: Tensor) -> None:
-    weights, peaks, normalizers = _weights(problem)
-    output.copy_(_times(weights, _by_head(problem.value)).transpose(2, 3))
+def forward(args: AttentionArgs, output: Tensor, statistics: Tensor) -> None:
+    weights, peaks, normalizers = _weights(args)
+    output.copy_(_times(weights, _by_head(args.value)).transpose(2, 3))
     known = torch.cat([peaks / math.log(2), normalizers], dim=-1).mT
     statistics.zero_()[..., : known.size(-1)] = known
 
 
 def backward(
-    problem: Problem, output_grad: Tensor, wants_mask_grad: bool, wants_pair_grad: bool
+    args: AttentionArgs, output_grad: Tensor, wants_mask_grad: bool, wants_pair_grad: bool
 ) -> list[Tensor | None]:
-    weights, _, _ = _weights(problem)
-    query, key, value, grad = map(_by_head, (*problem[:3], output_grad))
+    weights, _, _ = _weights(args)
+    query, key, value, grad = map(_by_head, (*args[:3], output_grad))
     score_grads = _times(grad, value.mT)
     score_grads.sub_((score_grads * weights).sum(-1, keepdim=True)).mul_(weights)
     grads = (
-        _times(score_grads, key) * problem.scale,
-        _times(score_grads.mT, query) * problem.scale,
+        _times(score_grads, key) * args.scale,
+        _times(score_grads.mT, query) * args.scale,
         _times(weights.mT, grad),
     )
     return [
-        *(each.transpose(2, 3).to(problem.query.dtype).contiguous() for each in grads),
+        *(each.transpose(2, 3).to(args.query.dtype).contiguous() for each in grads),
         score_grads.sum((2, 3), keepdim=True) if wants_mask_grad else None,
         score_grads.sum(1, keepdim=True) if wants_pair_grad else None,
     ]

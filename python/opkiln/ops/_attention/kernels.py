@@ -11,7 +11,7 @@ from opkiln._core.launch import address
 from opkiln._placement import Placement
 
 
-class Problem(NamedTuple):
+class AttentionArgs(NamedTuple):
     query: Tensor  # [batches, sequences, queries, heads, head_size]
     key: Tensor  # [batches, sequences, keys, heads, head_size]
     value: Tensor
@@ -52,21 +52,21 @@ def _strides(tensor: Tensor) -> list[int]:
 class _Passes:
     """The launches of one call. It keeps alive what they read."""
 
-    def __init__(self, place: Placement, problem: Problem, output_grad: Tensor | None) -> None:
-        self._place, self._problem = place, problem
-        dtype = checks.dtype_name("query", problem.query)
+    def __init__(self, place: Placement, args: AttentionArgs, output_grad: Tensor | None) -> None:
+        self._place, self._problem = place, args
+        dtype = checks.dtype_name("query", args.query)
         # The wave size is known only if there is code, and this raises if there is none.
         place.device.kernel("attention", "attention_list_visits")
         self._threads = _WAVES * place.device.wave_size
-        self._new = problem.query.new_empty
-        self.batches, self.sequences, self.queries, self.heads, size = problem.query.shape
-        self.keys = problem.key.size(2)
+        self._new = args.query.new_empty
+        self.batches, self.sequences, self.queries, self.heads, size = args.query.shape
+        self.keys = args.key.size(2)
         self.head_size = next(each for each in HEAD_SIZES if each >= size)
         self._suffix = f"{dtype}_{self.head_size}"
         self._kept: list[Tensor] = []
 
-        self._fields = [self.sequences, self.heads, self.queries, self.keys, size, problem.scale]
-        for tensor in (*problem[:3], output_grad):
+        self._fields = [self.sequences, self.heads, self.queries, self.keys, size, args.scale]
+        for tensor in (*args[:3], output_grad):
             if tensor is None:
                 self._fields += [0] * 5
             else:
@@ -132,15 +132,15 @@ class _Passes:
         launch.on_gpu(self._place, name, blocks, self._threads, "Attention", fields)
 
 
-def forward(place: Placement, problem: Problem, output: Tensor, statistics: Tensor) -> None:
-    passes = _Passes(place, problem, None)
+def forward(place: Placement, args: AttentionArgs, output: Tensor, statistics: Tensor) -> None:
+    passes = _Passes(place, args, None)
     results = output.data_ptr(), 0, 0, 0, statistics.data_ptr(), 0, 0, 0, 0
     passes.run("forward", passes.sequences * _panels(passes.queries), *passes.arranged(), *results)
 
 
 def backward(
     place: Placement,
-    problem: Problem,
+    args: AttentionArgs,
     output: Tensor,
     statistics: Tensor,
     output_grad: Tensor,
@@ -148,19 +148,19 @@ def backward(
     wants_pair_grad: bool,
 ) -> list[Tensor | None]:
     """Returns the five gradients. Those of the biases are float32, and not yet broadcast back."""
-    passes = _Passes(place, problem, output_grad)
+    passes = _Passes(place, args, output_grad)
     batches, sequences, heads = passes.batches, passes.sequences, passes.heads
     down, across = _panels(passes.queries), _panels(passes.keys)
     wanted_blocks = _BLOCKS_PER_PROCESSOR * place.device.processors
     chunks = min(-(-wanted_blocks // (batches * heads * down * across)), sequences)
 
-    grads = [each.new_empty(each.shape) for each in problem[:3]]
+    grads = [each.new_empty(each.shape) for each in args[:3]]
     deltas = statistics.new_empty((batches, sequences, heads, down * PANEL))
     mask_grad = pair_grad = None
     if wants_mask_grad:
         mask_grad = statistics.new_empty((batches, sequences, heads, 1, passes.keys))
     if wants_pair_grad:
-        new = statistics.new_empty if problem.layout is None else statistics.new_zeros
+        new = statistics.new_empty if args.layout is None else statistics.new_zeros
         pair_grad = new((batches, chunks, heads, passes.queries, passes.keys))
     output, statistics = (
         checks.aligned(output.contiguous()),

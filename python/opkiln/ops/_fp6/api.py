@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from opkiln._core import checks, custom_op, launch
 from opkiln._core.dtypes import DTYPE_NAMES
-from opkiln._core.launch_cache import remembered
+from opkiln._core.launch_cache import cached_launch
 from opkiln._placement import Placement
 from opkiln.ops._fp6 import packing
 
@@ -44,7 +44,7 @@ def _decode(codes: Tensor, scales: Tensor, features: int, dtype: torch.dtype) ->
     return weight[:, :features].contiguous()
 
 
-def _room_for_output(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+def _fake(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     return input.new_empty((*input.shape[:-1], scales.shape[0]))
 
 
@@ -57,7 +57,7 @@ def _forward(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) 
     checks.check_shape("bias", bias, scales.shape, "like scales")
     bias = None if bias is None else checks.dense(bias.to(input.dtype))
     name = "" if place is None else f"fp6_linear_{checks.dtype_name('input', input)}"
-    rows, output = input.reshape(tokens, features), _room_for_output(input, codes, scales, bias)
+    rows, output = input.reshape(tokens, features), _fake(input, codes, scales, bias)
     if place is None or not 0 < tokens <= _MOST_FUSED_TOKENS:
         # torch's `linear` may return a view, which autograd would let nobody change in place.
         weight, product = (
@@ -85,12 +85,12 @@ def _forward(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) 
     return output
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[1:3])
     ctx.features = inputs[0].shape[-1]
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Autograd sums the bias's gradient over the tokens."""
     input_grad = None
     if ctx.needs_input_grad[0]:
@@ -108,13 +108,13 @@ decode: Callable[..., Tensor] = custom_op.define(
 _FORWARD: Callable[..., Tensor] = custom_op.define(
     "fp6_linear(Tensor input, Tensor codes, Tensor scales, Tensor? bias) -> Tensor",
     _forward,
-    _room_for_output,
-    _differentiate,
-    _remember,
+    _fake,
+    _backward,
+    _setup_context,
 )
 
 
-@remembered
+@cached_launch
 def linear(
     input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, features: int
 ) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opkiln._core import checks, custom_op
 from opkiln._core.checks import new_like
-from opkiln._core.launch_cache import remembered
+from opkiln._core.launch_cache import cached_launch
 from opkiln.ops._column_sums import column_sums
 from opkiln.ops._norm import kernels
 
@@ -28,7 +28,7 @@ def _results(
     )
 
 
-@remembered
+@cached_launch
 def _forward(
     input: Tensor,
     residual: Tensor | None,
@@ -46,7 +46,7 @@ def _forward(
     return output, sum, statistics
 
 
-def _room_for_grads(input: Tensor, dims: int, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_gradients(input: Tensor, dims: int, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     weight_grad, bias_grad = (
         input.new_zeros(input.shape[-dims:] if dtype else 0, dtype=dtype)
         for dtype in arguments[-2:]
@@ -54,9 +54,9 @@ def _room_for_grads(input: Tensor, dims: int, *arguments: Any) -> tuple[Tensor, 
     return new_like(input), weight_grad, bias_grad
 
 
-def _backward(input: Tensor, dims: int, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _gradients(input: Tensor, dims: int, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     if not input.numel():
-        return _room_for_grads(input, dims, *arguments)
+        return _fake_gradients(input, dims, *arguments)
     *operands, weight_dtype, bias_dtype = arguments
     wanted = weight_dtype is not None, bias_dtype is not None
     input_grad, *terms = kernels.backward(input, *operands, *wanted)
@@ -67,7 +67,9 @@ def _backward(input: Tensor, dims: int, *arguments: Any) -> tuple[Tensor, Tensor
     return input_grad, weight_grad, bias_grad
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _setup_context(
+    ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]
+) -> None:
     input, residual, weight, bias, ctx.dims, _, ctx.is_centered = inputs
     _, sum, statistics = output
     ctx.has_residual = residual is not None
@@ -79,7 +81,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, T
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(
+def _backward(
     ctx: Any, output_grad: Tensor | None, sum_grad: Tensor | None, _: object
 ) -> tuple[Tensor | None, ...]:
     input, weight, statistics = ctx.saved_tensors
@@ -99,19 +101,19 @@ _FORWARD = custom_op.define(
     "bool is_centered) -> (Tensor, Tensor, Tensor)",
     _forward,
     _results,
-    _differentiate,
-    _remember,
+    _backward,
+    _setup_context,
 )
 _BACKWARD = custom_op.define(
     "norm_backward(Tensor input, int dims, Tensor output_grad, Tensor? sum_grad, Tensor? weight, "
     "Tensor statistics, bool is_centered, ScalarType? weight_grad_dtype, "
     "ScalarType? bias_grad_dtype) -> (Tensor, Tensor, Tensor)",
-    _backward,
-    _room_for_grads,
+    _gradients,
+    _fake_gradients,
 )
 
 
-@remembered
+@cached_launch
 def _norm(
     input: Tensor,
     residual: Tensor | None,

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from opkiln import _placement
 from opkiln._core.checks import as_rows, common_place, new_like
-from opkiln._core.launch_cache import remembered
-from opkiln._core.row_launch import Kernels, operand
+from opkiln._core.launch_cache import cached_launch
+from opkiln._core.row_launch import RowKernels, operand
 from opkiln._placement import Placement
 
-_NORM = Kernels("norm", "norm", "Norm", threads=1024, slots=4)
-_NORM_OF_SUM = Kernels("norm", "norm_of_sum", "Norm", threads=512, slots=4)
+_NORM = RowKernels("norm", "norm", "Norm", threads=1024, vectors_per_thread=4)
+_NORM_OF_SUM = RowKernels("norm", "norm_of_sum", "Norm", threads=512, vectors_per_thread=4)
 _RMS_BACKWARD, _LAYER_BACKWARD = (
-    Kernels("norm", name, "NormBackward", threads=512, slots=4, takes_many_rows=True)
+    RowKernels(
+        "norm", name, "NormBackward", threads=512, vectors_per_thread=4, takes_many_rows=True
+    )
     for name in ("rms_norm_backward", "layer_norm_backward")
 )
 
@@ -69,7 +71,7 @@ def normalize(
     output.view(-1, width).copy_(x)
 
 
-@remembered
+@cached_launch
 def _backward_on_gpu(
     input: Tensor,
     output_grad: Tensor,
@@ -87,7 +89,7 @@ def _backward_on_gpu(
     kernels = _LAYER_BACKWARD if is_centered else _RMS_BACKWARD
     plan, fields = kernels.bind(place, rows, width, matrices, vectors)
 
-    shape = min(plan.grid.teams, rows), width
+    shape = min(plan.grid.groups, rows), width
     totals = [statistics.new_empty(shape) if is_wanted else None for is_wanted in are_wanted]
     fields += *operand(totals[0]), *operand(totals[1])
     plan.launch(place, *fields, statistics.data_ptr(), 1 / width)

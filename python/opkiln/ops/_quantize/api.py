@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opkiln._core import checks, custom_op
 from opkiln._core.dtypes import DTYPES
-from opkiln._core.launch_cache import remembered
+from opkiln._core.launch_cache import cached_launch
 from opkiln.ops._quantize import floats, integers
 from opkiln.ops._quantize.groups import Groups, code_bytes
 
@@ -96,15 +96,15 @@ Quantized.__module__ = "opkiln.ops"  # Saved files name the class by this.
 torch.serialization.add_safe_globals([Quantized])
 
 
-def _room_for_codes(input: Tensor, format: str, group_size: int, has_offset: bool) -> Groups:
+def _fake_encode(input: Tensor, format: str, group_size: int, has_offset: bool) -> Groups:
     count = input.numel() // group_size
     return integers.new_groups(input, count, group_size, _BITS[format], has_offset)
 
 
-@remembered
+@cached_launch
 def _encode(input: Tensor, format: str, group_size: int, has_offset: bool) -> tuple[Tensor, Tensor]:
     place = checks.native_place(input=input)
-    groups = _room_for_codes(input, format, group_size, has_offset)
+    groups = _fake_encode(input, format, group_size, has_offset)
     if format in _INTEGERS:
         integers.encode_integers(place, input, groups, _INTEGERS[format])
     else:
@@ -112,20 +112,20 @@ def _encode(input: Tensor, format: str, group_size: int, has_offset: bool) -> tu
     return groups.codes, groups.scales
 
 
-def _room_for_values(
+def _fake_decode(
     codes: Tensor, scales: Tensor, format: str, group_size: int, dtype: torch.dtype
 ) -> Tensor:
     return codes.new_empty((codes.shape[0], group_size), dtype=dtype)
 
 
-@remembered
+@cached_launch
 def _decode(
     codes: Tensor, scales: Tensor, format: str, group_size: int, dtype: torch.dtype
 ) -> Tensor:
     _check_layout(codes, scales, format, len(codes), group_size)
     place = checks.native_place(codes=codes, scales=scales)
     groups = Groups(codes.contiguous(), checks.dense(scales))
-    output = _room_for_values(codes, scales, format, group_size, dtype)
+    output = _fake_decode(codes, scales, format, group_size, dtype)
     if format in _INTEGERS:
         integers.decode_integers(place, groups, _INTEGERS[format], output)
     else:
@@ -136,13 +136,13 @@ def _decode(
 _ENCODE = custom_op.define(
     "quantize(Tensor input, str format, SymInt group_size, bool has_offset) -> (Tensor, Tensor)",
     _encode,
-    lambda *arguments: tuple(_room_for_codes(*arguments)),
+    lambda *arguments: tuple(_fake_encode(*arguments)),
 )
 _DECODE: Callable[..., Tensor] = custom_op.define(
     "dequantize(Tensor codes, Tensor scales, str format, SymInt group_size, ScalarType dtype)"
     " -> Tensor",
     _decode,
-    _room_for_values,
+    _fake_decode,
 )
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from opkiln._core.checks import as_rows
 from opkiln._core.dtypes import HALVES
-from opkiln._core.row_launch import Kernels
+from opkiln._core.row_launch import RowKernels
 from opkiln._placement import Placement
 from opkiln.ops._quantize.groups import Groups, are_aligned, new_seed
 
@@ -32,11 +32,11 @@ FLOAT_FORMATS = {
 
 _CODE_ALIGNMENT = {4: 4, 6: 2, 8: 4, 12: 4}  # By bits.
 _ENCODE = {
-    bits: Kernels("quantize", f"encode_fp{bits}", "FloatEncoding", 1024, 4, HALVES)
+    bits: RowKernels("quantize", f"encode_fp{bits}", "FloatEncoding", 1024, 4, HALVES)
     for bits in _CODE_ALIGNMENT
 }
 _DECODE = {
-    bits: Kernels("quantize", f"decode_fp{bits}", "FloatDecoding", 256, 2, HALVES, reduces=False)
+    bits: RowKernels("quantize", f"decode_fp{bits}", "FloatDecoding", 256, 2, HALVES, reduces=False)
     for bits in _CODE_ALIGNMENT
 }
 

@@ -7,27 +7,34 @@ from torch import Tensor
 
 from opkiln._core.checks import as_rows
 from opkiln._core.dtypes import HALVES
-from opkiln._core.row_launch import Kernels
+from opkiln._core.row_launch import RowKernels
 from opkiln._placement import Placement
 from opkiln.ops._quantize.groups import Groups, are_aligned, code_bytes, new_seed
 
 INTEGER_BITS = (4, 8)
 
 
-def _by_bits(name: str, struct: str, **options: object) -> dict[int, Kernels]:
+def _by_bits(name: str, struct: str, **options: object) -> dict[int, RowKernels]:
     return {
-        bits: Kernels("quantize", name.format(bits), struct, **options) for bits in INTEGER_BITS
+        bits: RowKernels("quantize", name.format(bits), struct, **options) for bits in INTEGER_BITS
     }  # type: ignore[arg-type]
 
 
-_ENCODE = _by_bits("encode_int{}", "IntegerEncoding", threads=1024, slots=4, dtypes=HALVES)
+_ENCODE = _by_bits(
+    "encode_int{}", "IntegerEncoding", threads=1024, vectors_per_thread=4, dtypes=HALVES
+)
 _DECODE = _by_bits(
-    "decode_int{}", "IntegerDecoding", threads=256, slots=2, dtypes=HALVES, reduces=False
+    "decode_int{}",
+    "IntegerDecoding",
+    threads=256,
+    vectors_per_thread=2,
+    dtypes=HALVES,
+    reduces=False,
 )
 _ENCODE_WITH_FEEDBACK = _by_bits("encode_int{}_feedback", "IntegerEncoding", dtypes=())
 _ADD = _by_bits("add_int{}", "IntegerDecoding", dtypes=(), reduces=False)
 _DECODE_UNSIGNED = _by_bits("decode_uint{}", "UnsignedDecoding", dtypes=(), reduces=False)
-_FAKE_QUANTIZE = Kernels("quantize", "fake_quantize", "FakeQuantization", dtypes=())
+_FAKE_QUANTIZE = RowKernels("quantize", "fake_quantize", "FakeQuantization", dtypes=())
 
 
 class Encoding(NamedTuple):
