@@ -7,7 +7,7 @@ import torch
 from opkiln import _cpu, _devices, _native
 from opkiln._core import launch
 from opkiln._multi_tensor import errors, variants
-from opkiln._multi_tensor.update import PARAM, Step, Update
+from opkiln._multi_tensor.update import PARAM, StepOptions, Update
 from opkiln._placement import Placement
 
 SHARED_FAMILY = "multi_tensor"
@@ -75,7 +75,9 @@ class Job:
         self._held.append(scalar)
         return scalar.data_ptr()
 
-    def pack(self, step: Step, grad_squares: torch.Tensor | None = None) -> tuple[bytes, int]:
+    def pack(
+        self, step: StepOptions, grad_squares: torch.Tensor | None = None
+    ) -> tuple[bytes, int]:
         """Returns the kernels' StepOptions, and the address of the flag that skips the step."""
         lr, device_lr = step.lr, 0
         if isinstance(lr, torch.Tensor) and self.update.placement(lr) is not None:

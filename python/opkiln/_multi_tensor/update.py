@@ -23,7 +23,7 @@ class Rule(NamedTuple):
     copies: tuple[str, ...] = ()
 
 
-class Step(NamedTuple):
+class StepOptions(NamedTuple):
     """What every rule takes. Kernels read the tensors, of one element each, when they run."""
 
     lr: Number
@@ -44,7 +44,7 @@ class Sharding(Protocol):
 class Update(NamedTuple):
     rule: Rule
     options: bytes  # The rule's own struct.
-    step: Step
+    step: StepOptions
     # Parameters, gradients, the rule's state and perhaps copies: in each, a tensor for every row.
     columns: Sequence[list[torch.Tensor]]
     step_counts: list[torch.Tensor] | None = None  # Advanced by one before the update reads them.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class Rotation(NamedTuple):
+class RopeTables(NamedTuple):
     # [sequences or 1, tokens, pairs or more], with dense rows.
     cosines: Tensor
     sines: Tensor
@@ -20,15 +20,15 @@ def _frequencies(pairs: int, base: float, device: torch.device) -> Tensor:
     return (base ** (torch.arange(pairs, dtype=torch.float64) / -pairs)).float().to(device)
 
 
-def at(positions: Tensor, columns: int, base: float, is_interleaved: bool) -> Rotation:
+def at(positions: Tensor, columns: int, base: float, is_interleaved: bool) -> RopeTables:
     """`positions` is [sequences or 1, tokens], and the first `columns` of each head turn."""
     if columns <= 0 or columns % 2:
         raise ValueError(f"rotary_dim must be even and positive, not {columns}.")
     angles = positions[..., None] * _frequencies(columns // 2, base, positions.device)
-    return Rotation(angles.cos(), angles.sin(), columns // 2, is_interleaved)
+    return RopeTables(angles.cos(), angles.sin(), columns // 2, is_interleaved)
 
 
-def check(rotation: Rotation, sequences: int, tokens: int, head_size: int) -> None:
+def check(rotation: RopeTables, sequences: int, tokens: int, head_size: int) -> None:
     if 2 * rotation.pairs > head_size:
         raise ValueError(
             f"rotary_dim must be at most the head size of {head_size}, not {2 * rotation.pairs}."
@@ -42,7 +42,7 @@ def check(rotation: Rotation, sequences: int, tokens: int, head_size: int) -> No
             )
 
 
-def rotated(heads: Tensor, rotation: Rotation) -> Tensor:
+def rotated(heads: Tensor, rotation: RopeTables) -> Tensor:
     """Takes [sequences, tokens, heads, head_size], and rounds its copy only once."""
     pairs = rotation.pairs
     cosines, sines = (table[:, :, None, :pairs].float() for table in rotation[:2])

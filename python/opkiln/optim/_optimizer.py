@@ -10,7 +10,7 @@ from opkiln import _native
 from opkiln._core import tensor_reader
 from opkiln._multi_tensor.errors import StepCountError
 from opkiln._multi_tensor.run import run_updates
-from opkiln._multi_tensor.update import PARAM, Rule, Step, Update
+from opkiln._multi_tensor.update import PARAM, Rule, StepOptions, Update
 from opkiln.optim import _options, _shards, _state, _state_dict
 from opkiln.optim._options import Extras, Group
 
@@ -151,7 +151,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     ) -> Update:
         """`columns` holds parameters, gradients, the rule's state, and step counts."""
         group = self.param_groups[group_index]
-        step = Step(
+        step = StepOptions(
             group["lr"],
             grad_factor=-1.0 if group.get("maximize") else 1.0,
             grad_scale=getattr(self, "grad_scale", None),

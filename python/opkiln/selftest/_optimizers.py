@@ -9,7 +9,7 @@ import torch
 
 from opkiln._multi_tensor import rules
 from opkiln._multi_tensor.run import run_updates
-from opkiln._multi_tensor.update import Rule, Step, Update
+from opkiln._multi_tensor.update import Rule, StepOptions, Update
 from opkiln.deepspeed._ops import fused_lamb as fused_lamb_op
 from opkiln.deepspeed._ops.cpu_adagrad import adagrad_update
 from opkiln.deepspeed._ops.cpu_adam import (
@@ -107,7 +107,7 @@ def _kernels(device: torch.device, rule: Rule, options: bytes, formula: Formula)
         before = [_exact(row) for row in rows]
         limit = torch.cat([grad for _, grad, *_ in before]).norm().item() / 2
         counts = torch.full([len(rows)], STEP - 1.0).to(device, copy=True)
-        step = Step(LR, max_grad_norm=limit, rounding_seed=1 if stochastic else None)
+        step = StepOptions(LR, max_grad_norm=limit, rounding_seed=1 if stochastic else None)
         columns = [list(column) for column in zip(*rows, strict=True)]
         run_updates([Update(rule, options, step, columns, list(counts.unbind()))])
 
@@ -155,7 +155,7 @@ def lion(device: torch.device) -> Checks:
 
     # A quarter of a unit off 1: about a quarter must round down, within five standard deviations.
     row = [torch.ones(2**18, dtype=_BF16).to(device, copy=True) for _ in range(3)]
-    options, step = rules.lion_options((BETA1, BETA2), 0), Step(2**-10, rounding_seed=1)
+    options, step = rules.lion_options((BETA1, BETA2), 0), StepOptions(2**-10, rounding_seed=1)
     run_updates([Update(rules.LION, options, step, [[tensor] for tensor in row])])
     share = (row[0].cpu() < 1).double().mean()
     yield Check(

@@ -13,7 +13,7 @@ from opkiln.deepspeed._ops import stochastic_transformer as stochastic_transform
 from opkiln.deepspeed._ops import transformer as transformer_op
 from opkiln.deepspeed._ops.transformer_inference import linear
 from opkiln.ops import _decode, _rope
-from opkiln.ops._decode import KeyValues
+from opkiln.ops._decode import KVCache
 from opkiln.selftest._check import Check
 
 Checks = Iterator[Check]
@@ -34,9 +34,9 @@ def decode(device: torch.device) -> Checks:
             torch.randn(2, 2, 1, _PAST, size).to(dtype),
         )
         mask = torch.rand(2, 1, 1, _PAST + 1) < 0.8
-        placed, heads = token.to(device, copy=True), _decode.Heads(2, 1, size**-0.5)
+        placed, heads = token.to(device, copy=True), _decode.AttentionConfig(2, 1, size**-0.5)
         cache = _decode.extend_cache(
-            KeyValues(*past.to(device, copy=True)), placed, heads.cache_shape(placed), _PAST + 1
+            KVCache(*past.to(device, copy=True)), placed, heads.cache_shape(placed), _PAST + 1
         )
         rotation = _rope.at(placed.new_ones(1, 1), size, 1.0, False)
         actual = _decode.attend(placed, heads, mask.to(device, copy=True), rotation, cache)

@@ -10,8 +10,8 @@ import torch
 
 from opkiln.ops import _rope
 from opkiln.ops._decode import kv_cache
-from opkiln.ops._decode.api import Heads, attend
-from opkiln.ops._decode.kv_cache import KeyValues
+from opkiln.ops._decode.api import AttentionConfig, attend
+from opkiln.ops._decode.kv_cache import KVCache
 from tests.support.tensors import DTYPES, assert_launched
 
 
@@ -62,7 +62,7 @@ def cases():
     for size, dtype in itertools.product(sizes, DTYPES):
         group, key_heads = generator.choice([(1, 2), (3, 1), (2, 2)])
         window = generator.choice([None, None, 1, 5])
-        heads = Heads(group * key_heads, key_heads, size**-0.5, True, window)
+        heads = AttentionConfig(group * key_heads, key_heads, size**-0.5, True, window)
         rotary = generator.choice([0, 2, size // 2 * 2]), generator.random() < 0.5
         mask_dtype = generator.choice([None, torch.bool, torch.int64, *DTYPES])
         yield size, dtype, heads, rotary, mask_dtype, generator.choice([1, 9, 70, 150])
@@ -93,9 +93,9 @@ def test_a_prompt_and_then_tokens(gpu, size, dtype, heads, rotary, mask_dtype, p
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_long_past_with_large_scores(put, dtype):
-    heads, past = Heads(1, 1, 3.0, True), torch.randn(2, 1, 1, 5000, 16).to(dtype)
+    heads, past = AttentionConfig(1, 1, 3.0, True), torch.randn(2, 1, 1, 5000, 16).to(dtype)
     token = torch.randn(1, 1, 48).to(dtype)
-    context, _ = step(put(token), heads, KeyValues(*put(past)))
+    context, _ = step(put(token), heads, KVCache(*put(past)))
     query, key, value = token.double().chunk(3, -1)
     keys, values = (
         torch.cat([old[0], new], 1) for old, new in zip(past, (key, value), strict=True)
@@ -107,7 +107,7 @@ def test_a_long_past_with_large_scores(put, dtype):
 def test_every_head_size_turns_at_both_wave_sizes(put, size):
     tokens, cache = put(torch.eye(size)[0].repeat(1, 2, 3)), None
     for token in tokens.split(1, 1):
-        _, cache = step(token, Heads(1, 1, 1.0, True), cache, columns=size)
+        _, cache = step(token, AttentionConfig(1, 1, 1.0, True), cache, columns=size)
     expected = torch.zeros(size).index_put(
         (torch.tensor([0, size // 2]),), torch.tensor([0.5403, 0.8415])
     )
@@ -116,7 +116,7 @@ def test_every_head_size_turns_at_both_wave_sizes(put, size):
 
 @pytest.mark.parametrize("hidden", [-math.inf, torch.finfo(torch.float32).min, False])
 def test_padding_that_sees_nothing_spreads_no_nan(gpu, hidden):
-    heads, packed = Heads(1, 1, 1.0, True), gpu.on_gpu(torch.randn(2, 4, 24))
+    heads, packed = AttentionConfig(1, 1, 1.0, True), gpu.on_gpu(torch.randn(2, 4, 24))
     is_shown = torch.tensor([[False, False, True, True], [False] * 4])
     mask = gpu.on_gpu(is_shown if hidden is False else torch.zeros(2, 4).where(is_shown, hidden))
     prompt, cache = step(packed[:, :3], heads, None, mask[:, :3])
@@ -128,14 +128,14 @@ def test_padding_that_sees_nothing_spreads_no_nan(gpu, hidden):
 
 @pytest.mark.launches_nothing
 def test_heads_too_large_for_the_kernel_go_to_torch(gpu):
-    heads, packed = Heads(1, 1, 0.1, True), torch.randn(1, 3, 3 * 264)
+    heads, packed = AttentionConfig(1, 1, 0.1, True), torch.randn(1, 3, 3 * 264)
     _, cache = step(gpu.on_gpu(packed[:, :2]), heads, None)
     context, _ = step(gpu.on_gpu(packed[:, 2:]), heads, cache)
     assert_close(context, formula(packed, heads, 0.0)[0][:, 2:])
 
 
 def test_the_cache_is_sized_by_need_and_seldom_moves(gpu):
-    heads, cache, storages = Heads(1, 1, 1.0, True), None, []
+    heads, cache, storages = AttentionConfig(1, 1, 1.0, True), None, []
     packed = gpu.on_gpu(torch.randn(1, 400, 24))
     for token in packed.split(1, 1):
         _, cache = step(token, heads, cache)
@@ -147,7 +147,7 @@ def test_the_cache_is_sized_by_need_and_seldom_moves(gpu):
 
 @pytest.mark.parametrize("branch", [lambda cache: cache, copy.deepcopy])
 def test_two_continuations_of_one_past_do_not_meet(gpu, branch):
-    heads, tokens = Heads(1, 1, 1.0, True), gpu.on_gpu(torch.randn(1, 3, 24))
+    heads, tokens = AttentionConfig(1, 1, 1.0, True), gpu.on_gpu(torch.randn(1, 3, 24))
     with torch.inference_mode():
         _, past = step(tokens[:, :1], heads, None)
     other = branch(past)
@@ -158,7 +158,7 @@ def test_two_continuations_of_one_past_do_not_meet(gpu, branch):
 
 
 def test_what_does_not_fit_is_refused_and_the_past_stays_whole(gpu):
-    heads, token = Heads(2, 1, 1.0, True), gpu.on_gpu(torch.randn(2, 1, 32))
+    heads, token = AttentionConfig(2, 1, 1.0, True), gpu.on_gpu(torch.randn(2, 1, 32))
     _, past = step(token, heads, None)
     with pytest.raises(RuntimeError, match="2 tokens, and max_out_tokens is 1"):
         step(token, heads, past, limit=1)

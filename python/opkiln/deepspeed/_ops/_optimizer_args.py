@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from opkiln._multi_tensor.run import run_updates
-from opkiln._multi_tensor.update import Rule, Step, Update
+from opkiln._multi_tensor.update import Rule, StepOptions, Update
 
 
 def step_number(step: int | torch.Tensor, bias_correction: object) -> int:
@@ -30,7 +30,7 @@ def the_parameter(row: int) -> str:
     return "the parameter"
 
 
-def update_on_host(rule: Rule, options: bytes, step: Step, *tensors: torch.Tensor) -> int:
+def update_on_host(rule: Rule, options: bytes, step: StepOptions, *tensors: torch.Tensor) -> int:
     """Updates one parameter, and returns the status that stands for success."""
     row = [[tensor] for tensor in tensors]
     run_updates([Update(rule, options, step, row, None, the_parameter, host_only=True)])

@@ -3,7 +3,7 @@
 import torch
 
 from opkiln._multi_tensor import rules
-from opkiln._multi_tensor.update import Step
+from opkiln._multi_tensor.update import StepOptions
 from opkiln.deepspeed._ops import _optimizer_args
 
 __all__ = ["adagrad_update", "create_adagrad", "destroy_adagrad"]
@@ -32,4 +32,6 @@ def adagrad_update(
     exp_avg_sq: torch.Tensor,
 ) -> int:
     options = rules.adagrad_options(0.0, float(eps), max(float(weight_decay), 0.0))
-    return _optimizer_args.update_on_host(_RULE, options, Step(lr), params, grads, exp_avg_sq)
+    return _optimizer_args.update_on_host(
+        _RULE, options, StepOptions(lr), params, grads, exp_avg_sq
+    )

@@ -3,7 +3,7 @@
 import torch
 
 from opkiln._multi_tensor import rules
-from opkiln._multi_tensor.update import Step
+from opkiln._multi_tensor.update import StepOptions
 from opkiln.deepspeed._ops import _optimizer_args
 
 __all__ = ["create_lion", "destroy_lion", "lion_update"]
@@ -32,4 +32,6 @@ def lion_update(
     exp_avg: torch.Tensor,
 ) -> int:
     options = rules.lion_options((float(beta1), float(beta2)), max(float(weight_decay), 0.0))
-    return _optimizer_args.update_on_host(rules.LION, options, Step(lr), params, grads, exp_avg)
+    return _optimizer_args.update_on_host(
+        rules.LION, options, StepOptions(lr), params, grads, exp_avg
+    )

@@ -6,7 +6,7 @@ import torch
 
 from opkiln._multi_tensor import rules
 from opkiln._multi_tensor.run import run_updates
-from opkiln._multi_tensor.update import Step, Update
+from opkiln._multi_tensor.update import StepOptions, Update
 from opkiln.deepspeed._ops import _optimizer_args
 
 __all__ = ["multi_tensor_adam"]
@@ -40,4 +40,4 @@ def multi_tensor_adam(
         bias_correction=bool(bias_correction),
     )
     number = _optimizer_args.step_number(step, bias_correction)
-    run_updates([Update(rules.ADAM, options, Step(lr, number), columns)])
+    run_updates([Update(rules.ADAM, options, StepOptions(lr, number), columns)])

@@ -9,7 +9,7 @@ from opkiln import _native
 from opkiln._multi_tensor import rules
 from opkiln._multi_tensor.job import Job
 from opkiln._multi_tensor.run import run_updates
-from opkiln._multi_tensor.update import PARAM, Step, Update
+from opkiln._multi_tensor.update import PARAM, StepOptions, Update
 from opkiln.deepspeed._ops import _optimizer_args
 
 __all__ = ["lamb"]
@@ -42,7 +42,9 @@ def _update(
         eps_inside_sqrt=mode == 0,
         bias_correction=bool(bias_correction),
     )
-    common = Step(lr, _optimizer_args.step_number(step, bias_correction), 1.0 / float(grad_scale))
+    common = StepOptions(
+        lr, _optimizer_args.step_number(step, bias_correction), 1.0 / float(grad_scale)
+    )
     return Update(rules.LAMB, options, common, columns, None, _optimizer_args.the_parameter)
 
 

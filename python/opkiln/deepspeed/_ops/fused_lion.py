@@ -6,7 +6,7 @@ import torch
 
 from opkiln._multi_tensor import rules
 from opkiln._multi_tensor.run import run_updates
-from opkiln._multi_tensor.update import Step, Update
+from opkiln._multi_tensor.update import StepOptions, Update
 from opkiln.deepspeed._ops import _optimizer_args
 
 __all__ = ["multi_tensor_lion"]
@@ -25,4 +25,6 @@ def multi_tensor_lion(
     """Takes one step. `tensor_lists` holds gradients, parameters and momenta."""
     del chunk_size, noop_flag, step
     options = rules.lion_options((beta1, beta2), weight_decay)
-    run_updates([Update(rules.LION, options, Step(lr), _optimizer_args.columns(tensor_lists, 3))])
+    run_updates(
+        [Update(rules.LION, options, StepOptions(lr), _optimizer_args.columns(tensor_lists, 3))]
+    )

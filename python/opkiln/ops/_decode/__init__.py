@@ -1,16 +1,16 @@
 """Self-attention for generation, with a KV cache."""
 
-from opkiln.ops._decode.api import Heads, additive, attend, checked_mask, out_of_sight
-from opkiln.ops._decode.kv_cache import KeyValues, allocate_cache, extend_cache, resize_cache
+from opkiln.ops._decode.api import AttentionConfig, additive, attend, checked_mask, masked_positions
+from opkiln.ops._decode.kv_cache import KVCache, allocate_cache, extend_cache, resize_cache
 
 __all__ = [
-    "Heads",
-    "KeyValues",
+    "AttentionConfig",
+    "KVCache",
     "additive",
     "allocate_cache",
     "attend",
     "checked_mask",
     "extend_cache",
-    "out_of_sight",
+    "masked_positions",
     "resize_cache",
 ]

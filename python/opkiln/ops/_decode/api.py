@@ -10,8 +10,8 @@ from opkiln._core import checks
 from opkiln._core.dtypes import DTYPES
 from opkiln.ops import _rope
 from opkiln.ops._decode import kernels
-from opkiln.ops._decode.kv_cache import KeyValues
-from opkiln.ops._rope import Rotation
+from opkiln.ops._decode.kv_cache import KVCache
+from opkiln.ops._rope import RopeTables
 
 # What a mask adds to a hidden score. A padding token may see nothing else, and with an infinity,
 # or the dtype's least number, torch's fused kernels would give its row NaNs that spread.
@@ -19,7 +19,7 @@ _HIDDEN = -30_000.0
 _MASK_DTYPES = frozenset([*DTYPES, torch.bool])
 
 
-class Heads(NamedTuple):
+class AttentionConfig(NamedTuple):
     """How many there are of each kind, and what they see."""
 
     queries: int
@@ -77,7 +77,9 @@ def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return mask.clamp(min=_HIDDEN).to(dtype)
 
 
-def out_of_sight(heads: Heads, queries: int, keys: int, device: torch.device) -> Tensor | None:
+def masked_positions(
+    heads: AttentionConfig, queries: int, keys: int, device: torch.device
+) -> Tensor | None:
     """Returns booleans [queries, keys], or None if all is seen. The queries are the last tokens."""
     is_causal = heads.is_causal and queries > 1
     if not is_causal and (heads.window is None or heads.window >= keys):
@@ -91,7 +93,12 @@ def out_of_sight(heads: Heads, queries: int, keys: int, device: torch.device) ->
 
 
 def _with_torch(
-    query: Tensor, key: Tensor, value: Tensor, heads: Heads, mask: Tensor | None, dropout: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    heads: AttentionConfig,
+    mask: Tensor | None,
+    dropout: float,
 ) -> Tensor:
     if heads.keys != heads.queries:  # torch's fused kernels take groups only without a mask.
         group = heads.queries // heads.keys
@@ -99,7 +106,10 @@ def _with_torch(
     queries, keys = query.size(2), key.size(2)
     is_triangle = heads.is_causal and mask is None and heads.window is None and queries == keys
     bias = None if mask is None else additive(mask, query.dtype)
-    if not is_triangle and (unseen := out_of_sight(heads, queries, keys, query.device)) is not None:
+    if (
+        not is_triangle
+        and (unseen := masked_positions(heads, queries, keys, query.device)) is not None
+    ):
         bias = torch.where(unseen, -torch.inf, query.new_zeros(()) if bias is None else bias)
     return functional.scaled_dot_product_attention(
         query, key, value, bias, dropout, is_triangle, scale=heads.scale
@@ -108,10 +118,10 @@ def _with_torch(
 
 def attend(
     packed: Tensor,
-    heads: Heads,
+    heads: AttentionConfig,
     mask: Tensor | None = None,
-    rotation: Rotation | None = None,
-    cache: KeyValues | None = None,
+    rotation: RopeTables | None = None,
+    cache: KVCache | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
     """Returns [sequences, tokens, heads * head_size]. With no cache or rotation, it has gradients.

@@ -6,8 +6,8 @@ from torch import Tensor
 from opkiln._core import checks, launch
 from opkiln._core.dtypes import DTYPE_CODES, DTYPES, ceil_div
 from opkiln._placement import Placement
-from opkiln.ops._decode.kv_cache import PACKET, KeyValues
-from opkiln.ops._rope import Rotation
+from opkiln.ops._decode.kv_cache import PACKET, KVCache
+from opkiln.ops._rope import RopeTables
 
 MAX_HEAD_SIZE = 256
 
@@ -36,8 +36,8 @@ def attend(
     scale: float,
     window: int | None,
     mask: Tensor | None,
-    rotation: Rotation | None,
-    cache: KeyValues,
+    rotation: RopeTables | None,
+    cache: KVCache,
 ) -> Tensor:
     """Fills the last position of `cache`, which is from `_key_values`."""
     token = checks.dense(token)

@@ -18,7 +18,7 @@ _CAPACITY = "opkiln_capacity"  # The attribute that marks those newest views.
 _LEAST_SPARE_TOKENS = 64
 
 
-class KeyValues(NamedTuple):
+class KVCache(NamedTuple):
     """Each is [sequences, key_heads, tokens, head_size]."""
 
     keys: Tensor
@@ -27,27 +27,27 @@ class KeyValues(NamedTuple):
 
 def allocate_cache(
     like: Tensor, sequences: int, heads: int, capacity: int, head_size: int
-) -> KeyValues:
+) -> KVCache:
     """Returns a cache of no tokens."""
     shape = 2, sequences, heads, capacity, ceil_div(head_size, PACKET) * PACKET
     with torch.inference_mode(False):  # Or it could never be written outside that mode.
         buffer = like.new_zeros(shape) if head_size % PACKET else like.new_empty(shape)
-    return resize_cache(KeyValues(*buffer[..., :head_size]), 0, capacity)
+    return resize_cache(KVCache(*buffer[..., :head_size]), 0, capacity)
 
 
-def resize_cache(cache: KeyValues, tokens: int, capacity: int) -> KeyValues:
+def resize_cache(cache: KVCache, tokens: int, capacity: int) -> KVCache:
     """Returns other views of a buffer from `allocate`."""
     keys, values = cache
     sequences, heads, _, head_size = keys.shape
     shape, strides = (sequences, heads, tokens, head_size), keys.stride()
     keys, values = keys.as_strided(shape, strides), values.as_strided(shape, strides)
     vars(keys)[_CAPACITY] = vars(values)[_CAPACITY] = capacity
-    return KeyValues(keys, values)
+    return KVCache(keys, values)
 
 
 def extend_cache(
-    past: KeyValues | None, like: Tensor, shape: tuple[int, int, int, int], limit: int
-) -> KeyValues:
+    past: KVCache | None, like: Tensor, shape: tuple[int, int, int, int], limit: int
+) -> KVCache:
     """Returns `past`, followed by unset room for new keys and values of `shape`."""
     sequences, heads, tokens, head_size = shape
     known = 0

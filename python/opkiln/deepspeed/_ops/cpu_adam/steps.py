@@ -5,7 +5,7 @@ import functools
 import torch
 
 from opkiln._multi_tensor import rules
-from opkiln._multi_tensor.update import Rule, Step
+from opkiln._multi_tensor.update import Rule, StepOptions
 from opkiln.deepspeed._ops import _optimizer_args
 
 # All that an id stands for. Bias correction comes from the step's number, never from earlier calls.
@@ -56,5 +56,5 @@ def run(
         decoupled=_is_decoupled[optimizer_id],
         bias_correction=bool(bias_correction),
     )
-    common = Step(lr, _optimizer_args.step_number(step, bias_correction), float(grad_scale))
+    common = StepOptions(lr, _optimizer_args.step_number(step, bias_correction), float(grad_scale))
     return _optimizer_args.update_on_host(rule, options, common, *tensors)

@@ -100,7 +100,7 @@ class _Layer(NamedTuple):
 
     def attention(self, packed: Tensor) -> Tensor:
         count, dropout = self.options.heads, self.ratio(self.options.attn_dropout_ratio)
-        heads = _decode.Heads(count, count, (packed.size(2) // (3 * count)) ** -0.5)
+        heads = _decode.AttentionConfig(count, count, (packed.size(2) // (3 * count)) ** -0.5)
         attend = functools.partial(_decode.attend, heads=heads, mask=self.mask, dropout=dropout)
         # A fused attention keeps no probabilities anyway, but torch lacks one for some GPUs.
         context = _recomputed_if(self.options.attn_dropout_checkpoint, attend, packed, draws=True)

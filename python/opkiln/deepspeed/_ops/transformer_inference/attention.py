@@ -13,7 +13,7 @@ from torch.nn import functional
 from opkiln import ops
 from opkiln._core import checks
 from opkiln.ops import _decode, _rope
-from opkiln.ops._decode import Heads, KeyValues
+from opkiln.ops._decode import AttentionConfig, KVCache
 
 _PADDED_TOKENS = 128
 
@@ -21,7 +21,7 @@ _PADDED_TOKENS = 128
 @dataclasses.dataclass
 class _Workspace:
     max_tokens: int = 1024
-    layers: dict[int, KeyValues] = dataclasses.field(default_factory=dict)
+    layers: dict[int, KVCache] = dataclasses.field(default_factory=dict)
 
 
 _workspace = _Workspace()
@@ -83,7 +83,7 @@ def repeat_kv_cache(source_batch_size: int, repeats: int) -> list[Tensor]:
     return [tensor for layer in sorted(caches) for tensor in _workspace.layers[layer]]
 
 
-def _cache_for(layer: int, packed: Tensor, heads: Heads) -> KeyValues:
+def _cache_for(layer: int, packed: Tensor, heads: AttentionConfig) -> KVCache:
     """One token continues the layer's sequences, and any more start new ones."""
     sequences, key_heads, tokens, head_size = shape = heads.cache_shape(packed)
     limit, past = _workspace.max_tokens, _workspace.layers.get(layer)
@@ -143,7 +143,9 @@ def softmax_context(
     """
     checks.check("query_key_value", query_key_value)
     window = _window(local_attention, window_size)
-    split = Heads(heads, num_kv if num_kv > 0 else heads, norm_factor**2, triangular, window)
+    split = AttentionConfig(
+        heads, num_kv if num_kv > 0 else heads, norm_factor**2, triangular, window
+    )
     cache = _cache_for(layer_id, query_key_value, split)
     (sequences, tokens, _), length = query_key_value.shape, cache.keys.size(2)
     bias = _bias(attn_mask, alibi, (sequences, heads, tokens, length))
@@ -187,8 +189,8 @@ def softmax(
         alibi = alibi.unflatten(0, (sequences, -1))[:, head_offset : head_offset + heads]
     if (bias := _bias(attn_mask, alibi, (sequences, heads, queries, keys))) is not None:
         scores += _decode.additive(bias, torch.float32)
-    seeing = Heads(heads, heads, 1.0, triangular, _window(local_attention, window_size))
-    if (unseen := _decode.out_of_sight(seeing, queries, keys, scores.device)) is not None:
+    seeing = AttentionConfig(heads, heads, 1.0, triangular, _window(local_attention, window_size))
+    if (unseen := _decode.masked_positions(seeing, queries, keys, scores.device)) is not None:
         scores.masked_fill_(unseen, -torch.inf)
     return attn_scores.copy_(ops.softmax(scores, -1).view(attn_scores.shape))
 

@@ -14,8 +14,8 @@ from opkiln.deepspeed._ops.transformer_inference import elementwise, layer_cache
 from opkiln.deepspeed._ops.transformer_inference.linear import product
 from opkiln.deepspeed._patches.replaced_layer import Replaced
 from opkiln.ops import _decode, _rope
-from opkiln.ops._decode import KeyValues
-from opkiln.ops._rope import Rotation
+from opkiln.ops._decode import KVCache
+from opkiln.ops._rope import RopeTables
 
 _RMS_NORM = 3  # Of DeepSpeed's NormType.
 
@@ -56,12 +56,12 @@ def _summed_product(part: Any, input: Tensor, weight: Tensor, bias: Tensor | Non
     return output if bias is None else output.add_(bias)
 
 
-def _rotation(config: Any, named: Named, input: Tensor, length: int) -> Rotation | None:
+def _rotation(config: Any, named: Named, input: Tensor, length: int) -> RopeTables | None:
     if not config.rotary_dim or config.rotary_dim < 0:
         return None
     given = named.get("position_embeddings")
     if config.rotate_half and isinstance(given, tuple):  # These have the model's own scaling.
-        return Rotation(given[0], given[1], given[0].size(-1) // 2, False)
+        return RopeTables(given[0], given[1], given[0].size(-1) // 2, False)
     positions = named.get("position_ids")
     if positions is None:
         positions = torch.arange(length - input.size(1), length, device=input.device)[None]
@@ -69,10 +69,10 @@ def _rotation(config: Any, named: Named, input: Tensor, length: int) -> Rotation
 
 
 def _attention(
-    part: Any, replaced: Replaced, named: Named, input: Tensor, past: KeyValues | None, keeps: bool
-) -> tuple[Tensor, KeyValues | None]:
+    part: Any, replaced: Replaced, named: Named, input: Tensor, past: KVCache | None, keeps: bool
+) -> tuple[Tensor, KVCache | None]:
     config, count = part.config, part.num_attention_heads_per_partition
-    heads = _decode.Heads(
+    heads = _decode.AttentionConfig(
         count,
         config.num_kv if config.num_kv > 0 else count,
         replaced.scale,
@@ -105,8 +105,8 @@ def _mlp(part: Any, replaced: Replaced, input: Tensor) -> Tensor:
 
 
 def _block(
-    layer: Any, replaced: Replaced, named: Named, x: Tensor, past: KeyValues | None, keeps: bool
-) -> tuple[Tensor, KeyValues | None]:
+    layer: Any, replaced: Replaced, named: Named, x: Tensor, past: KVCache | None, keeps: bool
+) -> tuple[Tensor, KVCache | None]:
     config, mlp = layer.config, layer.mlp
     if not config.pre_layer_norm:
         attended, cache = _attention(layer.attention, replaced, named, x, past, keeps)

@@ -5,7 +5,7 @@
 
 from typing import Any
 
-from opkiln.ops._decode import KeyValues
+from opkiln.ops._decode import KVCache
 
 
 def find(arguments: dict[str, Any]) -> Any:
@@ -29,22 +29,22 @@ def _dynamic(holder: Any) -> Any:
     return cache
 
 
-def read(holder: Any, index: int) -> KeyValues | None:
+def read(holder: Any, index: int) -> KVCache | None:
     if holder is None or isinstance(holder, tuple | list):
-        return KeyValues(*holder[:2]) if holder else None
+        return KVCache(*holder[:2]) if holder else None
     cache = _dynamic(holder)
     if not hasattr(cache, "layers"):  # Before transformers 4.54.
         is_filled = index < len(cache.key_cache) and len(cache.key_cache[index]) > 0
-        return KeyValues(cache.key_cache[index], cache.value_cache[index]) if is_filled else None
+        return KVCache(cache.key_cache[index], cache.value_cache[index]) if is_filled else None
     layer = cache.layers[index] if index < len(cache.layers) else None
     if getattr(layer, "is_sliding", False):
         raise NotImplementedError("An injected layer cannot take a cache with a sliding_window.")
     if layer is None or layer.keys is None or layer.keys.dim() != 4:
         return None
-    return KeyValues(layer.keys, layer.values)
+    return KVCache(layer.keys, layer.values)
 
 
-def write(holder: Any, index: int, new: KeyValues) -> Any:
+def write(holder: Any, index: int, new: KVCache) -> Any:
     """Returns what the model expects back as the layer's `present`."""
     if holder is None or isinstance(holder, tuple | list):
         return tuple(new)
