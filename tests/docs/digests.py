@@ -1,4 +1,4 @@
-"""The manual's short tables of the benchmarks that have hundreds of rows."""
+"""The short tables of docs/benchmarks.md, made from the saved results of `opkiln bench`."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def _table(head: list[str], rows: list[list[str]]) -> str:
 def _cell(comparison: Comparison) -> str:
     ours, peer = comparison.timings[0], comparison.best_peer
     share = f"{comparison.limit / ours.replayed:.1%}"
-    if peer.replayed < comparison.limit / 2:  # It cannot have moved the bytes.
+    if peer.replayed < comparison.limit / 2:  # Such a peer cannot have moved the bytes.
         return share
     return f"{share}, {peer.in_a_loop / ours.in_a_loop:.2f}x"
 
@@ -29,6 +29,23 @@ def by_width(*results: Results) -> str:
     widths = sorted(next(iter(ops.values())))
     rows = [[op, *(cells[width] for width in widths)] for op, cells in ops.items()]
     return _table(["Op", *map(str, widths)], rows)
+
+
+def steps(comparisons: Sequence[Comparison]) -> str:
+    """Optimizer steps: each contender's time, then opkiln's share of the limit and its speedup."""
+    names = ["opkiln.optim", "DeepSpeed on opkiln", "DeepSpeed", "torch"]
+    has_limit = all(each.limit for each in comparisons)
+    rows = []
+    for each in comparisons:
+        ours, peer = each.timings[0].in_a_loop, each.best_peer
+        # Each comparison has at most one of torch's variants, such as "torch fused".
+        by_name = {re.sub("^torch .*", "torch", t.contender): t.in_a_loop for t in each.timings}
+        assert len(by_name) == len(each.timings)
+        assert by_name.keys() <= set(names)
+        cells = [f"{by_name[name]:.2f}" if name in by_name else "-" for name in names]
+        share = [f"{each.limit / ours:.1%}"] if has_limit else []
+        rows.append([each.work, *cells, *share, f"{peer.in_a_loop / ours:.2f}x" if peer else "-"])
+    return _table(["Milliseconds", *names, *["Of limit"] * has_limit, "Speedup"], rows)
 
 
 def times(comparisons: Sequence[Comparison], field: str, unit: str) -> str:

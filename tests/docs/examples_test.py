@@ -1,4 +1,8 @@
-"""Runs every Python example in the manual, as it is printed."""
+"""Runs every Python example in the manual, as it is printed.
+
+The recipes need a model, a data set and a config file, so tests/workflows/recipes_test.py runs
+them instead.
+"""
 
 import re
 
@@ -13,10 +17,11 @@ EXAMPLES = [
         code,
         id=f"{page}-{number}",
         marks=[]
-        if re.search(r"(step|backward|generate)\(", code)
+        if re.search(r"(step|backward|generate|quantize)\(", code)
         else pytest.mark.launches_nothing,
     )
     for page, text in PAGES.items()
+    if page != "docs/recipes.md"
     for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S))
 ]
 assert sum(example.id.startswith("README") for example in EXAMPLES) >= 2

@@ -2,21 +2,42 @@
 
 import importlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import opkiln
-from opkiln import _catalog, _code_objects
+from opkiln import _catalog, _code_objects, _requirements
 from opkiln.bench import _chart, _results, _table
 from tests.docs import digests
 from tests.docs.manual import PAGES, ROOT
 
 RESULTS = ROOT / "docs" / "benchmarks"
+SAVED = sorted(path.name for path in RESULTS.glob("*.json"))
+assert len(SAVED) >= 5
+BENCHMARKS = PAGES["docs/benchmarks.md"]
 
 
 def measured(name):
     return _results.from_json(name, (RESULTS / name).read_bytes())
+
+
+def assert_in_benchmarks(*texts):
+    for text in texts:
+        assert BENCHMARKS.count(text) == 1, f"It should hold, once:\n{text}"
+
+
+def test_the_readme_lists_every_page():
+    _, table = PAGES["README.md"].split("\n## Manual\n")
+    listed = re.findall(r"^\| \[[^]]+\]\(([^)]+)\) \|", table, re.M)
+    assert sorted(listed) == sorted(PAGES.keys() - {"README.md"})
+
+
+def test_the_status_page_names_the_tested_releases_of_deepspeed():
+    (row,) = re.findall(r"^\| DeepSpeed \|.*", PAGES["docs/status.md"], re.M)
+    assert set(re.findall(r"\d+\.\d+\.\d+", row)) == set(_requirements.TESTED_DEEPSPEED)
 
 
 def test_the_cards_are_those_of_the_architecture_table():
@@ -35,31 +56,48 @@ def test_the_table_of_ops_is_the_catalog():
     assert f"---|\n{table}\n" in PAGES["docs/deepspeed.md"], f"It should hold:\n{table}"
 
 
-@pytest.mark.parametrize("name", ["h100.json", "epyc.json"])
-def test_the_benchmarks_are_the_saved_results(name):
+@pytest.mark.parametrize("name", SAVED)
+def test_each_saved_run_is_named_with_its_command_and_machine(name):
     results = measured(name)
-    assert f"`{results.command}`" in PAGES["docs/benchmarks.md"]
-    assert _table.whole(results) in PAGES["docs/benchmarks.md"]
+    unwrapped = " ".join(BENCHMARKS.split())
+    for text in (f"`{name}`", f"{results.command} ```", _table.header(results)):
+        assert text in unwrapped
 
 
-def test_the_short_tables_are_made_from_the_saved_results():
+@pytest.mark.parametrize("name", SAVED)
+def test_the_rows_that_the_page_leaves_out_can_be_printed(name):
+    results = measured(name)
+    command = [sys.executable, "-m", "opkiln", "bench", f"--load={RESULTS / name}"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed == f"{_table.whole(results)}\n"
+    for each in results.comparisons:
+        assert printed.count(f"| {each.work} ") >= len(each.timings)
+
+
+def test_the_tables_of_optimizers_are_made_from_the_saved_results():
+    h100 = measured("h100.json").comparisons
+    parts = [[each for each in h100 if word in each.work] for word in ("large", "small", "CPU")]
+    assert sum(map(len, parts)) == len(h100)
+    assert_in_benchmarks(*map(digests.steps, [*parts, measured("epyc.json").comparisons]))
+
+
+def test_the_tables_of_row_ops_are_made_from_the_saved_results():
     layers, quantizers = measured("h100-layers.json"), measured("h100-quantizers.json")
     small = [each for each in layers.comparisons if not each.limit]
-    tables = digests.by_width(layers, quantizers), digests.times(small, "on_host", "Microseconds")
-    for text in (layers.command, quantizers.command, *tables):
-        assert text in PAGES["docs/benchmarks.md"], f"It should hold:\n{text}"
+    assert_in_benchmarks(
+        digests.by_width(layers, quantizers), digests.times(small, "on_host", "Microseconds")
+    )
 
 
 def test_the_figures_of_offload_are_the_saved_results():
     results = measured("epyc-transfers.json")
     disk = [each for each in results.comparisons if "all-reduce" not in each.work]
     sums = [each for each in results.comparisons if each not in disk]
-    tables = (
+    assert_in_benchmarks(
         digests.times(disk, "in_a_loop", "Milliseconds"),
         digests.times(sums, "in_a_loop", "Microseconds"),
+        _table.footer(results),
     )
-    for text in (results.command, *tables, _table.footer(results)):
-        assert text in PAGES["docs/offload.md"], f"It should hold:\n{text}"
 
 
 def test_the_chart_is_drawn_from_the_saved_results(tmp_path):
