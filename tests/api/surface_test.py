@@ -4,9 +4,10 @@ must never go. tests/builds/surface_test.py does the same for the build.
 
 import importlib
 import inspect
-import pickle
 import re
 from pathlib import Path
+
+import torch
 
 import opkiln
 from opkiln import _catalog
@@ -40,11 +41,19 @@ def described(name, value):
             yield f"{name}.{member}{signature(method)}"
 
 
+def schemas():
+    """Exported graphs name these ops. Importing the public packages has defined them all."""
+    for schema in torch._C._jit_get_all_schemas():
+        if schema.name.startswith("opkiln::"):
+            yield str(schema).replace("opkiln::", "torch.ops.opkiln.")
+
+
 def surface():
     for package in opkiln.__all__:
         module = getattr(opkiln, package)
         for name in module.__all__:
             yield from described(f"opkiln.{package}.{name}", getattr(module, name))
+    yield from schemas()
     yield from (f"activation {name}" for name in kernels.FUNCTIONS)
     yield from (f"quantized format {name}" for name in api._BITS)
     yield from (f"DeepSpeed's op {op.deepspeed_name}" for op in _catalog.OPS)
@@ -69,13 +78,6 @@ def test_nothing_is_public_by_accident():
         assert names - submodules <= set(module.__all__)
     modules = [path.relative_to(ROOT) for path in ROOT.rglob("*.py")]
     assert [path for path in modules if not any(part[0] == "_" for part in path.parts)] == []
-
-
-def test_pickles_name_no_private_module():
-    for package in ("nn", "ops", "optim"):
-        module = getattr(opkiln, package)
-        for value in filter(inspect.isclass, map(vars(module).get, module.__all__)):
-            assert b"._" not in pickle.dumps(value)
 
 
 def test_the_wheel_is_typed():

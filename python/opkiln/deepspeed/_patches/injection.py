@@ -9,9 +9,10 @@ from typing import Any
 
 from opkiln.deepspeed._hook import serving
 from opkiln.deepspeed._patches import replaced_layer
+from opkiln.deepspeed._replaced_layer import Replaced
 
 _OP = "transformer_inference"
-_REPLACED = "opkiln_replaced"  # The attribute of a layer's config that holds a Replaced.
+_REPLACED = "opkiln_replaced"  # The attribute of a layer's config that holds a ReplacedLayer.
 
 
 def _is_mended(container: Any, config: Any) -> bool:
@@ -57,6 +58,8 @@ def patch_layer(module: Any) -> None:
         if (replaced := getattr(layer.config, _REPLACED, None)) is not None:
             from opkiln.deepspeed._ops.transformer_inference import injected_layer
 
+            if isinstance(replaced, Replaced):  # The config was pickled under opkiln 0.1.0.
+                replaced = replaced._asdict()
             return injected_layer.forward(layer, replaced, args, kwargs)
         if any(hasattr(each, "get_seq_length") for each in args[1:4]) and serving.is_offered(_OP):
             raise NotImplementedError(

@@ -6,15 +6,19 @@ A container is DeepSpeed's object that holds the layer, its weights and its mode
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, TypedDict
 
 # By transformers' names. DeepSpeed takes the tanh form of GELU even for BERT, which has the other.
 _ACTIVATIONS = {name: name for name in ("gelu", "relu", "silu")} | {"swish": "silu"}
 _ACTIVATIONS |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh")
 
 
-class Replaced(NamedTuple):
-    """What an injected layer must know of the original."""
+class ReplacedLayer(TypedDict):
+    """What an injected layer must know about the layer that it replaced.
+
+    This is stored on the injected layer's config, which users may pickle. It is a plain dict so
+    that the pickle names no module of opkiln's, and its keys must keep their meaning.
+    """
 
     parameters: tuple[str, ...]  # Of its `forward`, in their order.
     refused: tuple[str, ...]  # Arguments that it would have to ignore.
@@ -64,7 +68,7 @@ def _activation(options: Any) -> Any:
     return _ACTIVATIONS.get(chosen) or sys.modules["transformers.activations"].ACT2FN[chosen]
 
 
-def describe(container: Any) -> Replaced:
+def describe(container: Any) -> ReplacedLayer:
     options = container.model_config
     scale = 1.0
     if container.scale_attention and getattr(options, "scale_attn_weights", True):
@@ -75,11 +79,11 @@ def describe(container: Any) -> Replaced:
     refused = ["output_attentions", "head_mask", "layer_head_mask", "encoder_hidden_states"]
     if "output_attentions" not in parameters and output_recorder() is None:
         refused.append("output_hidden_states")
-    return Replaced(
-        parameters,
-        tuple(refused),
-        container.layer_id,
-        scale,
+    return ReplacedLayer(
+        parameters=parameters,
+        refused=tuple(refused),
+        layer_index=container.layer_id,
+        scale=scale,
         is_causal=container.triangular_masking or getattr(options, "is_decoder", False),
         activation=_activation(options),
     )

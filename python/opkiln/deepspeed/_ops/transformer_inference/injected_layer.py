@@ -12,7 +12,7 @@ from torch import Tensor
 from opkiln import ops
 from opkiln.deepspeed._ops.transformer_inference import elementwise, layer_cache
 from opkiln.deepspeed._ops.transformer_inference.linear import product
-from opkiln.deepspeed._patches.replaced_layer import Replaced
+from opkiln.deepspeed._patches.replaced_layer import ReplacedLayer
 from opkiln.ops import _decode, _rope
 from opkiln.ops._decode import KVCache
 from opkiln.ops._rope import RopeTables
@@ -69,14 +69,19 @@ def _rotation(config: Any, named: Named, input: Tensor, length: int) -> RopeTabl
 
 
 def _attention(
-    part: Any, replaced: Replaced, named: Named, input: Tensor, past: KVCache | None, keeps: bool
+    part: Any,
+    replaced: ReplacedLayer,
+    named: Named,
+    input: Tensor,
+    past: KVCache | None,
+    keeps: bool,
 ) -> tuple[Tensor, KVCache | None]:
     config, count = part.config, part.num_attention_heads_per_partition
     heads = _decode.AttentionConfig(
         count,
         config.num_kv if config.num_kv > 0 else count,
-        replaced.scale,
-        replaced.is_causal,
+        replaced["scale"],
+        replaced["is_causal"],
         config.window_size if config.local_attention else None,
     )
     packed = product(input, part.attn_qkvw, config.transposed_mode, part.attn_qkvb)
@@ -90,10 +95,10 @@ def _attention(
     return _summed_product(part, context, part.attn_ow, part.attn_ob), cache
 
 
-def _mlp(part: Any, replaced: Replaced, input: Tensor) -> Tensor:
+def _mlp(part: Any, replaced: ReplacedLayer, input: Tensor) -> Tensor:
     function, is_gated = elementwise.activation_of(part.config.mlp_act_func_type)
     bias = None if is_gated else part.inter_b  # From a checkpoint, Llama's is left unset.
-    chosen = replaced.activation or function
+    chosen = replaced["activation"] or function
     if isinstance(chosen, str):
         inner = product(input, part.inter_w, part.config.transposed_mode)
         inner = elementwise.activated(inner, bias, chosen, is_gated)
@@ -105,7 +110,7 @@ def _mlp(part: Any, replaced: Replaced, input: Tensor) -> Tensor:
 
 
 def _block(
-    layer: Any, replaced: Replaced, named: Named, x: Tensor, past: KVCache | None, keeps: bool
+    layer: Any, replaced: ReplacedLayer, named: Named, x: Tensor, past: KVCache | None, keeps: bool
 ) -> tuple[Tensor, KVCache | None]:
     config, mlp = layer.config, layer.mlp
     if not config.pre_layer_norm:
@@ -123,24 +128,24 @@ def _block(
     return _mlp(mlp, replaced, normed).add_(attended).add_(x), cache
 
 
-def forward(layer: Any, replaced: Replaced, args: tuple[Any, ...], kwargs: Named) -> Any:
+def forward(layer: Any, replaced: ReplacedLayer, args: tuple[Any, ...], kwargs: Named) -> Any:
     """Takes the arguments of the layer that was replaced, and returns what that one would."""
-    named = dict(zip(replaced.parameters, args, strict=False), **kwargs)
-    for name in replaced.refused:
+    named = dict(zip(replaced["parameters"], args, strict=False), **kwargs)
+    for name in replaced["refused"]:
         if named.get(name) is not None and named[name] is not False:
             raise NotImplementedError(
                 f"An injected layer cannot take {name}; pass replace_with_kernel_inject=False."
             )
-    input = named[replaced.parameters[0]]
+    input = named[replaced["parameters"][0]]
     holder = layer_cache.find(named)
     keeps = holder is not None or bool(_first(named, "use_cache", "get_key_value"))
-    past = layer_cache.read(holder, replaced.layer_index)
+    past = layer_cache.read(holder, replaced["layer_index"])
     with torch.no_grad():
         x = input if input.dtype is layer.config.dtype else input.to(layer.config.dtype)
-        output, cache = _block(layer, replaced, named, x, past, keeps and replaced.is_causal)
-    present = cache and layer_cache.write(holder, replaced.layer_index, cache)
+        output, cache = _block(layer, replaced, named, x, past, keeps and replaced["is_causal"])
+    present = cache and layer_cache.write(holder, replaced["layer_index"], cache)
     output = output if x is input else output.to(input.dtype)
     # transformers returns a tuple for just as long as it passes the attention's weights up in it.
-    if "output_attentions" not in replaced.parameters:
+    if "output_attentions" not in replaced["parameters"]:
         return output
     return (output,) if present is None else (output, present)
