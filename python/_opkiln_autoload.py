@@ -9,7 +9,7 @@ import sys
 
 
 class _DeepSpeedWatcher:
-    """An import finder that finds nothing."""
+    """An import finder that watches for `import deepspeed`, and never finds a module itself."""
 
     _seen = False
 

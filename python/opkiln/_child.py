@@ -12,9 +12,9 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
-Tell = Callable[..., None]  # Sends its keyword arguments to the parent.
+Tell = Callable[..., None]  # A Tell sends its keyword arguments to the parent, as JSON.
 
-# The child finds the parent's modules, and not those of whichever folder it is started in.
+# The child takes the parent's `sys.path`, so the working directory cannot shadow a module.
 _START = (
     "import sys; sys.path[:] = sys.argv[1].split('\\n'); "
     "import opkiln._child; opkiln._child.serve(*sys.argv[2:])"
@@ -27,8 +27,8 @@ _running: set[int] = set()
 
 
 class Outcome(NamedTuple):
-    told: dict[str, Any]  # For each keyword, the last value that it sent.
-    failure: str | None  # How it ended, unless it returned.
+    told: dict[str, Any]  # The last value that the child sent for each keyword.
+    failure: str | None  # How the child ended, or None if the function returned.
 
 
 def is_timeout(failure: str) -> bool:
@@ -41,8 +41,8 @@ def describe(error: BaseException) -> str:
 
 
 def serve(channel: str, function: str, *arguments: str) -> None:
-    """The child's side."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # With torch loaded, a core takes gigabytes.
+    """Runs in the child: calls the function, and writes its messages to `channel`."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core dump with torch takes gigabytes.
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
     def tell(**values: object) -> None:
@@ -54,7 +54,7 @@ def serve(channel: str, function: str, *arguments: str) -> None:
         tell(_failure=None)
     except Exception as error:
         tell(_failure=describe(error))
-    os._exit(0)  # A runtime that is in trouble may well hang on its way out.
+    os._exit(0)  # A GPU runtime that has failed may hang in its exit handlers.
 
 
 def _kill(group: int) -> None:
@@ -63,13 +63,13 @@ def _kill(group: int) -> None:
 
 
 def kill_all() -> None:
-    """Each has a process group of its own, which Ctrl-C does not reach."""
+    """Kills the running children. Ctrl-C does not reach them, as each has its own process group."""
     for group in list(_running):
         _kill(group)
 
 
 def _file_in_memory() -> IO[bytes]:
-    """Unlike a pipe, it never fills up and never waits for a grandchild to let go of it."""
+    """Returns a memfd. Unlike a pipe, it never fills up, nor waits for a grandchild to close it."""
     return open(_libc.memfd_create(b"opkiln", 0), "w+b")  # conda's Python lacks os.memfd_create.
 
 
@@ -81,7 +81,10 @@ def _lines(file: IO[bytes]) -> list[str]:
 def run(
     function: str, *arguments: str, seconds: float, env: Mapping[str, str] | None = None
 ) -> Outcome:
-    """Calls `module:name` with a `Tell` and the arguments. What it told before a crash is kept."""
+    """Calls `function`, written `module:name`, in a child process, with a `Tell` and the arguments.
+
+    The child is killed after `seconds`. Whatever it sent before a crash or a timeout is kept.
+    """
     with _file_in_memory() as channel, _file_in_memory() as log:
         start = [sys.executable, "-c", _START, "\n".join(sys.path), str(channel.fileno())]
         child = subprocess.Popen(
@@ -108,10 +111,10 @@ def run(
             _kill(child.pid)
             _running.discard(child.pid)
             with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(1)  # Stuck in a driver, it cannot die.
+                child.wait(1)  # A process that is stuck in a driver cannot be killed.
 
         told: dict[str, Any] = {}
         for line in _lines(channel):
-            with contextlib.suppress(ValueError):  # The last may have been cut short.
+            with contextlib.suppress(ValueError):  # A crash may have cut the last line short.
                 told |= json.loads(line)
     return Outcome(told, told.pop("_failure", ending))

@@ -1,4 +1,7 @@
-"""The compiled kernels in the wheel: which of them suits a GPU, and its verified bytes."""
+"""Finds the wheel's compiled kernels for a GPU, and verifies their bytes.
+
+A code object (an `.hsaco` or a `.cubin`) holds one kernel family, compiled for one architecture.
+"""
 
 import functools
 import hashlib
@@ -16,7 +19,7 @@ class NoCodeError(RuntimeError):
 
 class Architecture(NamedTuple):
     vendor: str
-    flag: str  # The build's flag that names it.
+    flag: str  # The Bazel flag that selects the architecture: `gfx` or `sm`.
     wave_size: int
     capabilities: list[str]
     cards: str
@@ -29,8 +32,8 @@ class CodeObject(NamedTuple):
 
 class Manifest(NamedTuple):
     version: str
-    architectures: dict[str, Architecture]  # All that can be built, in this wheel or not.
-    families: dict[str, dict[str, CodeObject]]  # By family, then architecture.
+    architectures: dict[str, Architecture]  # Every buildable one, even if this wheel lacks it.
+    families: dict[str, dict[str, CodeObject]]  # Keyed by family, then by architecture.
 
 
 @functools.cache
@@ -60,14 +63,18 @@ def _damaged(path: Path) -> NoCodeError:
 def runnable_on(gpu: str) -> list[str]:
     """Returns the architectures whose code the GPU runs, best first."""
     candidates = [gpu]
-    if gpu.startswith("sm_"):  # A cubin also runs on later minor versions of its major one.
+    # A cubin also runs on later minor versions of the same major version.
+    if gpu.startswith("sm_"):
         major, minor = gpu[:-1], int(gpu[-1])
         candidates = [f"{major}{earlier}" for earlier in range(minor, -1, -1)]
     return [name for name in candidates if name in manifest().architectures]
 
 
 def build_command(gpus: Sequence[str]) -> str:
-    """The GPUs are of one vendor, and opkiln can be built for at least one."""
+    """Returns the command that builds a wheel for the GPUs.
+
+    They must be of one vendor, and opkiln must support at least one of them.
+    """
     names = sorted({name for gpu in gpus for name in runnable_on(gpu)[:1]})
     row = manifest().architectures[names[0]]
     values = ",".join(name.removeprefix("sm_") for name in names)
@@ -75,6 +82,7 @@ def build_command(gpus: Sequence[str]) -> str:
 
 
 def select(family: str, gpu: str) -> CodeObject:
+    """Returns the family's best code object for the GPU, or raises NoCodeError with the fix."""
     built = manifest().families.get(family, {})
     candidates = runnable_on(gpu)
     for name in candidates:
@@ -88,7 +96,7 @@ def select(family: str, gpu: str) -> CodeObject:
 
 
 def read(code: CodeObject) -> bytes:
-    """Drivers take an image's own word for its length, so a truncated one would crash them."""
+    """Returns the verified image. Drivers trust its header, so a truncated one would crash them."""
     path = _DIRECTORY / code.path
     try:
         image = path.read_bytes()

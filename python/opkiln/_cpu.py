@@ -1,4 +1,4 @@
-"""The CPU as a device."""
+"""Finds the CPU kernels for an instruction set, with the interface of `_devices.Device`."""
 
 import functools
 
@@ -11,7 +11,7 @@ class Cpu:
         self._find = functools.cache(functools.partial(_native.cpu_kernel, instruction_set))
 
     def kernel(self, family: str, name: str) -> _native.Kernel:
-        del family  # All of them are in the core library.
+        del family  # The CPU kernels of every family are in the core library.
         return self._find(name)
 
 

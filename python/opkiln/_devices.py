@@ -15,7 +15,7 @@ class Device:
     def __init__(self, vendor: str, index: int) -> None:
         self.driver = driver(vendor)
         self.index = index
-        # Our code names neither xnack nor sramecc, so it runs with either setting of each.
+        # Our code objects specify neither xnack nor sramecc, so those suffixes do not matter.
         self.architecture = self.driver.architecture(index).partition(":")[0]
         self._modules: dict[str, _native.Module] = {}
         self._kernels: dict[tuple[str, str], _native.Kernel] = {}
@@ -23,16 +23,17 @@ class Device:
 
     @property
     def wave_size(self) -> int:
-        """Known once a kernel has loaded."""
+        """The lanes in a warp (AMD's "wave"). Ask only after a kernel has loaded on this GPU."""
         best = _code_objects.runnable_on(self.architecture)[0]
         return _code_objects.manifest().architectures[best].wave_size
 
     @functools.cached_property
     def processors(self) -> int:
+        """The number of multiprocessors (AMD's compute units), as the driver counts them."""
         return self.driver.processor_count(self.index)
 
     def kernel(self, family: str, name: str) -> _native.Kernel:
-        """Loads the family's code object when it is first needed."""
+        """Returns the kernel, and loads its family's code object on first use."""
         if (family, name) not in self._kernels:
             try:
                 with self._loading:

@@ -1,4 +1,7 @@
-"""Where a tensor is. The mock device replaces `placement`, and nothing else of opkiln."""
+"""Tells which GPU and stream a tensor is on.
+
+The mock device replaces `placement` and nothing else, so always call it through this module.
+"""
 
 import functools
 from typing import NamedTuple
@@ -26,6 +29,6 @@ def placement(tensor: torch.Tensor) -> Placement | None:
     if not tensor.is_cuda:  # ROCm's torch calls its GPUs `cuda` too.
         return None
     ordinal = tensor.get_device()
-    # This is what torch's own compiled code calls. torch.cuda.current_stream takes microseconds.
+    # torch's compiled code makes this same call, as torch.cuda.current_stream takes microseconds.
     stream = torch._C._cuda_getCurrentRawStream(ordinal)
     return _placement_of("rocm" if torch.version.hip else "cuda", ordinal, stream)

@@ -1,4 +1,4 @@
-"""What opkiln needs around it, and the switches that turn it off."""
+"""The versions of torch, DeepSpeed and the drivers that opkiln needs, and its off switches."""
 
 import importlib.util
 import re
@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 OLDEST_TORCH = (2, 4)
 OLDEST_DEEPSPEED = (0, 14)
-OLDEST_ROCM = (5, 7)  # It launches version 5 code objects.
-OLDEST_CUDA_DRIVER = (12, 0)  # It loads the cubins of any CUDA 12.
+OLDEST_ROCM = (5, 7)  # opkiln's code objects are of version 5, which ROCm 5.7 launches.
+OLDEST_CUDA_DRIVER = (12, 0)  # A CUDA 12.0 driver loads the cubins of any CUDA 12.
 TESTED_DEEPSPEED = ("0.14.5", "0.17.5", "0.20.3")
 
 _HOW_TO_INSTALL = (
@@ -30,7 +30,7 @@ def has_pip() -> bool:
 
 
 def installer() -> str:
-    """An environment without pip is most likely uv's."""
+    """Returns the install command. An environment without pip is most likely uv's."""
     return "python -m pip install" if has_pip() else "uv pip install"
 
 
@@ -43,7 +43,11 @@ def is_hook_turned_off(variables: Mapping[str, str]) -> bool:
 
 
 def with_partners(ops: set[str]) -> set[str]:
-    """DeepSpeed's builds of these find its registry of pinned memory through a C++ symbol."""
+    """Adds the ops that must be left to DeepSpeed together with any of `ops`.
+
+    DeepSpeed's builds of `async_io`, `pin_memory` and `gds` share a registry of pinned memory
+    through a C++ symbol, so they cannot be mixed with opkiln's.
+    """
     return ops | {"async_io", "pin_memory"} if ops & {"async_io", "pin_memory", "gds"} else ops
 
 
@@ -53,7 +57,10 @@ def skipped_ops(variables: Mapping[str, str]) -> set[str]:
 
 
 def require_torch() -> None:
-    """The wheel leaves torch to the user, as pip would pick NVIDIA's build for everyone."""
+    """Raises an ImportError that says how to install torch, if it is missing or too old.
+
+    The wheel does not depend on torch, because pip would pick NVIDIA's build for everyone.
+    """
     try:
         import torch
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Colour and line width, for a terminal alone."""
+"""Colours and wraps the commands' output, but only when it goes to a terminal."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Reads from a real code object what a runtime would."""
+"""Parses a real `.hsaco` or `.cubin` for the kernel metadata that a GPU runtime would read."""
 
 import ctypes
 import functools
@@ -21,7 +21,8 @@ class KernelInfo(NamedTuple):
     max_threads: int
     wave_size: int
     shared_bytes: int
-    scratch_bytes: int  # For each lane: spills, and arrays that are not in registers.
+    # Per-lane memory for register spills and for arrays that are not in registers.
+    scratch_bytes: int
     spilled_registers: int  # AMD can also spill from one kind of register into another.
 
 
@@ -31,7 +32,7 @@ class CodeObject(NamedTuple):
 
 
 def image_at(address: int) -> bytes:
-    """Loading takes no length: an ELF file ends where its own tables say."""
+    """Returns the ELF file at `address`. The load call passes no length, so the header gives it."""
     header = ctypes.string_at(address, 64)
     if not header.startswith(b"\x7fELF"):
         raise ValueError("not an ELF file")

@@ -1,4 +1,4 @@
-"""Finds and runs the host build of a kernel."""
+"""Finds and runs the host build of a kernel: the same source, compiled for the CPU."""
 
 import ctypes
 import functools
@@ -15,7 +15,7 @@ class KernelFault(Exception):
 
 
 def listed_files(pattern: str) -> list[Path]:
-    """Those that gpu_kernel_test() has built, in whichever repository."""
+    """Returns the matching files that gpu_kernel_test() has built, in any Bazel repository."""
     root = Path(os.environ.get("TEST_SRCDIR", ""), os.environ.get("TEST_WORKSPACE", ""))
     paths = (root / name for name in os.environ.get("OPKILN_KERNEL_FILES", "").split())
     return [path for path in paths if path.match(pattern)]

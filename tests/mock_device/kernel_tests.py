@@ -1,4 +1,4 @@
-"""What gpu_kernel_test() runs: pytest, with a `gpu` fixture that launches kernels by name."""
+"""The entry point of gpu_kernel_test(): pytest, with a `gpu` fixture that launches kernels."""
 
 import ctypes
 import os
@@ -50,6 +50,6 @@ def gpu(request: pytest.FixtureRequest) -> Gpu:
 def main() -> None:
     arguments = [*sys.argv[1:], f"--junitxml={os.environ['XML_OUTPUT_FILE']}"]
     arguments += [f"--basetemp={os.environ['TEST_TMPDIR']}/pytest", "-p", "no:cacheprovider"]
-    if wanted := os.environ.get("TESTBRIDGE_TEST_ONLY"):  # Bazel's --test_filter.
+    if wanted := os.environ.get("TESTBRIDGE_TEST_ONLY"):  # Bazel passes --test_filter this way.
         arguments += ["-k", wanted]
     sys.exit(pytest.main(arguments, plugins=[sys.modules[__name__]]))

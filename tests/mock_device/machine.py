@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-# Relative, as other projects get this package under another name.
+# The import is relative because other projects get this package under another name.
 from . import code_object, host_kernels
 
 # HIP took its error codes over from CUDA.
@@ -27,7 +27,7 @@ _MAX_SHARED_BYTES = 48 << 10
 
 
 class Refusal(Exception):
-    """The runtime returns `code`. The reason stands in for the code's name."""
+    """Makes the runtime call return `code`. The reason is reported as that error's name."""
 
     def __init__(self, code: int, reason: str) -> None:
         super().__init__(reason)
@@ -43,7 +43,7 @@ class Module(NamedTuple):
 
 class Launch(NamedTuple):
     kernel: str
-    architecture: str  # Of the code object.
+    architecture: str  # The code object's architecture, which may differ from the GPU's.
     device: int
     stream: int
     blocks: int
@@ -55,7 +55,7 @@ class Launch(NamedTuple):
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.device = 0  # HIP's current device.
-        self.contexts: list[int] = []  # CUDA's stack. A new thread has none.
+        self.contexts: list[int] = []  # CUDA's context stack, which is empty in a new thread.
         self.streams: dict[int, int] = {}  # torch's current stream, by device.
         self.capture_mode = 0
         self.last_error = 0
@@ -68,7 +68,7 @@ def _runs_on(code: str, gpu: str) -> bool:
 
 
 class Machine:
-    """`gpus` are named as the runtime names them, such as `gfx90a:sramecc+:xnack-` or `sm_90`."""
+    """A set of mock GPUs, named as the runtime names them: `gfx90a:sramecc+:xnack-` or `sm_90`."""
 
     def __init__(self, gpus: Sequence[str], seed: int = 0) -> None:
         self.gpus = list(gpus)
@@ -78,7 +78,7 @@ class Machine:
         self.thread = _PerThread()
         self.calls: list[str] = []
         self.modules: dict[int, Module] = {}
-        self.launches: list[Launch] = []  # Those that have run.
+        self.launches: list[Launch] = []  # The launches that have run, in order.
         self._seeds = itertools.count(seed)
         self._handles = itertools.count(0x1000)
         self._kernels: dict[int, tuple[Module, str]] = {}
@@ -87,7 +87,7 @@ class Machine:
         self._waiting: list[Launch] | None = None
         self._failures: dict[str, int] = {}
 
-    # What a test does to the machine.
+    # Tests call the next methods to control the machine.
 
     def fail_next(self, function: str, code: int) -> None:
         self._failures[function] = code
@@ -106,7 +106,9 @@ class Machine:
 
     @contextlib.contextmanager
     def capture(self, device: int = 0) -> Iterator[Callable[[], None]]:
-        """Records launches in place of running them, and gives the function that replays them."""
+        """Captures launches into a graph without running them, and yields the function that replays
+        it.
+        """
         with self.new_stream(device) as stream:
             graph = self._captures[stream] = []
             try:
@@ -116,7 +118,7 @@ class Machine:
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        """Lets no launch start until the block ends. The test keeps their tensors alive."""
+        """Holds back every launch until the block ends. The test must keep the tensors alive."""
         waiting = self._waiting = []
         try:
             yield
@@ -124,7 +126,7 @@ class Machine:
             self._waiting = None
         self._run(waiting)
 
-    # What the runtimes do.
+    # The mock runtimes call the remaining methods.
 
     def begin_call(self, function: str) -> None:
         self.calls.append(function)

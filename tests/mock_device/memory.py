@@ -1,4 +1,4 @@
-"""Which mock GPU a CPU tensor stands for. Unless it is put elsewhere, that is GPU 0."""
+"""Tracks which mock GPU each CPU tensor stands for. The default is GPU 0."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +22,7 @@ def _is_plain(value: object) -> bool:
 
 
 def put(tensor: torch.Tensor, device: int | None) -> torch.Tensor:
-    """Moves the tensor, and all that share its storage, to a GPU or to `HOST`."""
+    """Assigns the tensor, and every tensor that shares its storage, to a GPU or to `HOST`."""
     setattr(tensor.untyped_storage(), _ATTRIBUTE, device)
     return tensor
 
@@ -37,7 +37,7 @@ def device_of(tensor: torch.Tensor) -> int | None:
 
 
 class Inheritance(TorchFunctionMode):
-    """While this is active, a new tensor is where the first argument of its function is."""
+    """While this mode is active, a function's result is on the device of its first argument."""
 
     def __torch_function__(
         self,
@@ -55,7 +55,7 @@ class Inheritance(TorchFunctionMode):
 
 
 class GraphPool(TorchFunctionMode):
-    """Keeps what is allocated while it is active, as a captured graph keeps its temporaries."""
+    """Keeps alive every tensor made in this mode, as a captured graph keeps its temporaries."""
 
     def __init__(self) -> None:
         super().__init__()

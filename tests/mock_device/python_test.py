@@ -1,3 +1,5 @@
+"""Tests the launcher that runs a script on a mock GPU."""
+
 import subprocess
 from pathlib import Path
 

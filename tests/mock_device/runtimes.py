@@ -1,4 +1,4 @@
-"""The C interfaces of HIP and of the CUDA driver, over a Machine.
+"""The C interfaces of HIP and of the CUDA driver, implemented on a mock Machine.
 
 Each method is called with its C function's arguments as machine words.
 """
@@ -18,12 +18,12 @@ from tests.mock_device.machine import (
 
 _Words = ctypes.POINTER(ctypes.c_size_t)
 _Handler = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_char_p, _Words)
-PROCESSORS = 2  # Few, so that small tests fill the GPU several times over.
+PROCESSORS = 2  # With so few multiprocessors, small tests fill the GPU several times over.
 _CONTEXT_OF_DEVICE_0 = 0xC000
 
 
 def _int(word: int) -> int:
-    """The upper half of an int's register is junk."""
+    """Reads a C int from a machine word, whose upper half is undefined."""
     return ctypes.c_int(word).value
 
 
@@ -50,7 +50,7 @@ class Runtime:
         self._reasons: dict[int, ctypes.Array[ctypes.c_char]] = {}
 
     def answer(self, library: Path | None = None) -> None:
-        """Maps the stand-in library, as importing torch would the real one, and takes its calls."""
+        """Loads the mock library, as importing torch loads the real one, and handles its calls."""
         mapped = ctypes.CDLL(str(library or self.library))
         slot = ctypes.c_void_p.in_dll(mapped, "opkiln_mock_handler")
         slot.value = ctypes.cast(self._handler, ctypes.c_void_p).value
@@ -62,7 +62,7 @@ class Runtime:
             return function(*words[: len(inspect.signature(function).parameters)]) or 0
         except Refusal as refusal:
             code, reason = refusal.code, str(refusal)
-        except Exception:  # ctypes would print it and report success.
+        except Exception:  # ctypes would print the exception and report success.
             code, reason = LAUNCH_FAILED, traceback.format_exc()
         self._reasons[code] = ctypes.create_string_buffer(reason.encode())
         self._machine.thread.last_error = code

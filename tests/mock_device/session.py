@@ -1,4 +1,4 @@
-"""Puts a Machine under opkiln."""
+"""Makes opkiln run on mock GPUs, by loading a mock runtime and replacing `placement`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ def mock_gpus(*gpus: str, seed: int = 0, library: Path | None = None) -> Iterato
     real_placement, _placement.placement = _placement.placement, placement
     _forget_devices()
     try:
-        # It slows every torch call, and one GPU has no need of it.
+        # Tracking devices slows every torch call, and a single GPU does not need it.
         with memory.Inheritance() if len(gpus) > 1 else contextlib.nullcontext():
             yield machine
     finally:

@@ -1,4 +1,4 @@
-"""The mock device can fail: it catches each kind of broken kernel and launch."""
+"""Tests that the mock device catches each kind of broken kernel and launch."""
 
 import ctypes
 import struct

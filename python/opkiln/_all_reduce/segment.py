@@ -1,6 +1,7 @@
-"""One rank's part in summing tensors through shared memory.
+"""One rank's part in an all-reduce through a segment of shared memory.
 
-That memory is a file with no name, so it is in nobody's way and goes with the last of the ranks.
+The segment is an anonymous file (a memfd), so it cannot collide with another job's, and it is freed
+when the last rank exits.
 """
 
 import ctypes
@@ -18,7 +19,8 @@ from opkiln._core.dtypes import DTYPES
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
-# What the native code takes of each dtype: its size, a number for it, and its kernel.
+# For each dtype, the native code takes the element size, a number that ranks compare, and the
+# kernel.
 FORMATS = {
     dtype: (dtype.itemsize, number, _cpu.BEST.kernel("all_reduce", f"sum_ranks_{name}"))
     for number, (dtype, name) in enumerate(DTYPES.items())
@@ -27,7 +29,8 @@ FORMATS = {
 
 def create(label: str, ranks: int) -> int:
     """Returns the descriptor of a new segment. /proc shows `label` as its name."""
-    descriptor: int = _libc.memfd_create(label.encode(), _MFD_CLOEXEC)  # conda's `os` lacks it.
+    # conda's Python lacks os.memfd_create.
+    descriptor: int = _libc.memfd_create(label.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
@@ -40,28 +43,33 @@ def create(label: str, ranks: int) -> int:
 
 
 class Member:
-    """It takes over the descriptor. To the others, this rank is alive for as long as this is."""
+    """One rank's mapping of the segment, which takes ownership of the descriptor.
+
+    It holds a file lock, from which the other ranks know that this rank is alive.
+    """
 
     def __init__(self, descriptor: int, rank: int, ranks: int, cores: int, seconds: float) -> None:
-        """All ranks together have `cores`. Each waits `seconds` for one that is alive but late."""
+        """`cores` is the total of all ranks. `seconds` is how long to wait for a live but late
+        rank.
+        """
         weakref.finalize(self, os.close, descriptor).atexit = False
         self._memory = mmap.mmap(descriptor, _native.Segment.bytes_for(ranks))
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
         address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         self._sum = _native.Segment(address, descriptor, rank, ranks, cores >= ranks).sum
         self._rank, self._threads, self._seconds = rank, max(cores // ranks, 1), seconds
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def sum(self, tensor: torch.Tensor) -> None:
-        """`tensor` is contiguous, on the host, and of a dtype in `FORMATS`."""
+        """Sums a contiguous host tensor over all ranks, in place. `FORMATS` lists its dtypes."""
         size, number, kernel = FORMATS[tensor.dtype]
         threads = min(self._threads, torch.get_num_threads())
-        with self._turn:
-            trouble = self._sum(
+        with self._lock:
+            failure = self._sum(
                 tensor.data_ptr(), tensor.numel(), size, number, kernel, threads, self._seconds
             )
-        if trouble is not None:
-            raise RuntimeError(f"The all-reduce failed: {self._explain(tensor, *trouble)}.")
+        if failure is not None:
+            raise RuntimeError(f"The all-reduce failed: {self._explain(tensor, *failure)}.")
 
     def _explain(self, tensor: torch.Tensor, kind: str, rank: int) -> str:
         if kind == "differs":

@@ -1,4 +1,4 @@
-"""Sums a tensor over torch.distributed's world: through shared memory, if all ranks can."""
+"""Sums a tensor over torch.distributed's world, through shared memory if all ranks share a host."""
 
 import contextlib
 import os
@@ -15,11 +15,12 @@ from opkiln._all_reduce.segment import FORMATS, Member
 from opkiln._core import checks, in_place
 
 
-class _Offer(NamedTuple):
-    """What each rank tells the others."""
+class _Handshake(NamedTuple):
+    """What each rank sends the others when they connect."""
 
     cores: set[int]
-    # Of rank 0's segment: where /proc has it, and what it must be called there.
+    # Only rank 0 fills these in: its segment's path in /proc, and the name that must be found
+    # there.
     path: str = ""
     label: str = ""
 
@@ -34,13 +35,16 @@ _world: _World | None = None
 
 def _gathered(value: Any) -> list[Any]:
     values = [None] * distributed.get_world_size()
-    with torch.inference_mode(False):  # Or an older gloo could not write to its own tensors.
+    with torch.inference_mode(False):  # An older gloo fails to write to inference tensors.
         distributed.all_gather_object(values, value)
     return values
 
 
-def _open_segment(offer: _Offer) -> int:
-    """Only the same user may follow that link. On another host it leads to something else."""
+def _open_segment(offer: _Handshake) -> int:
+    """Opens rank 0's segment through /proc, which only the same user may do.
+
+    On another host the same path leads to some other file, so the random label is checked first.
+    """
     if not offer.label or offer.label not in os.readlink(offer.path):
         raise FileNotFoundError(offer.path)
     return os.open(offer.path, os.O_RDWR)
@@ -55,8 +59,9 @@ def _timeout_seconds(group: Any) -> float:
 
 
 def _join(group: Any) -> Member | None:
+    """Connects all ranks to one segment. Returns None on every rank if any of them cannot."""
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
-    offer, descriptor, member = _Offer(os.sched_getaffinity(0)), None, None
+    offer, descriptor, member = _Handshake(os.sched_getaffinity(0)), None, None
     if rank == 0:
         label = f"opkiln-{secrets.token_hex(16)}"
         with contextlib.suppress(OSError):
@@ -89,7 +94,7 @@ def _enter(group: Any) -> _World:
 
 
 def sum_over_world(tensor: torch.Tensor) -> torch.Tensor:
-    """Sums in place. Other dtypes than the three floats go through torch.distributed."""
+    """Sums in place. Dtypes other than float32, float16 and bfloat16 use torch.distributed."""
     world, group = _world, distributed.group.WORLD
     if world is None or group is None or world.group() is not group:
         world = _enter(group)
@@ -112,7 +117,7 @@ def _sum_dense(member: Member | None, tensor: torch.Tensor) -> None:
 
 
 def _forget() -> None:
-    """A forked child is no rank."""
+    """Drops the segment in a forked child, which is not a rank."""
     global _world
     _world = None
 

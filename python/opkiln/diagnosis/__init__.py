@@ -1,1 +1,1 @@
-"""What `opkiln report` finds out, and concludes. Nothing here is for import."""
+"""Gathers the facts for `opkiln report`, and draws its findings. Nothing here is public."""

@@ -10,7 +10,7 @@ from opkiln.diagnosis._system import System
 
 
 def _group_name(number: int) -> str:
-    """Any other name could be a person's."""
+    """Returns a standard GPU group's name, or else the number: a name could identify a person."""
     try:
         name = grp.getgrgid(number).gr_name
     except KeyError:
@@ -23,7 +23,7 @@ def _amd_cause_and_fix(system: System) -> tuple[str, str]:
     needed = f"{device}, through which ROCm reaches the GPU"
     groups = [number for number in system.denied_groups if number != 0]
     if system.container:
-        # By number, as the container's own `render` group need not be the host's.
+        # Groups are given by number, as the container's `render` group need not be the host's.
         flags = "".join(f" --group-add={number}" for number in groups)
         return (
             f"This container may not use {needed}. Start it with these flags.",
@@ -63,7 +63,7 @@ def _nvidia(facts: Facts) -> Iterator[Finding]:
 
 
 def _wsl(facts: Facts) -> Finding:
-    """Linux is told nothing of the card, which may as well be Intel's."""
+    """Advises for every vendor, because WSL2 does not tell Linux which card it has."""
     text = (
         "torch finds no GPU under WSL2. Any card needs its driver on Windows. An AMD card also "
         "needs a ROCm build of torch, and AMD's bridge to that driver."

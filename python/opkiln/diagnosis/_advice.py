@@ -1,4 +1,4 @@
-"""The commands that findings end in."""
+"""The shell commands that findings suggest as fixes."""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from opkiln.diagnosis._system import Gpu
 INSTALL_NVIDIA_DRIVER = "sudo ubuntu-drivers install"
 WAIT_LONGER = "opkiln report --timeout=600"
 
-# torch's own newest build for ROCm, and its chips.
+# These are the newest ROCm release that torch is built for, and the chips of that build.
 ROCM_BUILD = (7, 2)
 ROCM_BUILD_CHIPS = re.compile(r"gfx(90[068a]|942|950|1030|110[012]|115[01]|120[01])")
 
@@ -29,9 +29,9 @@ def install_deepspeed() -> str:
 
 
 def install_torch(vendor: str, chip: str | None = None) -> list[str]:
-    """uv knows where each build of torch is kept, and installs into pip's environments too."""
+    """Returns commands that use uv, which can find each torch build and works in pip's venvs."""
     backends = {"rocm": f"rocm{_requirements.dotted(ROCM_BUILD)}", "cuda": "auto", "cpu": "cpu"}
-    # `auto` goes by the driver alone, and the builds after this one have dropped the V100.
+    # uv's `auto` looks only at the driver, and torch's builds after cu126 have dropped the V100.
     backend = "cu126" if chip == "sm_70" else backends[vendor]
     install = f"uv pip install --reinstall-package torch torch --torch-backend={backend}"
     if _requirements.has_pip():
@@ -40,14 +40,16 @@ def install_torch(vendor: str, chip: str | None = None) -> list[str]:
 
 
 def show_only(facts: Facts, gpus: Iterable[Gpu]) -> list[str]:
+    """Returns the commands that hide every GPU but `gpus` from the runtime."""
     gpus = list(gpus)
-    if any(gpu.rocr_index is None for gpu in gpus):  # NVIDIA's, or any under WSL2.
+    if any(gpu.rocr_index is None for gpu in gpus):  # ROCr numbers no NVIDIA or WSL2 GPU.
         name = "HIP_VISIBLE_DEVICES" if facts.torch.build == "rocm" else "CUDA_VISIBLE_DEVICES"
-        # The runtime's numbers count only what is visible now.
+        # The runtime's indices count only the GPUs that are visible now.
         visible = facts.variables.get(name, "").split(",")
         names = (dict(enumerate(visible)).get(gpu.index or 0) or str(gpu.index) for gpu in gpus)
         return [f"export {name}={','.join(names)}"]
-    # The other variables choose among what this one leaves, so together they could leave none.
+    # The other variables select among the GPUs that ROCR_VISIBLE_DEVICES leaves, so together they
+    # could leave none.
     others = [name for name in VISIBILITY[1:] if name in facts.variables]
     indices = ",".join(str(gpu.rocr_index) for gpu in gpus)
     return [f"unset {' '.join(others)}"] * bool(others) + [f"export ROCR_VISIBLE_DEVICES={indices}"]

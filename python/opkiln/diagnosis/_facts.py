@@ -1,4 +1,8 @@
-"""Gathers what is so, with no judgement. This process never imports torch or touches a GPU."""
+"""Gathers the facts about this machine, and draws no conclusions.
+
+This process never imports torch or touches a GPU: the probes do that in child processes. The fields
+of the dataclasses here are the keys of `opkiln report --json`.
+"""
 
 import dataclasses
 import os
@@ -38,24 +42,24 @@ _PROBES = "opkiln.diagnosis._probes"
 class Wheel:
     version: str | None = None
     architectures: list[str] = dataclasses.field(default_factory=list)
-    damaged: list[str] = dataclasses.field(default_factory=list)  # Files, within the package.
+    damaged: list[str] = dataclasses.field(default_factory=list)  # Paths within the package.
     native_failure: str | None = None
 
 
 @dataclasses.dataclass
 class Torch:
     installed: bool = False
-    version: str | None = None  # Known once it has been imported.
+    version: str | None = None  # This is None unless torch imports.
     build: str | None = None  # `rocm`, `cuda` or `cpu`.
     toolkit: str | None = None  # The version of ROCm or CUDA that it was built for.
     architectures: list[str] = dataclasses.field(default_factory=list)
-    failure: str | None = None  # Of the probe, while it was...
+    failure: str | None = None  # How the probe failed. `doing` says what it was doing then.
     doing: str | None = None
 
 
 @dataclasses.dataclass
 class Runtime:
-    library: str | None = None  # The one that opkiln calls.
+    library: str | None = None  # The runtime library that opkiln calls.
     libraries: list[str] = dataclasses.field(default_factory=list)  # All copies in the process.
     version: str | None = None
     start_error: str | None = None
@@ -111,7 +115,10 @@ def _wheel() -> Wheel:
 
 
 def _scrubbed(value: Any, key: str = "") -> Any:
-    """Only messages and paths are free text. A user could be called `rocm`, or `adam`."""
+    """Anonymizes the messages and paths in a probe's results.
+
+    Other values are left alone, because a user called `rocm` or `adam` would have them mangled.
+    """
     if isinstance(value, dict):
         return {
             name: _scrubbed(each, key if key == "load_errors" else name)
@@ -139,14 +146,15 @@ def _fill_in(gpu: Gpu, told: dict[str, Any]) -> None:
     vars(gpu).update(
         {key: value for key, value in told.items() if value is not None and key != "pci"}
     )
-    if gpu.vendor == "cuda":  # Only AMD's runtime can be made to pretend.
+    if gpu.vendor == "cuda":  # Only AMD's runtime can be made to report another chip.
         gpu.chip = gpu.runtime_chip
 
 
-def _add_runtimes_view(gpus: list[Gpu], vendor: str, listed: list[dict[str, Any]]) -> None:
+def _merge_runtime_gpus(gpus: list[Gpu], vendor: str, listed: list[dict[str, Any]]) -> None:
+    """Merges the GPUs that the runtime lists into those that Linux lists, by PCI address."""
     for index, told in enumerate(listed):
         address = _system.pci_address(told["pci"] or "")
-        # A partitioned card has several GPUs at one address, and they are alike.
+        # A partitioned card has several identical GPUs at one address.
         unclaimed = (gpu for gpu in gpus if gpu.index is None and gpu.pci == address)
         if (gpu := next(unclaimed, None)) is None:
             gpus.append(gpu := Gpu(vendor, address or None))
@@ -155,9 +163,9 @@ def _add_runtimes_view(gpus: list[Gpu], vendor: str, listed: list[dict[str, Any]
 
 
 def _visible(gpus: list[Gpu]) -> list[Gpu]:
-    """Returns the AMD GPUs that the variables leave. The others may be another job's."""
+    """Returns the AMD GPUs that the visibility variables leave. The others may be another job's."""
     left = [gpu for gpu in gpus if gpu.rocr_index is not None]
-    # ROCr applies the first, and HIP then takes one of the other two.
+    # ROCr applies ROCR_VISIBLE_DEVICES first, and HIP then applies one variable of its own.
     hip = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
     for name in ("ROCR_VISIBLE_DEVICES", hip):
         if name in os.environ:
@@ -188,14 +196,14 @@ def _files(told: dict[str, Any]) -> Files:
 
 
 def gather(seconds: float, *, with_deepspeed: bool = True) -> Facts:
-    """`seconds` limits each child process."""
+    """Runs the probes in parallel, and gives each child process `seconds` to answer."""
     gpus = _system.gpus()
     with ThreadPoolExecutor(8) as pool:
         try:
             names = ["native", "files", "torch_and_gpus", *["deepspeed"] * with_deepspeed]
             native, files, told, *deepspeed = pool.map(lambda name: _probe(name, seconds), names)
-            _add_runtimes_view(gpus, told.get("build", ""), told.get("gpus", []))
-            # One card that the runtime cannot cope with takes all the others down with it.
+            _merge_runtime_gpus(gpus, told.get("build", ""), told.get("gpus", []))
+            # One unsupported card can crash the runtime for all, so each card is then tried alone.
             suspects = _visible(gpus)
             if told["failure"] and told.get("build") == "rocm" and len(suspects) > 1:
                 list(pool.map(lambda gpu: _try_alone(gpu, seconds), suspects))

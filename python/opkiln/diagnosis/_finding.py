@@ -1,11 +1,11 @@
-"""A conclusion of the report."""
+"""One conclusion of the report: a problem or a note, with the commands that act on it."""
 
 import dataclasses
 
 
 @dataclasses.dataclass
 class Finding:
-    code: str  # Stays the same from release to release, for scripts.
+    code: str  # Scripts match on the code, so it stays the same from release to release.
     needs_fixing: bool
     text: str
     commands: list[str]

@@ -27,11 +27,11 @@ def _wrong_build(facts: Facts) -> Iterator[Finding]:
 
 
 def _worth_keeping(facts: Facts, usable: list[Gpu]) -> list[Gpu]:
-    """Returns those that work alone and may work together, unless that is all of them."""
+    """Returns the GPUs to leave visible after a crash, or nothing if hiding some would not help."""
     tried = [gpu for gpu in facts.gpus if gpu.was_tried_alone]
     working = [gpu for gpu in tried if gpu in usable]
     working = working or [gpu for gpu in tried if gpu.torch_runs and not gpu.failure]
-    if working and working == tried:  # Then different chips clash.
+    if working and working == tried:  # Each works alone, so the crash comes from mixing chips.
         best = max(working, key=lambda gpu: not gpu.is_integrated)
         working = [gpu for gpu in working if gpu.chip == best.chip]
     return [] if working == tried else working
@@ -66,7 +66,7 @@ def _wheel_has_no_code(facts: Facts, chip: str) -> Finding:
     )
 
 
-def _way_to_torch_code(facts: Facts, gpu: Gpu) -> tuple[str, list[str]]:
+def _fix_for_torch_code(facts: Facts, gpu: Gpu) -> tuple[str, list[str]]:
     if working := [each for each in facts.gpus if each.torch_runs]:
         return "Hide it, and use the rest.", _advice.show_only(facts, working)
     is_older = _requirements.release(facts.torch.toolkit or "") < _advice.ROCM_BUILD
@@ -76,12 +76,12 @@ def _way_to_torch_code(facts: Facts, gpu: Gpu) -> tuple[str, list[str]]:
     return "AMD's own builds of torch have more chips.", [page]
 
 
-def _lack_of_code(facts: Facts, gpu: Gpu) -> Iterator[Finding]:
+def _missing_code(facts: Facts, gpu: Gpu) -> Iterator[Finding]:
     chip = gpu.target or ""
     if _verdict.torch_lacks(facts, gpu):
         listed = " ".join(facts.torch.architectures)
         text = f"torch {facts.torch.version} has no code for {chip}, only for {listed}."
-        advice, commands = _way_to_torch_code(facts, gpu)
+        advice, commands = _fix_for_torch_code(facts, gpu)
         if relative := _override.stand_in(facts, gpu):
             chip, advice = relative, f"The card can pose as {relative}."
             commands = [_override.pose_as(facts, gpu, relative)]
@@ -94,7 +94,7 @@ def _unusable(facts: Facts, gpu: Gpu) -> Iterator[Finding]:
     if _verdict.is_busy(gpu):
         look = "nvidia-smi" if gpu.vendor == "cuda" else "sudo fuser -v /dev/kfd"
         yield problem("gpu-busy", f"Something else is using {gpu.label}: {gpu.torch_error}", look)
-    elif lacks := list(_lack_of_code(facts, gpu)):
+    elif lacks := list(_missing_code(facts, gpu)):
         yield from lacks
     elif gpu.torch_runs is False:
         text = f"torch fails on {gpu.label}: {gpu.torch_error or 'a wrong result'}"
@@ -137,7 +137,7 @@ def findings(facts: Facts) -> Iterator[Finding]:
     yield from _crash(facts, usable)
     is_set_up_wrong = any(finding.needs_fixing for finding in build + overrides)
     if (facts.torch.failure and usable) or is_set_up_wrong or facts.wheel.native_failure:
-        return  # What is left may go away with these.
+        return  # Fixing those problems may clear the remaining findings.
 
     own = [gpu for gpu in facts.gpus if gpu.vendor == facts.torch.build and gpu.has_driver]
     listed = [gpu for gpu in own if gpu.runtime_chip]

@@ -1,4 +1,4 @@
-"""HSA_OVERRIDE_GFX_VERSION, with which an AMD GPU poses as another chip."""
+"""Findings about HSA_OVERRIDE_GFX_VERSION, with which an AMD GPU poses as another chip."""
 
 import re
 from collections.abc import Iterator
@@ -8,8 +8,9 @@ from opkiln.diagnosis._finding import Finding, note
 from opkiln.diagnosis._system import Gpu, chip_name
 
 _VARIABLE = "HSA_OVERRIDE_GFX_VERSION"
-# Chips that can run each other's code. The gfx11s differ in registers and in hardware faults that
-# the compiler works around, so between their rows, code loads and then fails now and then.
+# The chips in one row can run each other's code. The gfx11 rows differ in registers and in the
+# hardware bugs that the compiler works around, so code from another row loads and then fails
+# intermittently.
 _RELATIVES = [
     ("gfx900", "gfx902", "gfx909", "gfx90c"),
     ("gfx1010", "gfx1011", "gfx1012", "gfx1013"),
@@ -22,7 +23,9 @@ _RELATIVES = [
 
 
 def _parse(value: str) -> str | None:
-    """As the runtime does, which finds no GPU at all if it cannot."""
+    """Returns the chip that the value names, or None if the runtime would reject it and list no
+    GPU.
+    """
     match = re.fullmatch(r"\s*([0-9]{1,9})\.\s*([0-9]{1,9})\.\s*([0-9]{1,9})", value)
     if match is None:
         return None
@@ -40,14 +43,18 @@ def _variable_of(facts: Facts, gpu: Gpu) -> str:
 
 
 def stand_in(facts: Facts, gpu: Gpu) -> str | None:
-    """Returns a chip that the GPU could pose as, if torch has code for that and not for its own."""
+    """Returns a compatible chip that torch has code for, if torch has none for the GPU's own."""
     if gpu.chip is None or gpu.chip in facts.torch.architectures:
         return None
     return next((each for each in _relatives(gpu.chip) if each in facts.torch.architectures), None)
 
 
 def pose_as(facts: Facts, gpu: Gpu, chip: str) -> str:
-    """Beside a different card, only this GPU's own variable will do."""
+    """Returns the command that makes the GPU pose as `chip`.
+
+    If the machine has different chips, the command sets the per-node variable, to affect only this
+    GPU.
+    """
     is_alone = all(each.chip == gpu.chip for each in facts.gpus if each.node is not None)
     name = _variable_of(facts, gpu) if is_alone or gpu.node is None else f"{_VARIABLE}_{gpu.node}"
     return f"export {name}={int(chip[3:-2])}.{int(chip[-2], 16)}.{int(chip[-1], 16)}"

@@ -1,4 +1,4 @@
-"""Takes out of other programs' text whatever could tell who or where the user is."""
+"""Removes user names, host names, paths and serial numbers from other programs' messages."""
 
 import contextlib
 import getpass
@@ -29,13 +29,13 @@ def _shorten(match: re.Match[str]) -> str:
 
 
 def _join_paths_with_spaces(text: str) -> str:
-    """A space would end a path early, and leave the rest of it in sight."""
+    """Removes the spaces inside paths, each of which would end a match and expose the rest."""
     known = [os.path.expanduser("~"), sys.prefix, *sys.path]
     with contextlib.suppress(OSError):  # The working directory may have been deleted.
         known.append(os.getcwd())
     for folder in sorted((each for each in known if " " in each), key=len, reverse=True):
         text = text.replace(folder, folder.replace(" ", "_"))
-    # Other folders are known only by the slash that follows within a word or two.
+    # Any other folder with spaces is recognised by a slash that follows within a few words.
     return re.sub(rf"(?<=/)([^{_DELIMITERS}/]+ ){{1,3}}\w[^{_DELIMITERS}/]*(?=/)", "folder", text)
 
 
@@ -49,5 +49,5 @@ def anonymous(text: str) -> str:
     for name, stand_in in names.items():
         if len(name) > 1 and name not in ("root", "user", "localhost"):
             text = re.sub(rf"(?<![a-z<]){re.escape(name)}(?![a-z])", stand_in, text, flags=re.I)
-    # Only now, as the end of a path would not be known for one.
+    # Shortening comes last, because a path that was cut in two would not be recognised.
     return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]}...{text[-_LONGEST // 2 :]}"

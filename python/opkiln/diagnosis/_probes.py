@@ -1,4 +1,7 @@
-"""What runs in child processes. Each says what it is about to do, in case it dies of that."""
+"""The probes that `opkiln report` runs in child processes.
+
+A probe reports each risky step before taking it, so that a crash can be traced to that step.
+"""
 
 import contextlib
 import ctypes
@@ -50,7 +53,7 @@ def _text_of(library: ctypes.CDLL, function: str, device: int) -> str | None:
 
 
 def _load_errors(vendor: str, index: int) -> dict[str, str]:
-    """Code that the wheel lacks, or has damaged, never reaches the runtime."""
+    """Returns the runtime's errors on loading each family. Missing or damaged code is left out."""
     from opkiln import _devices
 
     device, errors = _devices.device(vendor, index), {}
@@ -69,7 +72,7 @@ def _probe_runtime(tell: Tell, torch: Any, vendor: str) -> None:
     tell(doing="starting the GPU runtime", libraries=_mapped(vendor))
     try:
         torch.cuda.init()
-    except Exception as error:  # This is also how it says that there is no GPU.
+    except Exception as error:  # torch also raises when there is no GPU.
         tell(start_error=_child.describe(error))
     tell(libraries=(libraries := _mapped(vendor)))
     if not libraries:
@@ -111,7 +114,7 @@ def torch_and_gpus(tell: Tell) -> None:
     torch = importlib.import_module("torch")
     hip, cuda = getattr(torch.version, "hip", None), torch.version.cuda
     build = "rocm" if hip else "cuda" if cuda else "cpu"
-    # Unlike the public function, this one does not start the runtime.
+    # Unlike torch.cuda.get_arch_list, this function does not start the runtime.
     flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)() or ""
     architectures = [flag.partition(":")[0] for flag in flags.split()]
     tell(

@@ -16,7 +16,7 @@ _SERVED = "served"
 
 
 def findings(facts: Facts) -> list[Finding]:
-    """Problems first, each cause before its effects. Eight like cards make one finding."""
+    """Returns problems before notes, and causes before effects. Identical findings are merged."""
     parts = (
         _software.wheel,
         _software.torch,
@@ -55,7 +55,7 @@ def _why_not_served(facts: Facts, op: _catalog.Op, gpu: Gpu | None) -> str | Non
 
 
 def _ops(facts: Facts) -> dict[str, dict[str, str]]:
-    """By op and then by device: `served`, or why not."""
+    """Returns, by op and then by device, either `served` or the reason why it is not."""
     gpus: dict[str, Gpu | None] = {gpu.label: gpu for gpu in facts.gpus}
     table = {
         op.deepspeed_name: {
@@ -126,7 +126,7 @@ def _summary(facts: Facts) -> Iterator[tuple[str, str]]:
 
 
 def _op_lines(facts: Facts) -> Iterator[str]:
-    """Ops that fare alike share their lines, and so do devices."""
+    """Yields the table of ops. Ops with the same verdicts share their lines, and so do devices."""
     alike: dict[tuple[tuple[str, str], ...], list[str]] = {}
     for name, verdicts in _ops(facts).items():
         alike.setdefault(tuple(verdicts.items()), []).append(name)
@@ -138,7 +138,7 @@ def _op_lines(facts: Facts) -> Iterator[str]:
 
 
 def _wrap(lead: str, text: str, width: int | None = None) -> str:
-    """In a pipe each stays one line, for grep. Other programs' control characters are dropped."""
+    """Wraps text for a terminal, but not in a pipe, for grep's sake. Drops control characters."""
     text = re.sub(r"\x1b\[[0-9;]*\w|[\x00-\x1f\x7f]", " ", text)
     indent = " " * (width or len(lead))
     lines = textwrap.wrap(

@@ -47,7 +47,8 @@ def torch(facts: Facts) -> Iterator[Finding]:
 
 def runtime(facts: Facts) -> Iterator[Finding]:
     build, loaded = facts.torch.build, facts.runtime
-    # A runtime from before 4.2 counts differently, and then torch's word has to do.
+    # A HIP runtime older than 4.2 encodes its version differently, so torch's version of ROCm is
+    # used for it.
     version = loaded.version if loaded.version and release(loaded.version) > (1, 0) else None
     version = version or (facts.torch.toolkit if build == "rocm" else None)
     if build == "rocm" and version and release(version) < (oldest := _requirements.OLDEST_ROCM):
@@ -96,7 +97,7 @@ def deepspeed(facts: Facts) -> Iterator[Finding]:
         )
         yield problem("hook-missing", text, _advice.install_wheel())
     if facts.torch.failure or not facts.torch.version:
-        return  # Then that is why DeepSpeed fails too.
+        return  # A broken torch already explains why DeepSpeed fails.
 
     tested = _requirements.TESTED_DEEPSPEED
     is_tested = (found.version or "").partition("+")[0] in tested

@@ -8,7 +8,8 @@ from pathlib import Path
 ROOT = Path("/")
 
 _PCI_VENDORS = {"0x1002": "rocm", "0x10de": "cuda"}
-_PCI_CLASSES = ("0x03", "0x12")  # Displays, and accelerators such as the MI300.
+# The PCI classes of displays, and of accelerators such as the MI300.
+_PCI_CLASSES = ("0x03", "0x12")
 _INTEGRATED = re.compile(r"gfx(902|909|90c|1013|103[3567]|1103|115\w)")
 
 
@@ -17,17 +18,17 @@ class Gpu:
     vendor: str  # `rocm` or `cuda`.
     pci: str | None = None  # Domain, bus and device.
     name: str | None = None
-    chip: str | None = None  # The real one.
+    chip: str | None = None  # The real architecture, whatever an override tells the runtime.
     has_driver: bool = False
     # An AMD GPU's number in ROCR_VISIBLE_DEVICES, and in HSA_OVERRIDE_GFX_VERSION_<node>.
     rocr_index: int | None = None
     node: int | None = None
 
-    # The rest is what the runtime has said.
+    # The remaining fields come from the probes of the runtime.
     index: int | None = None
     runtime_chip: str | None = None
     was_tried_alone: bool = False
-    failure: str | None = None  # How that probe ended.
+    failure: str | None = None  # How the probe of this GPU alone failed.
     torch_runs: bool | None = None
     torch_error: str | None = None
     load_errors: dict[str, str] = dataclasses.field(default_factory=dict)  # By kernel family.
@@ -54,7 +55,8 @@ class System:
     container: bool
     wsl: bool
     kfd: str  # /dev/kfd is `usable`, `missing` or `denied`.
-    denied_groups: list[int]  # Those that own the GPU device files which this user may not open.
+    # The groups that own the GPU device files which this user may not open.
+    denied_groups: list[int]
 
 
 def _read(path: Path) -> str:
@@ -74,7 +76,7 @@ def chip_name(major: int, minor: int, stepping: int) -> str:
 
 def _kfd_gpus() -> list[Gpu]:
     gpus: list[Gpu] = []
-    usable_nodes = 0  # The runtime numbers only those whose render device it can open.
+    usable_nodes = 0  # The runtime numbers only the nodes whose render device it can open.
     folders = (ROOT / "sys/class/kfd/kfd/topology/nodes").glob("[0-9]*")
     for folder in sorted(folders, key=lambda each: (len(each.name), each.name)):
         pairs = re.findall(r"^(\w+) (\d+)$", _read(folder / "properties"), re.MULTILINE)

@@ -1,4 +1,4 @@
-"""Whether opkiln can use a GPU."""
+"""Decides whether opkiln can use a GPU, and if not, why."""
 
 from opkiln import _code_objects
 from opkiln.diagnosis._facts import Facts
@@ -18,7 +18,10 @@ def is_busy(gpu: Gpu) -> bool:
 
 
 def torch_lacks(facts: Facts, gpu: Gpu) -> bool:
-    """torch's list alone is no proof: it may have code that also runs on a later chip."""
+    """Whether torch has no code for the GPU.
+
+    torch's list of architectures is not proof by itself, as code may also run on a later chip.
+    """
     if gpu.torch_runs or is_busy(gpu) or facts.torch.build != gpu.vendor:
         return False
     listed = facts.torch.architectures
@@ -43,6 +46,10 @@ def obstacle(facts: Facts, gpu: Gpu) -> str | None:
 
 
 def is_meant_for_use(facts: Facts, gpu: Gpu) -> bool:
-    """A laptop's graphics may not be, nor a card that the host has kept from a container."""
-    is_for_compute = not gpu.is_integrated or gpu.chip == "gfx1151"  # Strix Halo is bought for it.
+    """Whether the user probably wants to compute on this GPU.
+
+    Integrated graphics may not be wanted, nor a card that the host has kept from a container.
+    """
+    # Strix Halo (gfx1151) is integrated, but people buy it for compute.
+    is_for_compute = not gpu.is_integrated or gpu.chip == "gfx1151"
     return facts.torch.build == gpu.vendor or (gpu.has_driver and is_for_compute)

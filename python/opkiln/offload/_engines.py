@@ -1,4 +1,4 @@
-"""Chooses between io_uring and plain threads. It needs no torch."""
+"""Chooses the I/O engine: io_uring or plain threads. `opkiln report` imports this without torch."""
 
 import os
 import warnings
@@ -7,14 +7,16 @@ from typing import NamedTuple
 from opkiln import _native, _requirements
 
 _SWITCH = "OPKILN_IO_URING"
-# No drive gains from more. Larger settings are taken as these.
-_MOST_THREADS = 128
-_MOST_RING_DEPTH = 1024
+# Larger settings are clamped to these limits, as no drive gains from more.
+_MAX_THREADS = 128
+_MAX_RING_DEPTH = 1024
 
 
 class Shape(NamedTuple):
-    block_bytes: int  # What one read or write of the drive moves.
-    queue_depth: int  # How many of those each thread keeps under way.
+    """How much I/O an engine keeps in flight."""
+
+    block_bytes: int  # The size of one read or write that goes to the drive.
+    queue_depth: int  # The number of blocks that each thread keeps in flight.
     threads: int
 
 
@@ -30,7 +32,7 @@ def why_no_io_uring() -> str | None:
 
 def start(shape: Shape) -> _native.Engine:
     if why_no_io_uring() is None:
-        threads, depth = min(shape.threads, _MOST_THREADS), min(shape.queue_depth, _MOST_RING_DEPTH)
+        threads, depth = min(shape.threads, _MAX_THREADS), min(shape.queue_depth, _MAX_RING_DEPTH)
         try:
             return _native.Engine.open(shape.block_bytes, threads, depth)
         except OSError as error:  # Before Linux 5.12, rings count against the memlock limit.
@@ -38,5 +40,5 @@ def start(shape: Shape) -> _native.Engine:
                 f"opkiln uses threads, as it got no io_uring of depth {depth} ({error.strerror}).",
                 stacklevel=1,
             )
-    threads = min(shape.threads * shape.queue_depth, _MOST_THREADS)
+    threads = min(shape.threads * shape.queue_depth, _MAX_THREADS)
     return _native.Engine.open(shape.block_bytes, threads, ring_depth=0)

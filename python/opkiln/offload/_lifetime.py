@@ -1,4 +1,4 @@
-"""Sees every queue through a fork and through the interpreter's exit."""
+"""Drains every queue before a fork, and closes it when the interpreter exits."""
 
 import atexit
 import contextlib
@@ -17,18 +17,20 @@ class _Queue(Protocol):
 
 
 _queues: weakref.WeakSet[_Queue] = weakref.WeakSet()
-_changing = threading.RLock()
+_registry_lock = threading.RLock()
 _during_fork = contextlib.ExitStack()
 
 
 def watch(queue: _Queue) -> None:
-    with _changing:
+    with _registry_lock:
         _queues.add(queue)
 
 
 def _pause() -> None:
-    """A direct read that is under way at a fork could land in the child's copy of its page."""
-    _during_fork.enter_context(_changing)
+    """Drains the queues: a direct read in flight at a fork could land in the child's copy of a
+    page.
+    """
+    _during_fork.enter_context(_registry_lock)
     for queue in list(_queues):
         _during_fork.enter_context(queue.paused())
 
@@ -48,13 +50,18 @@ def _close() -> None:
 
 @functools.cache
 def close_when_worker_ends(process: int) -> None:
-    """A process that multiprocessing has forked leaves without running `atexit`."""
+    """Closes the queues when a multiprocessing worker exits, which it does without `atexit`.
+
+    `process` is only the cache key, which makes this register once in each process.
+    """
     if multiprocessing.parent_process() is not None:
         multiprocessing.util.Finalize(None, _close, exitpriority=0)
 
 
 def _resume_in_parent() -> None:
-    _during_fork.pop_all().close()  # The next thread to fork may come in before this has returned.
+    # Another thread may start its own fork as soon as the locks are released, so the stack is
+    # emptied first.
+    _during_fork.pop_all().close()
 
 
 os.register_at_fork(

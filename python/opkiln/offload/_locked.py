@@ -1,4 +1,4 @@
-"""Host memory that is never swapped out. One registry serves the whole process."""
+"""Page-locked host memory, which is never swapped out. One registry serves the whole process."""
 
 import contextlib
 import ctypes
@@ -15,12 +15,14 @@ _HUGE_PAGE_BYTES = 2 << 20
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mlock.argtypes = _libc.munlock.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
-_regions: dict[int, mmap.mmap] = {}  # By address.
+_regions: dict[int, mmap.mmap] = {}  # The key is the region's address.
 _has_warned = False
 
 
 def pages(size: int) -> mmap.mmap:
-    """Returns zeros that start at a page. In huge pages, the drive gets fewer, longer pieces."""
+    """Returns page-aligned zeros, in huge pages if possible, so that the drive gets longer
+    transfers.
+    """
     try:
         region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
@@ -61,7 +63,7 @@ def allocate(count: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def free(address: int) -> bool:
-    """Returns whether `allocate` had given it. Tensors that remain keep it as ordinary memory."""
+    """Unlocks the region, and returns whether `allocate` made it. Its tensors remain valid."""
     region = _regions.pop(address, None)
     if region is not None:
         _libc.munlock(address, len(region))
@@ -69,10 +71,11 @@ def free(address: int) -> bool:
 
 
 def is_pinned(tensor: torch.Tensor) -> bool:
-    """Whether it lies within memory from `allocate`, or from torch's pinning."""
+    """Whether the tensor lies in memory from `allocate`, or in torch's pinned memory."""
     if not tensor.is_cpu or tensor.numel() == 0:
         return False
     if tensor.untyped_storage().data_ptr() in _regions or tensor.is_pinned():
         return True
-    begin, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes  # As it came through NumPy.
+    # A view made through NumPy has a storage of its own, so only its address range can tell.
+    begin, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
     return any(at <= begin and end <= at + len(region) for at, region in _regions.copy().items())

@@ -1,4 +1,4 @@
-"""The descriptors through which one request reaches its file."""
+"""Opens a request's file twice: buffered, and with O_DIRECT where the file system allows it."""
 
 import contextlib
 import ctypes
@@ -23,7 +23,10 @@ _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c
 
 @functools.cache
 def _sector_bytes(device: int) -> int:
-    """A page is safe for a file system that has no one drive, such as btrfs or NFS."""
+    """Returns the alignment that direct I/O needs on the device.
+
+    A file system with no single drive, such as btrfs or NFS, gets the page size, which is safe.
+    """
     drive = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")
     for folder in (drive, drive / ".."):  # A partition has no queue of its own.
         with contextlib.suppress(OSError, ValueError):
@@ -32,7 +35,7 @@ def _sector_bytes(device: int) -> int:
 
 
 def _path_of(descriptor: int) -> str:
-    """Opening it gives the same file with flags of its own, even if its name is gone."""
+    """Returns a path that reopens the descriptor's file with new flags, even if it was unlinked."""
     return f"/proc/self/fd/{descriptor}"
 
 
@@ -46,7 +49,7 @@ def _name_of(target: Target) -> str | bytes:
 
 
 class OpenFile:
-    """Every OSError from it has the file's name. A caller's descriptor is left as it was."""
+    """One request's file. Every OSError names the file, and a caller's descriptor is untouched."""
 
     def __init__(self, target: Target, *, writes: bool) -> None:
         self.name = _name_of(target)
@@ -60,7 +63,7 @@ class OpenFile:
             raise
 
     def _open(self, path: str | bytes, flags: int) -> int:
-        # Or a pipe would block until somebody opened its other end.
+        # Without O_NONBLOCK, opening a pipe would block until its other end was opened.
         self._descriptors.append(descriptor := os.open(path, flags | os.O_NONBLOCK, 0o600))
         os.set_blocking(descriptor, True)
         return descriptor
@@ -101,7 +104,7 @@ class OpenFile:
         return OSError(code, text, self.name)
 
     def size(self) -> int | None:
-        """Returns None for a device."""
+        """Returns the file's length, or None if it is not a regular file."""
         with self._naming_errors():
             status = os.fstat(self._descriptors[0])
         return status.st_size if stat.S_ISREG(status.st_mode) else None
@@ -115,11 +118,11 @@ class OpenFile:
             )
 
     def reserve(self, offset: int, size: int) -> None:
-        """Makes room for a write that extends the file.
+        """Preallocates space for a write that extends the file.
 
-        A full disk then shows before anything is written. And ext4 would take direct writes past
-        the end one at a time. The last byte is left out, so that a file which is never finished
-        is too short to be read.
+        A full disk then fails before anything is written, and ext4 does not serialize the direct
+        writes, as it does those past the end of a file. The last byte is not preallocated, so a
+        file whose write never finishes is too short to be read.
         """
         if size == 0 or (length := self.size()) is None or offset + size <= length:
             return
@@ -130,13 +133,13 @@ class OpenFile:
             raise self.error(code)
 
     def read(self, offset: int, size: int) -> bytes:
-        """Reads by another way than the engine's, to check it."""
+        """Reads with ordinary buffered I/O, to validate what the engine did."""
         with self._naming_errors(), open(_path_of(self._descriptors[0]), "rb") as file:
             file.seek(offset)
             return file.read(size)
 
     def close(self) -> None:
-        """NFS may report a failed write only now."""
+        """Closes the descriptors. This can raise, as NFS may report a failed write only now."""
         with self._naming_errors(), contextlib.ExitStack() as closing:
             while self._descriptors:
                 closing.callback(os.close, self._descriptors.pop())

@@ -1,4 +1,4 @@
-"""The requests of one handle, which take effect in the order in which they were made."""
+"""The request queue behind one `aio_handle`. Requests take effect in the order of submission."""
 
 import collections
 import contextlib
@@ -17,7 +17,7 @@ from opkiln.offload import _engines, _lifetime, _staging
 from opkiln.offload._open_file import OpenFile, Target
 from opkiln.offload._request import Request
 
-_MOST_OPEN_REQUESTS = 64  # Each has two descriptors, of the 1,024 that a process usually gets.
+_MAX_OPEN_REQUESTS = 64  # A request holds two descriptors, and a process usually gets 1,024.
 _NAMED_FAILURES = 3
 
 
@@ -32,7 +32,7 @@ def _check(tensor: torch.Tensor, offset: int, *, writes: bool) -> None:
         raise ValueError(f"file_offset must be from 0 to 2**63 less the buffer, not {offset}.")
 
 
-def _as_one(failures: list[BaseException]) -> BaseException:
+def _combined_error(failures: list[BaseException]) -> BaseException:
     first, *others = failures
     if not others or not isinstance(first, OSError):
         return first
@@ -42,7 +42,7 @@ def _as_one(failures: list[BaseException]) -> BaseException:
 
 
 class Queue:
-    """Any thread may use it. Its own threads start with the first request."""
+    """A thread-safe queue of reads and writes. Its worker threads start with the first request."""
 
     def __init__(self, shape: _engines.Shape) -> None:
         self.shape = shape
@@ -53,14 +53,14 @@ class Queue:
         _lifetime.watch(self)
 
     def start_afresh(self) -> None:
-        """Forgets its threads, which a forked child does not have."""
-        while self._requests:  # Only if Ctrl-C cut the pause short.
+        """Resets the lock, the engine and the threads, none of which a forked child can use."""
+        while self._requests:  # Requests remain only if Ctrl-C interrupted `paused`.
             file = self._requests.popleft().file
             self._failures.append(file.error(errno.ECANCELED))
             file.close()
         self._lock, self._is_in_use = threading.RLock(), False
         self._engine: _native.Engine | None = None
-        self._stagings: dict[bool, _staging.Staging] = {}  # By whether it is pinned.
+        self._stagings: dict[bool, _staging.Staging] = {}  # The key is `is_pinned`.
         self._reader = ThreadPoolExecutor(1, "opkiln-read")
 
     @contextlib.contextmanager
@@ -84,19 +84,21 @@ class Queue:
         waits: bool,
         validates: bool = False,
     ) -> int:
-        """With `waits`, it goes on as `wait` does. Otherwise it returns 0."""
+        """Starts a request and returns 0. With `waits`, it then does `wait` and returns that."""
         with self._exclusively():
             request = self._open(tensor, target, offset, writes=writes, is_whole=False)
             self._start(request, is_awaited=waits or validates)
             if validates and request.wait() is None:
                 request.validate()
             self._submitted += 1
-            return self._settle() if waits else 0
+            return self._finish_and_report() if waits else 0
 
     def run(
         self, tensor: torch.Tensor, target: Target, offset: int, *, writes: bool, validates: bool
     ) -> None:
-        """Ends one request, of which `wait` knows nothing. A read must end with the file."""
+        """Runs one blocking request, which `wait` does not count. A read must reach the end of the
+        file.
+        """
         with self._exclusively():
             request = self._open(tensor, target, offset, writes=writes, is_whole=True)
             self._start(request, is_awaited=True)
@@ -108,15 +110,15 @@ class Queue:
                     request.validate()
 
     def wait(self) -> int:
-        """Ends every request, even if one fails. Returns how many there were since the last."""
+        """Waits for every request, even if one fails. Returns how many came since the last wait."""
         with self._exclusively():
-            return self._settle()
+            return self._finish_and_report()
 
     def _open(
         self, tensor: torch.Tensor, target: Target, offset: int, *, writes: bool, is_whole: bool
     ) -> Request:
         _check(tensor, offset := operator.index(offset), writes=writes)
-        self._make_room()
+        self._retire_requests()
         if self._engine is None:
             self._engine = _engines.start(self.shape)
             _lifetime.close_when_worker_ends(os.getpid())
@@ -125,7 +127,7 @@ class Queue:
             if writes:
                 file.reserve(offset, tensor.nbytes)
             elif (size := file.size()) is not None and (size < end or is_whole):
-                self._end_all()  # One of them may extend it.
+                self._end_all()  # A pending write may extend the file.
                 file.check_size(end, is_exact=is_whole)
         except BaseException:
             file.close()
@@ -137,11 +139,12 @@ class Queue:
     def _start(self, request: Request, *, is_awaited: bool) -> None:
         tensor = request.tensor
         is_staged = _staging.is_needed(tensor, may_change=request.writes and not is_awaited)
-        goes_behind = is_staged and not (request.writes or is_awaited)
-        # The engine orders what it has been given. It cannot know of copies to and from staging.
+        in_background = is_staged and not (request.writes or is_awaited)
+        # The engine orders the transfers that it is given, but cannot see the copies to and from
+        # the staging buffers. So this waits for the earlier requests that could race with one.
         for earlier in self._requests:
             if earlier.background is not None:
-                must_end = not goes_behind
+                must_end = not in_background
             else:
                 must_end = is_staged and earlier.contends_for_memory_with(request)
             if must_end:
@@ -149,18 +152,19 @@ class Queue:
 
         self._requests.append(request)
         if is_staged:
-            self._stage(request, goes_behind=goes_behind)
+            self._stage(request, in_background=in_background)
         else:
             request.start(tensor, request.offset)
 
-    def _stage(self, request: Request, *, goes_behind: bool) -> None:
+    def _stage(self, request: Request, *, in_background: bool) -> None:
         is_pinned = not request.tensor.is_cpu
         if is_pinned not in self._stagings:
             self._stagings[is_pinned] = _staging.Staging(self.shape, is_pinned=is_pinned)
         staging = self._stagings[is_pinned]
         if request.writes:
             staging.write(request)
-        elif goes_behind and threading.main_thread().is_alive():  # No thread starts during exit.
+        # Python starts no thread during exit, so a read then runs in this thread.
+        elif in_background and threading.main_thread().is_alive():
             follow = _staging.stream_follower(request.tensor.device)
             request.background = self._reader.submit(self._read, staging, request, follow)
         else:
@@ -172,7 +176,11 @@ class Queue:
         request: Request,
         follow_stream: Callable[[], None],
     ) -> None:
-        """A method, so that the queue outlives it. Otherwise `close` could come to wait here."""
+        """Runs a staged read on the background thread.
+
+        As a bound method, this keeps the queue alive. Otherwise `__del__` could run on that thread
+        in the middle of the read, and wait for it forever.
+        """
         follow_stream()
         staging.read(request)
 
@@ -184,28 +192,28 @@ class Queue:
         except OSError as error:
             self._failures.append(error)
 
-    def _make_room(self) -> None:
+    def _retire_requests(self) -> None:
         requests = self._requests
-        while requests and (len(requests) >= _MOST_OPEN_REQUESTS or requests[0].has_ended()):
+        while requests and (len(requests) >= _MAX_OPEN_REQUESTS or requests[0].has_ended()):
             self._end_oldest()
 
     def _end_all(self) -> None:
         while self._requests:
             self._end_oldest()
 
-    def _settle(self) -> int:
+    def _finish_and_report(self) -> int:
         self._end_all()
         count, failures = self._submitted, self._failures
         self._submitted, self._failures = 0, []
         if failures:
-            raise _as_one(failures)
+            raise _combined_error(failures)
         return count
 
     def close(self) -> None:
-        """Ends every request, and gives back the threads and the staging. It stays usable."""
+        """Waits for every request, and frees the threads and buffers. The queue stays usable."""
         with self._exclusively():
             try:
-                self._settle()
+                self._finish_and_report()
             finally:
                 if self._engine is not None and not self._requests:  # Some remain after Ctrl-C.
                     engine = self._engine
@@ -217,7 +225,7 @@ class Queue:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Within the block nothing is under way. The next `wait` still counts and reports all."""
+        """No I/O runs in the block. The next `wait` still counts and reports every request."""
         with self._lock:
             if not self._is_in_use:
                 self._end_all()

@@ -1,4 +1,4 @@
-"""One read or write, and all that must live until it ends."""
+"""One read or write, which keeps its tensor and its file alive until it ends."""
 
 import errno
 import operator
@@ -10,27 +10,28 @@ import torch
 from opkiln import _native
 from opkiln.offload._open_file import OpenFile
 
-_NAP_MILLISECONDS = 100  # Between naps, Python handles signals such as Ctrl-C.
-_VALIDATED_BYTES = 8 << 20  # At a time.
+_POLL_MILLISECONDS = 100  # Python handles signals such as Ctrl-C between two polls.
+_VALIDATED_BYTES = 8 << 20  # Validation compares this much at a time.
 
 
 def wait_for(engine: _native.Engine, outcome: _native.Outcome) -> None:
-    while not engine.wait(outcome, _NAP_MILLISECONDS):
+    while not engine.wait(outcome, _POLL_MILLISECONDS):
         pass
 
 
-def _cut(tensor: torch.Tensor, most_bytes: int) -> Iterator[torch.Tensor]:
-    if tensor.nbytes <= most_bytes:
+def _split(tensor: torch.Tensor, max_bytes: int) -> Iterator[torch.Tensor]:
+    """Yields views of at most `max_bytes` that cover the tensor in row-major order."""
+    if tensor.nbytes <= max_bytes:
         yield tensor
         return
     rows = tensor.view(-1) if tensor.is_contiguous() else tensor
-    step = most_bytes // rows[0].nbytes
+    step = max_bytes // rows[0].nbytes
     for first in range(0, len(rows), max(step, 1)):
-        yield from [rows[first : first + step]] if step else _cut(rows[first], most_bytes)
+        yield from [rows[first : first + step]] if step else _split(rows[first], max_bytes)
 
 
 class Request:
-    """The file holds the tensor's elements in row-major order, from `offset` on."""
+    """A transfer between a tensor and a file, which holds it in row-major order from `offset`."""
 
     def __init__(
         self,
@@ -42,14 +43,14 @@ class Request:
         writes: bool,
     ) -> None:
         self.engine, self.file, self.offset, self.writes = engine, file, offset, writes
-        self.tensor = tensor.detach()  # The caller may point its own at other memory.
-        self.outcomes: dict[int, _native.Outcome] = {}  # By the address of the memory in use.
+        self.tensor = tensor.detach()  # The caller may later rebind its tensor's `.data`.
+        self.outcomes: dict[int, _native.Outcome] = {}  # The key is the host buffer's address.
         self.background: Future[None] | None = None
 
-    def pieces(self, most_bytes: int) -> Iterator[tuple[int, torch.Tensor]]:
+    def pieces(self, max_bytes: int) -> Iterator[tuple[int, torch.Tensor]]:
         """Yields views that cover the tensor, each with its offset in the file."""
         offset = self.offset
-        for piece in _cut(self.tensor, most_bytes) if self.tensor.numel() else ():
+        for piece in _split(self.tensor, max_bytes) if self.tensor.numel() else ():
             yield offset, piece
             offset += piece.nbytes
 
@@ -57,7 +58,7 @@ class Request:
         return self.outcomes.setdefault(memory.data_ptr(), _native.Outcome())
 
     def start(self, memory: torch.Tensor, offset: int) -> None:
-        """`memory` is contiguous and on the host: the tensor itself, or its staging."""
+        """Submits a transfer of contiguous host `memory`: the tensor, or a staging buffer."""
         outcome, address, size = self.outcome_for(memory), memory.data_ptr(), memory.nbytes
         is_last = offset + size == self.file.grows_to
         self.engine.submit(outcome, self.file.native, self.writes, address, offset, size, is_last)
@@ -72,7 +73,7 @@ class Request:
         return all(map(self.engine.has_ended, self.outcomes.values()))
 
     def wait(self) -> BaseException | None:
-        """Returns why it failed."""
+        """Waits for the request to end, and returns its error, or None if it succeeded."""
         failure = self.background.exception() if self.background else None
         for outcome in self.outcomes.values():
             wait_for(self.engine, outcome)

@@ -1,4 +1,4 @@
-"""Takes a tensor of any size, layout and device through a few small buffers on the host."""
+"""Streams a tensor of any size, layout and device through a few small host buffers."""
 
 import collections
 import ctypes
@@ -13,40 +13,45 @@ from opkiln.offload import _locked
 from opkiln.offload._engines import Shape
 from opkiln.offload._request import Request, wait_for
 
-# Two fill the drive's queue, one waits behind them, and one is being copied.
+# Two buffers fill the drive's queue, one waits behind them, and one is being copied.
 _BUFFERS = 4
-_LEAST_BYTES, _MOST_BYTES = 1 << 20, 32 << 20
+_MIN_BYTES, _MAX_BYTES = 1 << 20, 32 << 20
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its bytes lie in host memory as they would in a file."""
+    """Whether the tensor's bytes lie in host memory exactly as they would in a file."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def is_needed(tensor: torch.Tensor, *, may_change: bool) -> bool:
-    """With `may_change`, the caller may write to it afterwards, unless it is pinned."""
+    """Whether the tensor must be staged, rather than given straight to the engine.
+
+    `may_change` says that the caller may overwrite the tensor while the request is in flight, which
+    is allowed unless the tensor is pinned.
+    """
     if not _is_plain(tensor):
         return True
     return (may_change or bool(_placement.placement(tensor))) and not _locked.is_pinned(tensor)
 
 
 def _copy(destination: torch.Tensor, source: torch.Tensor) -> None:
-    """On a GPU this takes its turn in the current stream, and returns when it is done."""
+    """Copies and blocks until done. A GPU copy is ordered on the current stream."""
     if _is_plain(destination) and _is_plain(source):  # torch's threads hang in a forked child.
         ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes)
     else:
-        with torch.inference_mode():  # Elsewhere, writing a tensor made in this mode is an error.
+        with torch.inference_mode():  # Only inference mode may write to an inference tensor.
             destination.copy_(source)
 
 
 def stream_follower(device: torch.device) -> Callable[[], None]:
-    """Returns a function that puts another thread's copies behind all that this one has queued."""
+    """Returns a function that orders its caller's GPU copies after this thread's queued work."""
     if device.type == "cpu":
         return lambda: None
     runtime = torch.get_device_module(device)
     stream = runtime.Stream(device)
     stream.wait_stream(runtime.current_stream(device))
-    # For good: going back to that thread's first stream would start a context on GPU 0.
+    # The other thread never switches back, because restoring its first stream would create a
+    # context on GPU 0.
     return functools.partial(runtime.set_stream, stream)
 
 
@@ -56,18 +61,18 @@ class _Buffer:
             self._bytes = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         else:
             self._bytes = torch.frombuffer(_locked.pages(size), dtype=torch.uint8)
-        self.outcome = _native.Outcome()  # Of the last transfer that used it.
+        self.outcome = _native.Outcome()  # This tracks the last transfer that used the buffer.
 
     def like(self, piece: torch.Tensor) -> torch.Tensor:
         return self._bytes[: piece.nbytes].view(piece.dtype).view(piece.shape)
 
 
 class Staging:
-    """One request uses it at a time. A failure ends that early, and the request reports it."""
+    """A ring of buffers for one request at a time. An error stops the request, which reports it."""
 
     def __init__(self, shape: Shape, *, is_pinned: bool) -> None:
         size = shape.block_bytes * shape.queue_depth * shape.threads // 2
-        self._size = min(max(size - size % mmap.PAGESIZE, _LEAST_BYTES), _MOST_BYTES)
+        self._size = min(max(size - size % mmap.PAGESIZE, _MIN_BYTES), _MAX_BYTES)
         self._buffers = collections.deque(
             _Buffer(self._size, is_pinned=is_pinned) for _ in range(_BUFFERS)
         )
@@ -84,7 +89,7 @@ class Staging:
         request.start(memory, offset)
 
     def write(self, request: Request) -> None:
-        """Returns once it has copied the last piece, which may still be on its way."""
+        """Returns once the last piece is in a buffer, whose write may still be in flight."""
         for offset, piece in request.pieces(self._size):
             buffer = self._next_free(request)
             if request.outcome_for(buffer.like(piece)).error:
@@ -94,19 +99,19 @@ class Staging:
 
     def read(self, request: Request) -> None:
         """Returns once the tensor is filled."""
-        under_way: collections.deque[tuple[_Buffer, torch.Tensor]] = collections.deque()
+        in_flight: collections.deque[tuple[_Buffer, torch.Tensor]] = collections.deque()
 
         def deliver_oldest() -> bool:
-            buffer, piece = under_way.popleft()
+            buffer, piece = in_flight.popleft()
             wait_for(request.engine, buffer.outcome)
             if not buffer.outcome.error:
                 _copy(piece, buffer.like(piece))
             return not buffer.outcome.error
 
         for offset, piece in request.pieces(self._size):
-            if len(under_way) == _BUFFERS and not deliver_oldest():
+            if len(in_flight) == _BUFFERS and not deliver_oldest():
                 return
-            under_way.append((buffer := self._next_free(request), piece))
+            in_flight.append((buffer := self._next_free(request), piece))
             self._start(request, buffer, piece, offset)
-        while under_way and deliver_oldest():
+        while in_flight and deliver_oldest():
             pass

@@ -1,4 +1,4 @@
-"""Runs a function on a module as soon as that has been imported."""
+"""An import hook that patches a module as soon as the module has been imported."""
 
 import importlib.abc
 import sys
@@ -18,6 +18,8 @@ def _apply(patch: Patch, module: ModuleType) -> None:
 
 
 class _PatchingLoader(importlib.abc.Loader):
+    """Wraps a module's real loader, and applies the patch once the module has executed."""
+
     def __init__(self, loader: importlib.abc.Loader, patch: Patch) -> None:
         self._loader = loader
         self._patch = patch
@@ -34,6 +36,8 @@ class _PatchingLoader(importlib.abc.Loader):
 
 
 class _PatchingFinder(importlib.abc.MetaPathFinder):
+    """Lets the other finders locate a module, and wraps its loader if the module has a patch."""
+
     def __init__(self, patches: Mapping[str, Patch]) -> None:
         self._patches = patches
 
@@ -52,7 +56,7 @@ class _PatchingFinder(importlib.abc.MetaPathFinder):
 
 
 def install(patches: Mapping[str, Patch]) -> None:
-    """Patches the modules that are imported already now, and the others when they are."""
+    """Patches the modules that are already imported, and each of the others when it is imported."""
     if any(isinstance(finder, _PatchingFinder) for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _PatchingFinder(patches))

@@ -1,4 +1,8 @@
-"""Decides between opkiln's op and DeepSpeed's own build of it."""
+"""Decides between opkiln's op and DeepSpeed's own build of it.
+
+An op is "offered" if opkiln has it and neither the user nor DeepSpeed's version rules it out. An
+offered op is "served" if the wheel can also run it on this machine's accelerator.
+"""
 
 import contextlib
 import contextvars
@@ -36,6 +40,7 @@ def is_left_to_deepspeed(name: str) -> bool:
 
 @contextlib.contextmanager
 def left_to_deepspeed(name: str) -> Iterator[None]:
+    """Within the block, the op is not offered, so DeepSpeed's builder behaves as if unpatched."""
     token = _left_to_deepspeed.set(name)
     try:
         yield
@@ -44,8 +49,10 @@ def left_to_deepspeed(name: str) -> Iterator[None]:
 
 
 def is_older_than(release: tuple[int, ...]) -> bool:
+    """Whether the imported DeepSpeed is known to be older than `release`."""
     version = _requirements.release(getattr(sys.modules.get("deepspeed"), "__version__", ""))
-    # A checkout that was never installed says 0.0.0, and one still being imported says nothing.
+    # A source checkout reports 0.0.0, and a DeepSpeed that is still being imported has no version
+    # yet. Neither counts as old.
     return (0, 0) < version < release
 
 
@@ -61,7 +68,11 @@ def is_offered_for_host(name: str) -> bool:
 
 
 def _can_run(op: _catalog.Op) -> bool:
-    """Returns False on another kind of accelerator. Raises on GPUs, if opkiln can run on none."""
+    """Whether opkiln can run the op on DeepSpeed's accelerator.
+
+    The answer is False for an accelerator that is neither a CPU nor an AMD or NVIDIA GPU. If the
+    wheel has code for none of the GPUs, this raises NoCodeError.
+    """
     import torch
     from deepspeed.accelerator import get_accelerator
 
@@ -75,7 +86,7 @@ def _can_run(op: _catalog.Op) -> bool:
     if place is None:
         return example.is_cpu
 
-    # The current device may be an integrated GPU, with the model on another.
+    # Any GPU will do: the current device may be an integrated GPU, with the model on another.
     errors = []
     for ordinal in range(place.device.driver.device_count()):
         try:
@@ -89,21 +100,22 @@ def _can_run(op: _catalog.Op) -> bool:
 
 
 def expects_to_serve(name: str) -> bool:
-    """The answer to give where the GPU must not be touched, whatever its architecture."""
+    """Predicts `serves` without starting the GPU runtime, by assuming that the wheel has code."""
     from deepspeed.accelerator import get_accelerator
 
     return is_offered(name) and get_accelerator()._name in ("cpu", "cuda")
 
 
 def serves(name: str) -> bool:
+    """Whether opkiln serves the op. This may start the GPU runtime."""
     try:
         return is_offered(name) and _can_run(_OPS[name])
-    except Exception:  # `load` says why.
+    except Exception:  # `load` reports the reason when DeepSpeed asks for the op.
         return False
 
 
 def _own_build(name: str, load_own: Callable[[], Any], why: Exception | None = None) -> Any:
-    """Returns DeepSpeed's own op. `why` is what kept opkiln from serving it, if it would have."""
+    """Returns DeepSpeed's own build of the op. `why` is the error that ruled out opkiln's."""
     if why is not None:
         _say_once(f"{why} Leaving {name} to DeepSpeed.")
     try:
@@ -118,7 +130,11 @@ def _own_build(name: str, load_own: Callable[[], Any], why: Exception | None = N
 
 
 class ServedOp(ModuleType):
-    """Stands where DeepSpeed expects its compiled module."""
+    """Takes the place of DeepSpeed's compiled extension module, with an adapter's functions.
+
+    Unless the op keeps state, a function that the adapter lacks, or a call on a GPU for which the
+    wheel has no code, goes to DeepSpeed's own build.
+    """
 
     def __init__(self, op: _catalog.Op, load_own: Callable[[], Any]) -> None:
         super().__init__(op.deepspeed_name, f"opkiln's {op.deepspeed_name}")
@@ -140,7 +156,7 @@ class ServedOp(ModuleType):
                 return function(*args, **kwargs)
             except _code_objects.NoCodeError as error:
                 own = _own_build(self.__name__, self._load_own, error)
-            # It takes only its own enums.
+            # DeepSpeed's build accepts only its own enum types.
             own_args = (getattr(own, arg.name) if isinstance(arg, Enum) else arg for arg in args)
             return getattr(own, name)(*own_args, **kwargs)
 
@@ -161,12 +177,12 @@ class ServedOp(ModuleType):
 
 
 def load(name: str, load_own: Callable[[], Any]) -> Any:
-    """What `OpBuilder.load` returns for the op `name`."""
+    """Returns what the patched `OpBuilder.load` gives: a ServedOp, or else `load_own()`."""
     if not is_offered(name):
         return _own_build(name, load_own)
     try:
         served = ServedOp(_OPS[name], load_own) if _can_run(_OPS[name]) else None
-    except Exception as error:  # No code for these GPUs, an old torch, or a damaged install.
+    except Exception as error:  # The wheel may lack code or be damaged, or torch be too old.
         return _own_build(name, load_own, error)
     if served is None:
         return _own_build(name, load_own)
@@ -175,10 +191,10 @@ def load(name: str, load_own: Callable[[], Any]) -> Any:
 
 
 def in_place_of(own: Callable[..., Any], name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns what calls `ours` if the op is served, and otherwise DeepSpeed's Python, `own`."""
+    """Returns a function that calls `ours` if the op is served, and DeepSpeed's `own` if not."""
     import torch
 
-    was_served = expects_to_serve(name)  # torch.compile cannot trace that question.
+    was_served = expects_to_serve(name)  # torch.compile cannot trace this call.
 
     @functools.wraps(own)
     def routed(*args: Any, **kwargs: Any) -> Any:

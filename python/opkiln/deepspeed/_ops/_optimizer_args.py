@@ -1,4 +1,4 @@
-"""What the arguments of DeepSpeed's optimizer ops have in common."""
+"""Converts the arguments that DeepSpeed's optimizer ops have in common."""
 
 from collections.abc import Sequence
 
@@ -9,14 +9,14 @@ from opkiln._multi_tensor.update import Rule, StepOptions, Update
 
 
 def step_number(step: int | torch.Tensor, bias_correction: object) -> int:
-    number = int(step)  # A checkpoint of torch's Adam leaves a tensor here.
+    number = int(step)  # The step is a tensor after loading a checkpoint of torch's Adam.
     if bias_correction and number < 1:
         raise ValueError(f"step counts from 1, and cannot be {number}.")
     return max(number, 1)
 
 
 def columns(tensor_lists: Sequence[Sequence[torch.Tensor]], count: int) -> list[list[torch.Tensor]]:
-    """DeepSpeed puts the gradients first, and the kernels the parameters."""
+    """Reorders DeepSpeed's lists, which start with the gradients, to start with the parameters."""
     lengths = [len(tensors) for tensors in tensor_lists]
     if len(lengths) != count or len(set(lengths)) != 1:
         raise ValueError(
@@ -27,11 +27,12 @@ def columns(tensor_lists: Sequence[Sequence[torch.Tensor]], count: int) -> list[
 
 
 def the_parameter(row: int) -> str:
+    """Names the tensor in an error message, for an op that updates only one."""
     return "the parameter"
 
 
 def update_on_host(rule: Rule, options: bytes, step: StepOptions, *tensors: torch.Tensor) -> int:
-    """Updates one parameter, and returns the status that stands for success."""
+    """Updates one parameter on the CPU, and returns 0, which DeepSpeed's ops give for success."""
     row = [[tensor] for tensor in tensors]
     run_updates([Update(rule, options, step, row, None, the_parameter, host_only=True)])
     return 0

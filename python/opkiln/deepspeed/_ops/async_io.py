@@ -1,4 +1,7 @@
-"""DeepSpeed's `async_io` op. Where its own would answer -1, this raises an OSError."""
+"""DeepSpeed's `async_io` op: tensor reads and writes for NVMe offload.
+
+Where DeepSpeed's own op returns -1, this one raises an OSError.
+"""
 
 import operator
 from typing import Any
@@ -35,14 +38,17 @@ def _one_of(**spellings: Any) -> Any:
 
 
 def _is_async(positional: bool | None, keywords: dict[str, bool]) -> bool:
-    """Its keyword is `async`, which no function of Python's can have."""
+    """Reads the argument that DeepSpeed names `async`, which is a reserved word in Python."""
     if unknown := keywords.keys() - {"async"}:
         raise TypeError(f"There is no argument {' or '.join(sorted(unknown))}.")
     return bool(_one_of(**{"a fourth argument": positional, "async": keywords.get("async")}))
 
 
 class aio_handle:
-    """`single_submit` and `overlap_events` change nothing: the queue is always kept full."""
+    """A queue of file requests.
+
+    `single_submit` and `overlap_events` have no effect, because the queue is always kept full.
+    """
 
     def __init__(
         self,
@@ -52,7 +58,8 @@ class aio_handle:
         overlap_events: bool = False,
         intra_op_parallelism: int = 1,
     ) -> None:
-        if intra_op_parallelism is False:  # As older releases pass on XPU, when they only pin.
+        # Older releases pass False on XPU, for a handle that only pins memory.
+        if intra_op_parallelism is False:
             intra_op_parallelism = 1
         shape = Shape(
             _setting("block_size", block_size),
@@ -77,13 +84,13 @@ class aio_handle:
     def get_intra_op_parallelism(self) -> int:
         return self._queue.shape.threads
 
-    get_thread_count = get_intra_op_parallelism  # Its name in 0.14.
+    get_thread_count = get_intra_op_parallelism  # DeepSpeed 0.14 uses this name.
 
     def get_alignment(self) -> int:
         return _SECTOR_BYTES * self._queue.shape.threads
 
     def read(self, buffer: Tensor, filename: Target, validate: bool, file_offset: int = 0) -> int:
-        """Reads all the rest of the file. It leaves the count of the next `wait` alone."""
+        """Reads from `file_offset` to the end of the file. The next `wait` does not count it."""
         self._queue.run(buffer, filename, file_offset, writes=False, validates=validate)
         return 0
 
@@ -147,7 +154,7 @@ class aio_handle:
         num_elem: int,
         example_tensor: Tensor | None = None,
         *,
-        example_tenosr: Tensor | None = None,  # As DeepSpeed's own op spells it.
+        example_tenosr: Tensor | None = None,  # DeepSpeed's own op has this misspelling.
     ) -> Tensor:
         example = _one_of(example_tensor=example_tensor, example_tenosr=example_tenosr)
         return _PINS.new_cpu_locked_tensor(num_elem, example)
@@ -186,7 +193,7 @@ def aio_write(
 
 
 def deepspeed_memcpy(dest: Tensor, src: Tensor) -> int:
-    """Of 0.14 to 0.19."""
+    """Fills `dest` from the start of `src`. DeepSpeed 0.14 to 0.19 have this function."""
     checks.check("dest", dest, None)
     checks.check("src", src, [dest.dtype])
     if src.numel() < dest.numel():

@@ -1,4 +1,4 @@
-"""DeepSpeed's `cpu_adagrad` op. Each update brings all its numbers, so an id stands for nothing."""
+"""DeepSpeed's `cpu_adagrad` op. Each update passes every hyperparameter, so ids hold no state."""
 
 import torch
 

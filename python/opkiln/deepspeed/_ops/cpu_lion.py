@@ -1,4 +1,4 @@
-"""DeepSpeed's `cpu_lion` op. Each update brings all its numbers, so an id stands for nothing."""
+"""DeepSpeed's `cpu_lion` op. Each update passes every hyperparameter, so ids hold no state."""
 
 import torch
 
@@ -12,7 +12,7 @@ __all__ = ["create_lion", "destroy_lion", "lion_update"]
 def create_lion(
     optimizer_id: int, lr: float, beta1: float, beta2: float, weight_decay: float, should_log: bool
 ) -> int:
-    rules.lion_options((beta1, beta2), weight_decay)  # Refuses bad ones before training starts.
+    rules.lion_options((beta1, beta2), weight_decay)  # This refuses bad values before training.
     return 0
 
 

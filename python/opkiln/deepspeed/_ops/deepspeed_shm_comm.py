@@ -1,4 +1,7 @@
-"""DeepSpeed's `deepspeed_shm_comm` op, which is two torch ops and a function to set them up."""
+"""DeepSpeed's `deepspeed_shm_comm` op: an all-reduce of CPU tensors through shared memory.
+
+DeepSpeed calls `initialize`, and then two ops in `torch.ops.deepspeed`.
+"""
 
 import functools
 
@@ -33,14 +36,16 @@ def define_ops(namespace: str) -> torch.library.Library:
 
 
 def initialize(size: int, rank: int) -> None:
-    """The ranks meet at their first sum, so that a job which has none pays nothing."""
+    """Defines the torch ops. Ranks connect at their first sum, so a job with none pays nothing."""
     if not 0 <= rank < size:
         raise ValueError(f"rank must be at least 0 and less than size, not {rank} of {size}.")
     define_ops(_NAMESPACE)
 
 
 def all_reduce_(tensor: torch.Tensor) -> torch.Tensor:
-    """Goes round the dispatcher, which takes as long as a small sum, unless a tracer needs it."""
+    """Sums in place. It bypasses the dispatcher, which costs as much as a small sum, unless a
+    tracer or a tensor subclass must see the call.
+    """
     if type(tensor) in custom_op.PLAIN_TYPES and not custom_op.in_dispatch_mode():
         return sum_over_world(tensor)
     torch.ops.deepspeed.inference_all_reduce_(tensor)
@@ -48,5 +53,5 @@ def all_reduce_(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def vector_kernel_level() -> int:
-    """At 2, DeepSpeed sends every dtype here. There is code for every x86-64."""
+    """Returns 2, at which DeepSpeed sends every dtype here. opkiln has code for any x86-64 CPU."""
     return 2

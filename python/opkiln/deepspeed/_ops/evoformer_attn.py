@@ -1,4 +1,7 @@
-"""DeepSpeed's `evoformer_attn` op. A bias that is absent is an empty tensor."""
+"""DeepSpeed's `evoformer_attn` op: attention with a mask bias and a pair bias.
+
+DeepSpeed passes an empty tensor for a bias that is absent.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +17,7 @@ __all__ = ["attention", "attention_bwd"]
 
 
 def _with_five_dims(tensor: Tensor) -> Tensor:
+    """Reshapes to [batches, sequences, length, heads, head size]."""
     checks.check("Each of q, k and v", tensor)
     if tensor.dim() < 3 or tensor.dim() == 5:
         return tensor
@@ -25,7 +29,7 @@ def _present(bias: Tensor) -> Tensor | None:
 
 
 def front_end(Q: Tensor, K: Tensor, V: Tensor, biases: Sequence[Tensor | None]) -> Tensor:
-    """In place of `DS4Sci_EvoformerAttention`."""
+    """Replaces `DS4Sci_EvoformerAttention`."""
     if len(biases) > 2:
         raise ValueError(f"biases may hold a mask and a pair bias, not {len(biases)} tensors.")
     mask_bias, pair_bias = [*biases, None, None][:2]
@@ -39,8 +43,8 @@ def _arguments(q: Tensor, k: Tensor, v: Tensor, bias1: Tensor, bias2: Tensor) ->
     return *heads, _present(bias1), _present(bias2), None, 0, q.size(-1) ** -0.5
 
 
-def _logarithms(lse: Tensor, q: Tensor) -> Tensor:
-    """Returns the part of `lse` that is not padding, as [batches, sequences, heads, queries]."""
+def _unpadded_lse(lse: Tensor, q: Tensor) -> Tensor:
+    """Returns the logsumexp buffer without its padding, as [batches, sequences, heads, queries]."""
     batches, sequences, length, heads, _ = _with_five_dims(q).shape
     shape = batches * sequences, heads, -(-length // 32) * 32
     checks.check_shape("lse", lse, shape, "as DeepSpeed makes it")
@@ -51,12 +55,13 @@ def _logarithms(lse: Tensor, q: Tensor) -> Tensor:
 def attention(
     q: Tensor, k: Tensor, v: Tensor, bias1: Tensor, bias2: Tensor, o: Tensor, lse: Tensor
 ) -> None:
+    """Writes the output to `o`, and each row's logsumexp to `lse`."""
     checks.check_shape("o", o, q.shape, "like q")
-    logarithms = _logarithms(lse, q)
+    logsumexp = _unpadded_lse(lse, q)
     output, statistics = _attention.FORWARD(*_arguments(q, k, v, bias1, bias2))
-    peaks, normalizers = statistics[..., : q.size(-3)].unbind(-2)
+    row_max, inverse_row_sum = statistics[..., : q.size(-3)].unbind(-2)
     o.copy_(output.view(o.shape))
-    logarithms.copy_(peaks * math.log(2) - normalizers.log())
+    logsumexp.copy_(row_max * math.log(2) - inverse_row_sum.log())
 
 
 @torch.no_grad()
@@ -76,7 +81,11 @@ def attention_bwd(
     gb1: Tensor,
     gb2: Tensor,
 ) -> None:
-    """It runs the forward pass again, as `lse` loses the normalizer of a row masked by -1e9."""
+    """Writes the gradients to `gq`, `gk`, `gv`, `gb1` and `gb2`.
+
+    This runs the forward pass again and ignores `lse`: in the logsumexp of a row masked by -1e9,
+    log(sum) is lost to rounding.
+    """
     destinations = {"gq": gq, "gk": gk, "gv": gv, "gb1": _present(gb1), "gb2": _present(gb2)}
     for (name, grad), of in zip(destinations.items(), (q, k, v, bias1, bias2), strict=True):
         checks.check_shape(name, grad, of.shape, "like what it is the gradient of")

@@ -1,4 +1,7 @@
-"""DeepSpeed's `fp_quantizer` op. A row of its bytes is a group's codes, and then its scale."""
+"""DeepSpeed's `fp_quantizer` op: group-wise quantization to floats of 4 to 12 bits.
+
+A quantized tensor has one row of bytes for each group: the codes, and then a float32 scale.
+"""
 
 import math
 
@@ -12,10 +15,10 @@ from opkiln.ops._quantize import FLOAT_FORMATS, FloatFormat, Groups
 
 __all__ = ["CUDA_IMPL", "dequantize", "get_scales", "quantize", "selective_dequantize"]
 
-CUDA_IMPL = True  # DeepSpeed asks. False would mean the layout of another vendor's op.
+CUDA_IMPL = True  # DeepSpeed reads this flag. False would mean another vendor's layout.
 
 _SCALE_BYTES = 4
-# Before 0.20, DeepSpeed asks for its 12-bit format with the two counts swapped.
+# Before 0.20, DeepSpeed asks for its 12-bit format with the exponent and mantissa bits swapped.
 _FORMATS = {format[:2]: format for format in FLOAT_FORMATS.values()} | {
     (7, 4): FLOAT_FORMATS["e4m7"]
 }
@@ -23,7 +26,10 @@ _FIRST_WITH_SUBNORMALS = (0, 20)
 
 
 def _format(exponent_bits: int, mantissa_bits: int) -> FloatFormat:
-    """The bytes do not say which release wrote them, so they mean what the running one reads."""
+    """Returns the format as the running DeepSpeed defines it: with subnormals only from 0.20 on.
+
+    The stored bytes do not say which release wrote them.
+    """
     format = _FORMATS.get((exponent_bits, mantissa_bits))
     if format is None:
         raise ValueError(
@@ -82,7 +88,7 @@ def quantize(
 def dequantize(
     val: Tensor, val_q: Tensor, group_size: int, q_mantisa_bits: int, q_exponent_bits: int
 ) -> None:
-    """Writes `val`."""
+    """Decodes `val_q` into `val`."""
     format = _format(q_exponent_bits, q_mantisa_bits)
     count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
     _check_rows("val_q", val_q, row_bytes, count, exactly=True)
@@ -101,7 +107,7 @@ def selective_dequantize(
     q_mantisa_bits: int,
     q_exponent_bits: int,
 ) -> None:
-    """Writes into `val` the slices that `indexes` names. One that is out of range gives NaN."""
+    """Decodes into `val` the slices that `indexes` names. An index out of range gives NaN."""
     format = _format(q_exponent_bits, q_mantisa_bits)
     count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
     _check_rows("val_q", val_q, row_bytes, 0, exactly=False)

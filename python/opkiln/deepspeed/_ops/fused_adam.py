@@ -28,7 +28,7 @@ def multi_tensor_adam(
     weight_decay: float,
 ) -> None:
     """Takes one step. `tensor_lists` holds gradients, parameters, and first and second moments."""
-    del chunk_size, noop_flag  # The first only tunes DeepSpeed's kernel, which ignores the second.
+    del chunk_size, noop_flag  # DeepSpeed's kernel is only tuned by one, and ignores the other.
     columns = _optimizer_args.columns(tensor_lists, 4)
     if mode not in _MODE_IS_DECOUPLED:
         raise ValueError(f"mode must be 0 for Adam or 1 for AdamW, not {mode}.")

@@ -1,4 +1,4 @@
-"""DeepSpeed's `fused_lamb` op."""
+"""DeepSpeed's `fused_lamb` op: LAMB, called once for each parameter."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -49,6 +49,7 @@ def _update(
 
 
 def _ratios(update: Update, all_jobs: Sequence[Job]) -> list[torch.Tensor]:
+    """Returns the trust ratio of each parameter of the update, as a tensor on its device."""
     by_place = {
         job.place: job.totals.view(-1, _native.FLOATS_IN_TOTALS)[:, -1:].unbind()
         for job in all_jobs
@@ -63,18 +64,18 @@ def _ratios(update: Update, all_jobs: Sequence[Job]) -> list[torch.Tensor]:
 
 
 def together(calls: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
-    """Does what `lamb` would do with each of these arguments, in a few launches."""
-    alike: dict[tuple[Any, ...], list[int]] = {}
-    for index, (_, p_copy, _, _, _, *numbers) in enumerate(calls):
-        alike.setdefault((p_copy.numel() > 0, *numbers), []).append(index)
+    """Runs many `lamb` calls in a few multi-tensor launches, and returns their trust ratios."""
+    by_options: dict[tuple[Any, ...], list[int]] = {}
+    for index, (_, p_copy, _, _, _, *scalars) in enumerate(calls):
+        by_options.setdefault((p_copy.numel() > 0, *scalars), []).append(index)
     updates = []
-    for (has_copy, *numbers), indices in alike.items():
+    for (has_copy, *scalars), indices in by_options.items():
         p, p_copy, m, v, g = ([calls[index][i] for index in indices] for i in range(5))
-        updates.append(_update([p, g, m, v, p_copy] if has_copy else [p, g, m, v], *numbers))
+        updates.append(_update([p, g, m, v, p_copy] if has_copy else [p, g, m, v], *scalars))
 
     jobs = run_updates(updates)
     ratios: dict[int, torch.Tensor] = {}
-    for update, indices in zip(updates, alike.values(), strict=True):
+    for update, indices in zip(updates, by_options.values(), strict=True):
         ratios.update(zip(indices, _ratios(update, jobs), strict=True))
     return [ratios[index] for index in range(len(calls))]
 
@@ -98,5 +99,5 @@ def lamb(
     weight_decay: float,
 ) -> torch.Tensor:
     """Updates one parameter, and `p_copy` unless that is empty. Returns the trust ratio."""
-    numbers = lr, beta1, beta2, max_coeff, min_coeff, eps, grad_scale, step, mode
-    return together([(p, p_copy, m, v, g, *numbers, bias_correction, weight_decay)])[0]
+    scalars = lr, beta1, beta2, max_coeff, min_coeff, eps, grad_scale, step, mode
+    return together([(p, p_copy, m, v, g, *scalars, bias_correction, weight_decay)])[0]

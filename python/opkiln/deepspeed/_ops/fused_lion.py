@@ -1,4 +1,4 @@
-"""DeepSpeed's `fused_lion` op."""
+"""DeepSpeed's `fused_lion` op: Lion, over many tensors in one call."""
 
 from collections.abc import Sequence
 

@@ -1,11 +1,13 @@
-"""DeepSpeed's `inference_core_ops`, but for its FP6 functions. Results go in the first tensors."""
+"""DeepSpeed's `inference_core_ops`: norms, activations and GEMMs, without the FP6 functions.
+
+Each function writes its results to its leading arguments.
+"""
 
 import torch
 from torch import Tensor
 
 from opkiln._core import checks, in_place
 from opkiln.ops import _activation
-from opkiln.ops._activation import activate_in_place, check_bias
 from opkiln.ops._norm import normalize
 
 __all__ = [
@@ -21,7 +23,7 @@ __all__ = [
     "rms_pre_norm",
 ]
 
-# By the values of DeepSpeed's ActivationType.
+# The keys are the values of DeepSpeed's ActivationType.
 _ACTIVATIONS = {0: "gelu_tanh", 1: "relu", 2: "silu", 6: "identity"}
 _GATES = {3: "gelu_tanh", 4: "relu", 5: "silu"}
 
@@ -39,8 +41,8 @@ def _check_rows(input: Tensor) -> None:
 
 
 def bias_activation(activation: Tensor, bias: Tensor | None, activation_type: int) -> None:
-    """Works in place."""
-    activate_in_place(_function(_ACTIVATIONS, activation_type), activation, bias)
+    """Adds the bias and applies the activation, in place."""
+    _activation.activate_in_place(_function(_ACTIVATIONS, activation_type), activation, bias)
 
 
 def gated_activation(
@@ -49,7 +51,7 @@ def gated_activation(
     """Each even channel of `input + bias` gates the next."""
     function = _function(_GATES, activation_type)
     _check_rows(input)
-    check_bias("bias", bias, input)
+    _activation.check_bias("bias", bias, input)
     if input.size(-1) % 2:
         raise ValueError(f"input must have an even number of channels, not {input.size(-1)}.")
     shape = *input.shape[:-1], input.size(-1) // 2
@@ -69,10 +71,13 @@ def _norm(
     is_centered: bool,
     **outputs: Tensor,
 ) -> None:
-    """`outputs` are the norm's, and then the sum's if that is wanted."""
+    """Computes LayerNorm if `is_centered`, and RMSNorm if not, of `input + residual`.
+
+    The first of `outputs` receives the norm. The second, if there is one, receives the sum.
+    """
     _check_rows(input)
-    check_bias("gamma", gamma, input)
-    check_bias("beta", beta, input)
+    _activation.check_bias("gamma", gamma, input)
+    _activation.check_bias("beta", beta, input)
     checks.check_shape("residual", residual, input.shape, "like input")
     for name, output in outputs.items():
         checks.check(name, output)
@@ -125,7 +130,7 @@ def rms_pre_norm(
 
 
 def create_handle() -> None:
-    """torch keeps the BLAS handles."""
+    """Does nothing, because torch owns the BLAS handles."""
 
 
 def blas_linear(output: Tensor, input: Tensor, weights: Tensor) -> None:

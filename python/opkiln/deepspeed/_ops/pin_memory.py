@@ -1,4 +1,4 @@
-"""DeepSpeed's `pin_memory` op."""
+"""DeepSpeed's `pin_memory` op: page-locked host tensors."""
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ __all__ = ["pin_handle"]
 
 
 class pin_handle:
-    """All handles share one registry, with those of `async_io`."""
+    """Allocates locked memory. All handles, those of `async_io` included, share one registry."""
 
     def new_cpu_locked_tensor(self, num_elem: int, example_tensor: Tensor) -> Tensor:
         checks.check("example_tensor", example_tensor, None)

@@ -1,4 +1,8 @@
-"""DeepSpeed's `quantizer` op."""
+"""DeepSpeed's `quantizer` op: group-wise int4 and int8 quantization.
+
+ZeRO++ uses it to compress weights and gradients for communication. MoQ, DeepSpeed's
+quantization-aware training, uses the `ds_*` functions, which round values in place.
+"""
 
 import enum
 from collections.abc import Callable
@@ -47,7 +51,7 @@ class QuantizationType(enum.IntEnum):
 Symmetric, Asymmetric = QuantizationType
 
 
-def _divided(what: str, total: int, name: str, count: int) -> int:
+def _exact_quotient(what: str, total: int, name: str, count: int) -> int:
     if count < 1 or total % count:
         raise ValueError(f"{name} must divide the {total} {what}, and {count} does not.")
     return total // count
@@ -59,8 +63,8 @@ def _codes_in_byte(bits: int) -> int:
     return 8 // bits
 
 
-def _resized(shape: torch.Size, times: int, over: int = 1) -> tuple[int, ...]:
-    """Scales the last dimension."""
+def _scale_last_dim(shape: torch.Size, times: int, over: int = 1) -> tuple[int, ...]:
+    """Returns the shape with its last dimension multiplied by `times / over`."""
     *leading, last = shape or (1,)
     if last * times % over:
         raise ValueError(f"The last dimension must be a multiple of {over}, not {last}.")
@@ -68,27 +72,32 @@ def _resized(shape: torch.Size, times: int, over: int = 1) -> tuple[int, ...]:
 
 
 def _has_fast_math(place: Placement | None) -> bool:
-    """DeepSpeed's builder gives nvcc that flag, and not hipcc. It moves a scale's last bit."""
+    """Whether DeepSpeed's own build would use fast math, which can change a scale's last bit.
+
+    DeepSpeed's builder passes that flag to nvcc, and not to hipcc.
+    """
     return place is not None and place.vendor == "cuda"
 
 
-# DeepSpeed's 4-bit codes run on from group to group, and the kernels' are padded to a byte.
+def _to_gapless(codes: Tensor, size: int, bits: int) -> Tensor:
+    """Converts the kernels' codes, where each group is padded to a whole byte, to DeepSpeed's.
 
-
-def _run_on(codes: Tensor, size: int, bits: int) -> Tensor:
+    DeepSpeed packs 4-bit codes without gaps, so two groups of odd size share a byte.
+    """
     if size * bits % 8:
-        halves = torch.stack([codes >> 4, codes & 15], dim=-1).flatten(1)[:, :size].reshape(-1, 2)
-        codes = halves[:, 0] << 4 | halves[:, 1]
+        nibbles = torch.stack([codes >> 4, codes & 15], dim=-1).flatten(1)[:, :size].reshape(-1, 2)
+        codes = nibbles[:, 0] << 4 | nibbles[:, 1]
     return codes.view(torch.int8).view(-1)
 
 
-def _padded(codes: Tensor, count: int, size: int, bits: int) -> Tensor:
+def _to_padded_groups(codes: Tensor, count: int, size: int, bits: int) -> Tensor:
+    """Converts DeepSpeed's gapless codes to the kernels', with a row of whole bytes per group."""
     codes = codes.contiguous().view(-1).view(torch.uint8)
     if size * bits % 8 == 0:
         return codes.view(count, size * bits // 8)
-    halves = torch.stack([codes >> 4, codes & 15], dim=-1).view(count, size)
-    halves = torch.nn.functional.pad(halves, (0, 1))
-    return halves[:, 0::2] << 4 | halves[:, 1::2]
+    nibbles = torch.stack([codes >> 4, codes & 15], dim=-1).view(count, size)
+    nibbles = torch.nn.functional.pad(nibbles, (0, 1))
+    return nibbles[:, 0::2] << 4 | nibbles[:, 1::2]
 
 
 def _encode(
@@ -100,28 +109,28 @@ def _encode(
     error: Tensor | None = None,
     error_decay: float = 0.0,
 ) -> list[Tensor]:
-    """Returns flat codes, and the parameters."""
+    """Returns the flat codes, and each group's scale and offset, which DeepSpeed calls params."""
     place = checks.native_place(input_vals=values, error_feedback=error)
-    size = _divided("values", values.numel(), "groups", count)
-    _divided("values", values.numel(), "The number of codes in a byte", _codes_in_byte(bits))
+    size = _exact_quotient("values", values.numel(), "groups", count)
+    _exact_quotient("values", values.numel(), "The number of codes in a byte", _codes_in_byte(bits))
     has_offset = QuantizationType(kind) == Asymmetric
     groups = _quantize.new_groups(values, count, size, bits, has_offset)
     if size == 0:
         groups.scales.zero_()
     quickly = _has_fast_math(place) and values.dtype == torch.float16
-    how = Encoding(shuffle, None, error_decay, quickly)
+    encoding = Encoding(shuffle, None, error_decay, quickly)
     if error is None:
-        _quantize.encode_integers(place, values.detach(), groups, bits, how)
+        _quantize.encode_integers(place, values.detach(), groups, bits, encoding)
     else:
         if error.numel() != values.numel():
             raise ValueError(
                 f"error_feedback must have {values.numel()} elements, not {error.numel()}."
             )
-        if in_place.overlap(values, error):  # The shuffle would have one group overwrite another.
+        if in_place.overlap(values, error):  # The swizzle would let one group overwrite another.
             values = values.clone()
         with in_place.writing((error,), error_feedback=error) as (written,):
-            _quantize.encode_integers(place, values, groups, bits, how._replace(error=written))
-    return [_run_on(groups.codes, size, bits), groups.scales]
+            _quantize.encode_integers(place, values, groups, bits, encoding._replace(error=written))
+    return [_to_gapless(groups.codes, size, bits), groups.scales]
 
 
 def _decode(
@@ -133,20 +142,20 @@ def _decode(
     dtype: torch.dtype,
     parts: int = 1,
 ) -> Tensor:
-    """Returns flat values."""
+    """Returns the flat values, or with several `parts`, the sum of that many equal parts."""
     checks.check("quantized_data", codes, _BYTES)
     checks.check("params", params, (torch.float32,))
     place = checks.native_place(quantized_data=codes, params=params)
-    size = _divided("values", codes.numel() * _codes_in_byte(bits), "groups", count)
+    size = _exact_quotient("values", codes.numel() * _codes_in_byte(bits), "groups", count)
     columns = 2 if QuantizationType(kind) == Asymmetric else 1
     if params.numel() != count * columns:
         raise ValueError(
             f"params must have {columns} for each of {count} groups, not {params.numel()} in all."
         )
-    length = _divided("groups", count, "devices_per_node", parts) * size
+    length = _exact_quotient("groups", count, "devices_per_node", parts) * size
     output = codes.new_empty(length, dtype=dtype)
     scales = checks.dense(params).view(count, columns)
-    groups = Groups(_padded(codes, count, size, bits), scales)
+    groups = Groups(_to_padded_groups(codes, count, size, bits), scales)
     _quantize.decode_integers(place, groups, bits, output, parts)
     return output
 
@@ -155,15 +164,16 @@ def _decode(
 def quantize(input_vals: Tensor, groups: int, num_bits: int, quant_type: int) -> list[Tensor]:
     """Returns int8 codes, two to a byte along the last dimension for 4 bits, and the parameters."""
     checks.check("input_vals", input_vals)
-    shape = _resized(input_vals.shape, 1, _codes_in_byte(num_bits))
+    shape = _scale_last_dim(input_vals.shape, 1, _codes_in_byte(num_bits))
     codes, params = _encode(input_vals, groups, num_bits, quant_type)
     return [codes.view(shape), params]
 
 
 def _trimmed_padding(length: int, groups: int) -> int:
-    """Before 0.20, ZeRO cuts its padding off a gathered weight's codes, but keeps every scale.
+    """Returns how many codes of padding ZeRO has cut off the end of a gathered weight.
 
-    That padding is less than a value for each rank, and ZeRO's groups are multiples of 8.
+    Before 0.20, ZeRO trims the codes but keeps every scale. The padding is less than one value for
+    each rank, and ZeRO's group sizes are multiples of 8.
     """
     if groups < 1 or length % groups == 0:
         return 0
@@ -181,21 +191,23 @@ def dequantize(
     if num_bits == 8 and (padding := _trimmed_padding(length, groups)):
         codes = torch.nn.functional.pad(codes.flatten(), (0, padding))
     values = _decode(codes, params, groups, num_bits, quant_type, torch.float16)
-    return values[: length * 8 // num_bits].view(_resized(quantized_data.shape, 8 // num_bits))
+    return values[: length * 8 // num_bits].view(
+        _scale_last_dim(quantized_data.shape, 8 // num_bits)
+    )
 
 
 def dequantize_fp32(
     quantized_data: Tensor, params: Tensor, groups: int, num_bits: int, quant_type: int
 ) -> Tensor:
     values = _decode(quantized_data, params, groups, num_bits, quant_type, torch.float32)
-    return values.view(_resized(quantized_data.shape, 8 // num_bits))
+    return values.view(_scale_last_dim(quantized_data.shape, 8 // num_bits))
 
 
 def _shuffle(groups: int, stages: int, nodes: int, devices: int) -> tuple[int, int, int, int]:
     if min(stages, nodes, devices) < 1:
         raise ValueError("pipeline_size, nodes and devices_per_node must each be at least 1.")
     name = "pipeline_size * nodes * devices_per_node"
-    return _divided("groups", groups, name, stages * nodes * devices), stages, nodes, devices
+    return _exact_quotient("groups", groups, name, stages * nodes * devices), stages, nodes, devices
 
 
 @cached_launch
@@ -225,7 +237,7 @@ def loco_swizzle_quant(
     nodes: int,
     devices_per_node: int,
 ) -> list[Tensor]:
-    """`swizzle_quant` of the values plus `error_feedback`, which it updates."""
+    """Does `swizzle_quant` on the values plus `error_feedback`, and updates `error_feedback`."""
     checks.check("input_vals", input_vals)
     checks.check("error_feedback", error_feedback)
     shuffle = _shuffle(groups, pipeline_size, nodes, devices_per_node)
@@ -249,7 +261,7 @@ def loco_quantized_reduction(
     total = _decode(
         input_vals, input_scales, in_groups, num_bits, quant_type, torch.float16, devices_per_node
     )
-    shape = _resized(input_vals.shape, 1, devices_per_node)
+    shape = _scale_last_dim(input_vals.shape, 1, devices_per_node)
     codes, params = _encode(
         total, out_groups, num_bits, quant_type, error=error_feedback, error_decay=err_beta
     )
@@ -287,7 +299,7 @@ def _decoder_of_unsigned(bits: int) -> Callable[..., Tensor]:
             )
         place = checks.native_place(data_in=data_in, scales=scales, minima=minima)
         output = scales.new_empty((num_group, group_size))
-        codes = _padded(data_in, num_group, group_size, bits)
+        codes = _to_padded_groups(data_in, num_group, group_size, bits)
         groups = Groups(codes, checks.dense(scales).view(num_group, 1))
         _quantize.decode_unsigned(place, groups, checks.dense(minima), bits, output)
         return output
@@ -301,12 +313,13 @@ dequantize_int8_to_half_experimental = _decoder_of_unsigned(8)
 
 def _fake_quantizer(*, has_offset: bool, stochastic: bool) -> Callable[..., Tensor]:
     def round_in_place(vals: Tensor, groups: int, bits: int) -> Tensor:
-        """Rounds each group to 2^bits levels. The dtype is the tensor's, whatever the name says."""
+        """Rounds each group to 2^bits levels. The dtype suffix of the exported name is ignored."""
         checks.check("vals", vals)
         place = checks.native_place(vals=vals)
         if groups < 1:
             raise ValueError(f"groups must be at least 1, not {groups}.")
-        size = vals.numel() // groups  # MoQ has one count for all weights. What is over stays.
+        # MoQ uses one group count for all weights, so a remainder is allowed and left unrounded.
+        size = vals.numel() // groups
         if not 1 <= bits <= _MAX_FAKE_BITS:
             raise ValueError(f"bits must be from 1 to {_MAX_FAKE_BITS}, not {bits}.")
         with in_place.writing((vals,), vals=vals) as (written,):

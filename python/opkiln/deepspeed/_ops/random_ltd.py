@@ -1,4 +1,7 @@
-"""DeepSpeed's `random_ltd` op. An index out of range gathers zeros, and scatters nothing."""
+"""DeepSpeed's `random_ltd` op: the gathers and scatters of random layerwise token dropping.
+
+An index that is out of range gathers zeros, and scatters nothing.
+"""
 
 import torch
 from torch import Tensor
@@ -40,39 +43,42 @@ def token_sort_(unsorted_token_ids: Tensor, original_tokens: int) -> Tensor:
 
 
 def token_gather(activations: Tensor, sorted_indices: Tensor, batch_first: bool) -> Tensor:
-    all = _batch_first("activations", activations, sorted_indices, batch_first)
+    all_tokens = _batch_first("activations", activations, sorted_indices, batch_first)
     place = checks.native_place(activations=activations, sorted_indices=sorted_indices)
     batch, kept = sorted_indices.shape
-    output = all.new_empty((*((batch, kept) if batch_first else (kept, batch)), all.size(2)))
+    output = all_tokens.new_empty(
+        (*((batch, kept) if batch_first else (kept, batch)), all_tokens.size(2))
+    )
     chosen = output if batch_first else output.transpose(0, 1)
-    _tokens.move(place, _with_dense_tokens(all), chosen, sorted_indices, scatters=False)
+    _tokens.move(place, _with_dense_tokens(all_tokens), chosen, sorted_indices, scatters=False)
     return output
 
 
 def token_scatter_(
     all_activations: Tensor, layer_activations: Tensor, sorted_indices: Tensor, batch_first: bool
 ) -> Tensor:
-    """Returns `all_activations`, changed in place. Of an expanded one, it changes a copy."""
+    """Writes the tokens into `all_activations` (a copy, if it is expanded), and returns it."""
     chosen = _batch_first("layer_activations", layer_activations, sorted_indices, batch_first)
     checks.check("all_activations", all_activations, (chosen.dtype,))
-    if in_place.repeats_itself(all_activations):  # Autograd passes those as gradients.
+    if in_place.repeats_itself(all_activations):  # Autograd passes expanded gradients.
         all_activations = all_activations.contiguous()
-    all = _batch_first("all_activations", all_activations, sorted_indices, batch_first)
-    if chosen.shape[1:] != (sorted_indices.size(1), all.size(2)):
+    all_tokens = _batch_first("all_activations", all_activations, sorted_indices, batch_first)
+    if chosen.shape[1:] != (sorted_indices.size(1), all_tokens.size(2)):
         raise ValueError(
-            f"layer_activations must have {sorted_indices.size(1)} tokens of {all.size(2)} "
+            f"layer_activations must have {sorted_indices.size(1)} tokens of {all_tokens.size(2)} "
             f"channels, not {chosen.size(1)} of {chosen.size(2)}."
         )
     place = checks.native_place(
-        all_activations=all, layer_activations=chosen, sorted_indices=sorted_indices
+        all_activations=all_tokens, layer_activations=chosen, sorted_indices=sorted_indices
     )
     chosen, sorted_indices = (
-        each.clone() if in_place.overlap(each, all) else each for each in (chosen, sorted_indices)
+        each.clone() if in_place.overlap(each, all_tokens) else each
+        for each in (chosen, sorted_indices)
     )
-    written = _with_dense_tokens(all)
+    written = _with_dense_tokens(all_tokens)
     _tokens.move(place, written, _with_dense_tokens(chosen), sorted_indices, scatters=True)
-    if written is not all:
-        all.copy_(written)
+    if written is not all_tokens:
+        all_tokens.copy_(written)
     tensor_reader.mark_written([[all_activations]])
     return all_activations
 

@@ -1,4 +1,8 @@
-"""DeepSpeed's `sparse_attn` op. Nothing calls its compiled module, so this serves its front end."""
+"""DeepSpeed's `sparse_attn` op: block-sparse attention.
+
+Nothing in DeepSpeed calls the op's compiled module, so this exports no function, and replaces the
+forward pass of `SparseSelfAttention`.
+"""
 
 from typing import Any
 
@@ -29,17 +33,18 @@ def forward(
     key_padding_mask: Tensor | None = None,
     attn_mask: Tensor | None = None,
 ) -> Tensor:
-    """In place of `SparseSelfAttention.forward`."""
+    """Replaces `SparseSelfAttention.forward`."""
     length, block_size = query.size(-2), module.sparsity_config.block
     blocks, most_blocks = -(-length // block_size), module.master_layout.size(-1)
     if blocks > most_blocks:
         raise ValueError(
             f"The length {length} is over max_seq_length, {most_blocks * block_size}; raise that."
         )
-    if module.master_layout.device != query.device:  # Once, as the copy waits for the GPU.
+    # The layout is moved only once, because the copy synchronizes with the GPU.
+    if module.master_layout.device != query.device:
         module.master_layout = module.master_layout.to(query.device)
     if module._need_layout_synchronization and torch.distributed.is_initialized():
-        module.get_layout(0)  # Every rank takes the first one's random blocks.
+        module.get_layout(0)  # This broadcasts rank 0's random layout to every rank.
 
     mask_bias, pair_bias = None, rpe
     if key_padding_mask is not None:

@@ -1,11 +1,10 @@
-"""DeepSpeed's `spatial_inference` op. The channels of an image are its second dimension."""
+"""DeepSpeed's `spatial_inference` op: bias additions for images of [batch, channels, h, w]."""
 
 import torch
 from torch import Tensor
 
 from opkiln._core import checks
 from opkiln.ops import _activation
-from opkiln.ops._activation import check_bias
 
 __all__ = ["nhwc_bias_add", "nhwc_bias_add_add", "nhwc_bias_add_bias_add"]
 
@@ -18,13 +17,13 @@ def _channels_last(tensor: Tensor) -> Tensor:
 def nhwc_bias_add_bias_add(
     input: Tensor, bias: Tensor, other: Tensor | None, other_bias: Tensor | None
 ) -> Tensor:
-    """Returns the sum of them all, laid out like `input`."""
+    """Returns `input + bias + other + other_bias`, in the memory format of `input`."""
     checks.check("input", input)
     checks.check("bias", bias)
     checks.check_shape("other", other, input.shape, "like input")
     rows = _channels_last(input)
-    check_bias("bias", bias, rows)
-    check_bias("other_bias", other_bias, rows)
+    _activation.check_bias("bias", bias, rows)
+    _activation.check_bias("other_bias", other_bias, rows)
     place = checks.common_place(input=input, bias=bias, other=other, other_bias=other_bias)
 
     output = torch.empty_like(input)

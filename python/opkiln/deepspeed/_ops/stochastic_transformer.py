@@ -1,6 +1,6 @@
-"""DeepSpeed's `stochastic_transformer` op: its `transformer` op, less some synchronisation.
+"""DeepSpeed's `stochastic_transformer` op, which here is the same as `transformer`.
 
-opkiln's has none to leave out.
+DeepSpeed's version gains speed by leaving out some synchronisation. opkiln has none to leave out.
 """
 
 from opkiln.deepspeed._ops.transformer import *  # noqa: F403

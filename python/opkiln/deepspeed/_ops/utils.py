@@ -1,4 +1,4 @@
-"""DeepSpeed's `utils` op."""
+"""DeepSpeed's `utils` op, which views tensors as bytes."""
 
 from collections.abc import Sequence
 from typing import overload

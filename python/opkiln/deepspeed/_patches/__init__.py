@@ -1,4 +1,8 @@
-"""Every change that opkiln makes to DeepSpeed. docs/deepspeed.md lists them for users."""
+"""Patches DeepSpeed's op builders, and lists in `BY_MODULE` every patch that opkiln makes.
+
+This package loads while DeepSpeed is being imported, so its modules import torch and the adapters
+in `_ops` only inside functions. docs/deepspeed.md lists the patches for users.
+"""
 
 import functools
 import importlib
@@ -26,17 +30,19 @@ def _wrap_load(load: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(builder: Any, *args: Any, **kwargs: Any) -> Any:
         return serving.load(builder.name, functools.partial(load, builder, *args, **kwargs))
 
-    vars(wrapper)["serves_opkiln"] = True  # For `opkiln report`.
+    vars(wrapper)["serves_opkiln"] = True  # `opkiln report` looks for this mark.
     return wrapper
 
 
 def _is_compatible(builder: Any, probe: Callable[[], bool]) -> bool:
+    """Whether either DeepSpeed's own build or opkiln can provide the builder's op."""
     try:
-        # DeepSpeed's answer comes first, as ours starts the GPU runtime, which forbids forking.
+        # DeepSpeed's probe goes first, because ours starts the GPU runtime, after which the process
+        # cannot safely fork.
         with serving.left_to_deepspeed(builder.name):
             if probe():
                 return True
-    except Exception as error:  # With no toolkit, these would make `import deepspeed` fail.
+    except Exception as error:  # With no toolkit, a probe would make `import deepspeed` fail.
         builder.error_log = str(error)
     if "initialize" not in dir(sys.modules.get("deepspeed")):  # Older releases probe on import.
         return serving.expects_to_serve(builder.name)
@@ -46,11 +52,12 @@ def _is_compatible(builder: Any, probe: Callable[[], bool]) -> bool:
 def _wrap_is_compatible(probe: Callable[..., bool]) -> Callable[..., bool]:
     @functools.wraps(probe)
     def wrapper(builder: Any, *args: Any, **kwargs: Any) -> bool:
-        if serving.is_offered_for_host(builder.name):  # Its probe would run a compiler.
+        if serving.is_offered_for_host(builder.name):  # DeepSpeed's probe would run a compiler.
             return True
         if not serving.is_offered(builder.name):
             return _is_compatible(builder, functools.partial(probe, builder, *args, **kwargs))
-        # Its warnings tell users to install what only its own build needs.
+        # The probe's warnings tell users to install what only DeepSpeed's own build needs, so they
+        # are held back unless the op is unavailable.
         warnings: list[str] = []
         vars(builder)["warning"] = warnings.append
         try:
@@ -71,6 +78,7 @@ def _patch_class(builder: type) -> None:
 
 
 def _patch_builders(module: ModuleType) -> None:
+    """Patches `load` and `is_compatible` on every builder class, present or defined later."""
     base: Any = getattr(module, "OpBuilder", None)
     if not hasattr(base, "deepspeed_src_path"):
         return  # Other projects have an `op_builder` package too.
@@ -89,7 +97,7 @@ def _patch_builders(module: ModuleType) -> None:
 
 
 class _InstalledOps(dict[str, bool]):
-    """Asks whether an op is served only when someone wants to know, as that starts the GPU."""
+    """DeepSpeed's table of prebuilt ops. Lookups are lazy, as `serves` starts the GPU runtime."""
 
     def __getitem__(self, name: str) -> bool:
         return serving.serves(name) or super().get(name, False)
@@ -110,7 +118,10 @@ def _patch_installed_ops(module: Any) -> None:
 
 
 def _supply_builders(module: ModuleType) -> None:
-    """The CPU accelerator puts a stand-in that raises under the name of each builder it lacks."""
+    """Restores the real builders of offered ops on DeepSpeed's CPU accelerator.
+
+    That accelerator binds the name of each builder that it lacks to a placeholder that raises.
+    """
     from deepspeed.accelerator import get_accelerator
 
     for op in _catalog.OPS:
@@ -127,10 +138,10 @@ def _supply_builders(module: ModuleType) -> None:
 
 
 def _list_supplied_builders(module: Any) -> None:
-    """`ds_report` and the table of compatible ops go by this list."""
+    """Adds the restored builders to `ALL_OPS`, which `ds_report` and `compatible_ops` read."""
     package = importlib.import_module(_BUILDERS)
     for op in _catalog.OPS:
-        builder = getattr(package, op.builder, None)  # 0.14 has no `utils`.
+        builder = getattr(package, op.builder, None)  # DeepSpeed 0.14 has no `utils` op.
         name = op.deepspeed_name
         if builder and getattr(builder, "NAME", "") == name and name not in module.ALL_OPS:
             module.ALL_OPS[name] = builder()
@@ -138,11 +149,11 @@ def _list_supplied_builders(module: Any) -> None:
 
 BY_MODULE = {
     f"{_BUILDERS}.builder": _patch_builders,
-    "op_builder.builder": _patch_builders,  # The same file, as a source checkout imports it.
+    "op_builder.builder": _patch_builders,  # A source checkout imports it by this name.
     "deepspeed.git_version_info": _patch_installed_ops,
     _BUILDERS: _supply_builders,
     f"{_BUILDERS}.all_ops": _list_supplied_builders,
-    # If DeepSpeed was imported first, these have taken the stand-ins already.
+    # If DeepSpeed was imported before `enable`, these modules already hold the placeholders.
     **{op.front_end: _supply_builders for op in _catalog.OPS},
     **{f"deepspeed.runtime.swap_tensor.{name}_swapper": _supply_builders for name in _SWAPPERS},
     "deepspeed.comm.torch": routed_all_reduce.patch,

@@ -1,11 +1,15 @@
-"""Lets `opkiln.optim` be the optimizer given to DeepSpeed, where it keeps its rule there."""
+"""Lets users pass an `opkiln.optim` optimizer to `deepspeed.initialize`.
+
+A configuration under which DeepSpeed would change the optimizer's update rule is refused.
+"""
 
 import functools
 import sys
 from types import ModuleType
 from typing import Any
 
-# What the engine calls the wrappers that flatten parameters, and give each rank a piece.
+# These are the engine's names for the optimizer wrappers that flatten the parameters and give each
+# rank a shard.
 _FLATTENING_WRAPPERS = ("zero_optimization", "bf16")
 
 
@@ -15,6 +19,7 @@ def _is_ours(optimizer: object) -> bool:
 
 
 def _admit(engine: Any, optimizer: Any) -> None:
+    """Registers the optimizer as one that ZeRO supports, unless DeepSpeed would bypass it."""
     from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 
     zero = engine._config.zero_config
@@ -30,11 +35,14 @@ def _admit(engine: Any, optimizer: Any) -> None:
         )
     if type(optimizer) not in ZERO_SUPPORTED_OPTIMIZERS:
         ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))
-    engine._config.zero_force_ds_cpu_optimizer = False  # It guards against a slow CPU step.
+    engine._config.zero_force_ds_cpu_optimizer = False  # That check guards against a slow CPU step.
 
 
-def _refuse_stand_in(optimizer: Any) -> None:
-    """Our options in the groups of DeepSpeed's optimizer mean that someone has swapped the two."""
+def _refuse_swapped(optimizer: Any) -> None:
+    """Raises if one of our optimizers has been swapped for a DeepSpeed CPU optimizer.
+
+    The swap shows in the parameter groups, which keep options that only opkiln has.
+    """
     if type(optimizer).__name__.startswith("DeepSpeedCPU") and any(
         {"state_dtype", "stochastic_rounding"} <= group.keys() for group in optimizer.param_groups
     ):
@@ -45,6 +53,7 @@ def _refuse_stand_in(optimizer: Any) -> None:
 
 
 def _refuse_partial_norms(engine: Any, optimizer: Any, wrapper: str | None) -> None:
+    """Raises if Lamb's trust ratio or `max_grad_norm` would be computed from only a shard."""
     splits_tensors = wrapper in _FLATTENING_WRAPPERS or engine.mp_world_size > 1
     splits_model = splits_tensors or engine.pipeline_parallelism or engine.has_moe_layers
     groups = optimizer.param_groups
@@ -74,7 +83,7 @@ def patch_engine(module: Any) -> None:
             if _is_ours(optimizer):
                 _admit(engine, optimizer)
             else:
-                _refuse_stand_in(optimizer)
+                _refuse_swapped(optimizer)
             return optimizer
 
         if callable(client) and not hasattr(client, "param_groups"):
@@ -93,10 +102,10 @@ def patch_engine(module: Any) -> None:
 
 
 def patch_accelerate(module: ModuleType) -> None:
-    """Under offload, Accelerate swaps any optimizer, even a Lion, for DeepSpeedCPUAdam."""
+    """Stops Accelerate from swapping our optimizers for DeepSpeedCPUAdam under CPU offload."""
     name = "map_pytorch_optim_to_deepspeed"
     swap = vars(module).get(name)
-    if swap is None:  # Older releases have it inline, and `_refuse_stand_in` catches those.
+    if swap is None:  # Older releases swap inline, and `_refuse_swapped` catches that.
         return
 
     @functools.wraps(swap)

@@ -1,6 +1,7 @@
 """Replaces the pieces of DeepSpeed's Python that would impose its own kernels' limits on ours.
 
-The adapters are imported at the first call, by statements, which torch.compile can follow.
+Each adapter is imported at its first call, with an import statement because torch.compile can trace
+one.
 """
 
 import functools
@@ -22,20 +23,24 @@ def _sparse(*args: Any, **kwargs: Any) -> Any:
 
 
 def patch_evoformer(package: Any) -> None:
-    """Its way to the op asserts the limits of DeepSpeed's own kernels."""
+    """Replaces `DS4Sci_EvoformerAttention`, which asserts the limits of DeepSpeed's kernels."""
     routed = serving.in_place_of(package.DS4Sci_EvoformerAttention, "evoformer_attn", _evoformer)
     package.DS4Sci_EvoformerAttention = package.evoformer_attn.DS4Sci_EvoformerAttention = routed
 
 
 def patch_sparse(package: Any) -> None:
-    """Its forward pass is in Triton 1.0, and keeps one layout for each length."""
+    """Replaces `SparseSelfAttention.forward`, which needs Triton 1.0 and caches a layout for each
+    sequence length.
+    """
     module = package.SparseSelfAttention
     module.forward = serving.in_place_of(module.forward, "sparse_attn", _sparse)
 
 
 def patch_training_layer(package: Any) -> None:
-    """It pads to 16 tokens with random ones, which needs a mask of one row, and holds its tensors
-    where checkpointing cannot free them.
+    """Replaces `DeepSpeedTransformerLayer.forward`.
+
+    DeepSpeed's version pads the sequence to a multiple of 16 with random tokens, which works only
+    with a mask of one row. It also holds its activations where checkpointing cannot free them.
     """
     module, own = package.transformer, package.DeepSpeedTransformerLayer.forward
 
@@ -50,7 +55,7 @@ def patch_training_layer(package: Any) -> None:
         is_served = isinstance(
             getattr(module, f"{prefix}transformer_cuda_module"), serving.ServedOp
         )
-        # With `grads`, DeepSpeed's tests ask its own code to record some.
+        # DeepSpeed's tests pass `grads` to record gradients, which only its own code does.
         return (ours if is_served and kwargs.get("grads") is None else own)(layer, *args, **kwargs)
 
     module.DeepSpeedTransformerLayer.forward = forward

@@ -1,6 +1,6 @@
-"""Gathers the calls of one `FusedLamb.step`, which makes one for each tensor.
+"""Batches the per-tensor op calls of one `FusedLamb.step` into a multi-tensor update.
 
-One by one they would keep the GPU waiting for Python, and be slower than DeepSpeed's own op.
+Run one by one, the calls would keep the GPU waiting for Python, and be slower than DeepSpeed's op.
 """
 
 import functools
@@ -11,6 +11,8 @@ from opkiln.deepspeed._hook.serving import ServedOp
 
 
 class _Recorder:
+    """Takes the op's place during a step, and records the calls without running them."""
+
     def __init__(self) -> None:
         self.calls: list[tuple[Any, ...]] = []
 
@@ -23,13 +25,14 @@ def _run(op: ServedOp, calls: list[tuple[Any, ...]]) -> list[Any]:
 
     try:
         return fused_lamb.together(calls)
-    except NoCodeError:  # Nothing has changed, and the op knows whom to hand each call to.
+    except NoCodeError:  # No tensor has changed, and `op.lamb` falls back to DeepSpeed's build.
         return [op.lamb(*arguments) for arguments in calls]
 
 
 def patch(module: Any) -> None:
     step = module.FusedLamb.step
-    if getattr(step, "hooked", False):  # torch has put its step hooks around it. They stay outside.
+    # torch wraps `step` to run the step hooks, and that wrapper must stay outermost.
+    if getattr(step, "hooked", False):
         step = step.__wrapped__
 
     @functools.wraps(step)
@@ -40,7 +43,7 @@ def patch(module: Any) -> None:
         recorder = optimizer.fused_lamb_cuda = _Recorder()
         try:
             return step(optimizer, *args, **kwargs)
-        finally:  # If it stopped halfway, it has still counted a step for those before.
+        finally:  # A step that raised has already advanced the counts of the recorded tensors.
             optimizer.fused_lamb_cuda = op
             optimizer.lamb_coeffs[:] = _run(op, recorder.calls)
 

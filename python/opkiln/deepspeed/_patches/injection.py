@@ -1,7 +1,8 @@
-"""Patches kernel injection, so that an injected layer stands in for the one that it replaced.
+"""Patches kernel injection, so that an injected layer behaves like the layer that it replaced.
 
-DeepSpeed's layer has the arguments of transformers 4.52 and few of the model's options. Newer
-releases pass theirs in other places, and it then crashes or takes something else for the mask.
+DeepSpeed's layer takes the arguments of transformers 4.52, and honours few of the model's options.
+Newer releases of transformers order their arguments differently, so DeepSpeed's layer crashes or
+mistakes another argument for the mask.
 """
 
 import functools
@@ -15,9 +16,12 @@ _OP = "transformer_inference"
 _REPLACED = "opkiln_replaced"  # The attribute of a layer's config that holds a ReplacedLayer.
 
 
-def _is_mended(container: Any, config: Any) -> bool:
-    """The rest keep DeepSpeed's Python: the hybrid engine shares its weights and workspace with the
-    layer, BLOOM and Triton have their own attention, and other libraries their own conventions.
+def _takes_our_forward(container: Any, config: Any) -> bool:
+    """Whether opkiln's forward pass replaces DeepSpeed's for this layer.
+
+    The hybrid engine shares its weights and workspace with the layer, BLOOM and Triton have their
+    own attention, and models from outside transformers have their own conventions. Those layers
+    keep DeepSpeed's Python, as do int8 ones.
     """
     has_other_parts = config.set_empty_params or config.bigscience_bloom or config.use_triton
     is_of_transformers = type(container.child).__module__.startswith("transformers.")
@@ -26,12 +30,13 @@ def _is_mended(container: Any, config: Any) -> bool:
 
 
 def patch_containers(module: Any) -> None:
+    """Makes injection check each original layer, and describe it on the new layer's config."""
     own = module.BaseTransformerContainer.create_ds_model_config
 
     @functools.wraps(own)
     def create_ds_model_config(container: Any) -> Any:
         config = own(container)
-        if _is_mended(container, config):
+        if _takes_our_forward(container, config):
             replaced_layer.refuse_dropped_options(container)
             setattr(config, _REPLACED, replaced_layer.describe(container))
             replaced_layer.correct(config, container)
@@ -41,6 +46,7 @@ def patch_containers(module: Any) -> None:
 
 
 def patch_layer(module: Any) -> None:
+    """Sends each layer whose config describes a replaced layer to opkiln's forward pass."""
     kind = module.DeepSpeedTransformerInference
     own, own_init = kind.forward, kind.__init__
 

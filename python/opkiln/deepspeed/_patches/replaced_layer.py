@@ -1,6 +1,6 @@
-"""Reads from a layer of transformers' what DeepSpeed's injection overlooks.
+"""Reads from a transformers layer the options that DeepSpeed's kernel injection overlooks.
 
-A container is DeepSpeed's object that holds the layer, its weights and its model's config.
+A container is DeepSpeed's object that holds the original layer, its weights and its model's config.
 """
 
 import inspect
@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypedDict
 
-# By transformers' names. DeepSpeed takes the tanh form of GELU even for BERT, which has the other.
+# This maps transformers' names for activations to our kernels'. DeepSpeed would use the tanh
+# approximation of GELU even for BERT, which has the exact form.
 _ACTIVATIONS = {name: name for name in ("gelu", "relu", "silu")} | {"swish": "silu"}
 _ACTIVATIONS |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh")
 
@@ -20,12 +21,13 @@ class ReplacedLayer(TypedDict):
     that the pickle names no module of opkiln's, and its keys must keep their meaning.
     """
 
-    parameters: tuple[str, ...]  # Of its `forward`, in their order.
-    refused: tuple[str, ...]  # Arguments that it would have to ignore.
-    layer_index: int  # Among the model's layers, and so in its cache.
+    parameters: tuple[str, ...]  # The parameter names of the original `forward`, in order.
+    refused: tuple[str, ...]  # The arguments that the injected layer cannot honour.
+    layer_index: int  # The layer's index in the model, and so in the KV cache.
     scale: float
     is_causal: bool
-    # A kernel's name for it, or else the model's own. If it is None, DeepSpeed's config decides.
+    # The activation is a kernel's name, or the model's own callable if no kernel has it. If it is
+    # None, DeepSpeed's config decides.
     activation: str | Callable[[Any], Any] | None
 
 
@@ -34,7 +36,7 @@ def _head_size(container: Any) -> int:
 
 
 def refuse_dropped_options(container: Any) -> None:
-    """These give a layer weights for which DeepSpeed's has no place, or the wrong one."""
+    """Raises if the model has an option whose weights DeepSpeed's layer would drop or misplace."""
     options = container.model_config
     is_dropped = {
         "activation": any(True for _ in getattr(_activation(options), "parameters", tuple)()),
@@ -55,7 +57,11 @@ def refuse_dropped_options(container: Any) -> None:
 
 
 def output_recorder() -> Any:
-    """Newer releases collect hidden states with hooks, which they put only on their own classes."""
+    """Returns transformers' function that hooks a layer to collect its hidden states, if any.
+
+    Newer releases install those hooks only on their own layer classes, so an injected layer needs
+    its own.
+    """
     capturing = sys.modules.get("transformers.utils.output_capturing")
     return getattr(capturing, "install_output_capuring_hook", None)
 
@@ -90,7 +96,7 @@ def describe(container: Any) -> ReplacedLayer:
 
 
 def correct(config: Any, container: Any) -> None:
-    """DeepSpeed assumes an MLP of four times the width, and a key for every head."""
+    """Corrects DeepSpeed's config, which assumes an MLP of four times the width, and no GQA."""
     config.intermediate_size = container._4hh_w.numel() // config.hidden_size
     key_heads = getattr(container.model_config, "num_key_value_heads", None)
     if key_heads not in (None, config.heads):
@@ -100,5 +106,6 @@ def correct(config: Any, container: Any) -> None:
                 "replace_with_kernel_inject=False."
             )
         config.num_kv = key_heads
-    if hasattr(container.child, "sa_layer_norm"):  # It also puts DistilBERT's norms first.
+    # DeepSpeed takes DistilBERT for a pre-norm model.
+    if hasattr(container.child, "sa_layer_norm"):
         config.pre_layer_norm = False

@@ -1,6 +1,6 @@
-"""Sends to the shared-memory op only what it can do: sums over the whole world.
+"""Sends an all-reduce to the shared-memory op only if it is a sum over the whole world.
 
-The op takes neither a group nor an operator, and DeepSpeed calls it whatever they are.
+The op takes neither a process group nor a reduction operator, yet DeepSpeed calls it for all.
 """
 
 import functools

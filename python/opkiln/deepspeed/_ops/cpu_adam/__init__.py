@@ -1,4 +1,4 @@
-"""DeepSpeed's `cpu_adam` op."""
+"""DeepSpeed's `cpu_adam` op: Adam and AdamW for parameters that are offloaded to the host."""
 
 import torch
 
@@ -52,8 +52,8 @@ def adam_update(
     exp_avg: torch.Tensor,
     exp_avg_sq: torch.Tensor,
 ) -> int:
-    numbers = optimizer_id, step, lr, beta1, beta2, eps, weight_decay, bias_correction
-    return run(rules.ADAM, 1.0, *numbers, params, grads, exp_avg, exp_avg_sq)
+    scalars = optimizer_id, step, lr, beta1, beta2, eps, weight_decay, bias_correction
+    return run(rules.ADAM, 1.0, *scalars, params, grads, exp_avg, exp_avg_sq)
 
 
 def adam_update_scaled(
@@ -71,9 +71,9 @@ def adam_update_scaled(
     exp_avg_sq: torch.Tensor,
     grad_scale: float,
 ) -> int:
-    """Multiplies the gradient as it reads it."""
-    numbers = optimizer_id, step, lr, beta1, beta2, eps, weight_decay, bias_correction
-    return run(rules.ADAM, grad_scale, *numbers, params, grads, exp_avg, exp_avg_sq)
+    """Does `adam_update` on `grads * grad_scale`, without changing `grads`."""
+    scalars = optimizer_id, step, lr, beta1, beta2, eps, weight_decay, bias_correction
+    return run(rules.ADAM, grad_scale, *scalars, params, grads, exp_avg, exp_avg_sq)
 
 
 def adam_update_scaled_copy(
@@ -92,11 +92,11 @@ def adam_update_scaled_copy(
     grad_scale: float,
     out: torch.Tensor,
 ) -> int:
-    """Also writes the new float32 parameter to `out`, in bfloat16."""
+    """Does `adam_update_scaled`, and writes the new float32 parameter to `out` in bfloat16."""
     if out.is_contiguous() and out.numel() == params.numel():
         out = out.view(params.shape)
-    numbers = optimizer_id, step, lr, beta1, beta2, eps, weight_decay, bias_correction
-    return run(rules.ADAM_WITH_COPY, grad_scale, *numbers, params, grads, exp_avg, exp_avg_sq, out)
+    scalars = optimizer_id, step, lr, beta1, beta2, eps, weight_decay, bias_correction
+    return run(rules.ADAM_WITH_COPY, grad_scale, *scalars, params, grads, exp_avg, exp_avg_sq, out)
 
 
 def adam_rollback(
@@ -119,8 +119,8 @@ def adam_rollback(
         raise TypeError(f"Only a float32 step can be undone: {others.pop()} has rounded it away.")
     if not (beta1 and beta2) or lr * weight_decay == 1:
         raise ValueError("A step with a beta of 0, or lr * weight_decay of 1, cannot be undone.")
-    numbers = optimizer_id, step, lr, beta1, beta2, eps, weight_decay, bias_correction
-    return run(rules.ROLLBACK, 1.0, *numbers, *tensors)
+    scalars = optimizer_id, step, lr, beta1, beta2, eps, weight_decay, bias_correction
+    return run(rules.ROLLBACK, 1.0, *scalars, *tensors)
 
 
 def adam_grad_scale_supported() -> bool:
@@ -132,5 +132,9 @@ def adam_copy_supported() -> bool:
 
 
 def adam_block_numel() -> int:
-    """Pieces give the bits of one call wherever they start. These start on a cache line too."""
+    """Returns the granularity, in elements, at which DeepSpeed may split an update.
+
+    Results are bitwise identical wherever a split falls. Multiples of 32 also keep each piece
+    aligned to a cache line.
+    """
     return 32

@@ -1,4 +1,4 @@
-"""The updates of DeepSpeed's `cpu_adam` op."""
+"""The optimizer ids and the update that `cpu_adam` and its ZenFlow worker share."""
 
 import functools
 
@@ -8,9 +8,10 @@ from opkiln._multi_tensor import rules
 from opkiln._multi_tensor.update import Rule, StepOptions
 from opkiln.deepspeed._ops import _optimizer_args
 
-# All that an id stands for. Bias correction comes from the step's number, never from earlier calls.
+# An id records only whether its optimizer is AdamW. Bias correction is computed from the step
+# number, never from earlier calls.
 _is_decoupled: dict[int, bool] = {}
-# DeepSpeedCPUAdam calls once for every tensor, with the same numbers.
+# DeepSpeedCPUAdam calls the op once for each tensor, with the same hyperparameters.
 _options = functools.lru_cache(maxsize=16)(rules.adam_options)
 
 
@@ -46,7 +47,7 @@ def run(
     bias_correction: bool,
     *tensors: torch.Tensor,
 ) -> int:
-    """After `grad_scale`, the arguments are those of `adam_update`."""
+    """Applies `rule` to one parameter. The arguments after `grad_scale` are `adam_update`'s."""
     if optimizer_id not in _is_decoupled:
         raise ValueError(f"No optimizer has the id {optimizer_id}; call create_adam first.")
     options = _options(

@@ -1,6 +1,7 @@
-"""The ZenFlow functions of `cpu_adam`, with which a second process takes the steps.
+"""The ZenFlow functions of `cpu_adam`, with which a worker process takes the optimizer steps.
 
-The two meet in a block of shared memory that DeepSpeed allocates, and whose layout is ours.
+The trainer sends commands to the worker through a ring buffer in shared memory. DeepSpeed allocates
+that memory, and `_Control` defines its layout.
 """
 
 import ctypes
@@ -18,20 +19,21 @@ from opkiln._multi_tensor import rules
 from opkiln.deepspeed._ops.cpu_adam import steps
 
 _MAX_GROUPS = 1024
-_NUMBERS = ("lr", "beta1", "beta2", "eps", "weight_decay", "bias_correction")
+_HYPERPARAMETERS = ("lr", "beta1", "beta2", "eps", "weight_decay", "bias_correction")
 _QUEUE_LENGTH = 4  # DeepSpeed may submit a step before it has waited for the last.
 _EXIT = -1
 
-# Its calls release the GIL. A semaphore also orders the memory accesses on both sides of it.
+# Calls through ctypes release the GIL. The POSIX semaphores also act as memory barriers between the
+# two processes.
 _libc = ctypes.CDLL(None, use_errno=True)
 _Semaphore = ctypes.c_int64 * 4
 
 
 class _Command(ctypes.Structure):
     _fields_ = (
-        ("buffer", ctypes.c_int64),  # 0, 1 or _EXIT.
+        ("buffer", ctypes.c_int64),  # Which of the two buffers to use, or _EXIT.
         ("step", ctypes.c_int64),
-        ("numbers", ctypes.c_double * len(_NUMBERS) * _MAX_GROUPS),
+        ("numbers", ctypes.c_double * len(_HYPERPARAMETERS) * _MAX_GROUPS),
     )
 
 
@@ -40,15 +42,16 @@ class _Control(ctypes.Structure):
         ("pending", _Semaphore),
         ("done", _Semaphore),
         ("groups", ctypes.c_int64),
-        ("submitted", ctypes.c_int64),  # Only the trainer writes this,
-        ("finished", ctypes.c_int64),  # and only the worker this.
+        ("submitted", ctypes.c_int64),  # Only the trainer writes this count.
+        ("finished", ctypes.c_int64),  # Only the worker writes this count.
         ("commands", _Command * _QUEUE_LENGTH),
     )
 
 
 class _Group(NamedTuple):
-    buffers: tuple[tuple[torch.Tensor, ...], ...]  # Twice: parameter, gradient and moments.
-    stale: torch.Tensor | None  # Gets the new parameter, for the trainer to read at leisure.
+    # Each of the two buffers holds the parameter, its gradient and its moments.
+    buffers: tuple[tuple[torch.Tensor, ...], ...]
+    stale: torch.Tensor | None  # A copy of the updated parameter, which the trainer reads later.
 
 
 class _Worker(NamedTuple):
@@ -139,11 +142,13 @@ def zenflow_adam_ctrl_init(address: int, groups: int) -> None:
     control = _Control.from_address(address)
     control.groups, control.submitted, control.finished = groups, 0, 0
     for semaphore in (control.pending, control.done):
-        _libc.sem_init(semaphore, True, 0)  # Shared between processes.
+        _libc.sem_init(semaphore, True, 0)  # True shares it between processes.
 
 
 def zenflow_adam_run_worker(handle: int, address: int) -> None:
-    """Takes each submitted step, on a thread for each of its cores, until told to exit."""
+    """Takes each submitted step, with one thread for each of the worker's cores, until told to
+    exit.
+    """
     worker, control = _worker(handle), _Control.from_address(address)
     if len(worker.groups) != control.groups:
         raise ValueError(f"{len(worker.groups)} groups are registered, of {control.groups}.")
@@ -172,7 +177,7 @@ def zenflow_adam_submit(
 ) -> None:
     control = _Control.from_address(address)
     lists = lr, beta1, beta2, eps, weight_decay, bias_correction
-    for name, values in zip(_NUMBERS, lists, strict=True):
+    for name, values in zip(_HYPERPARAMETERS, lists, strict=True):
         if len(values) != control.groups:
             raise ValueError(f"{name} has {len(values)} values, for {control.groups} groups.")
     if buffer not in (0, 1):
@@ -181,7 +186,7 @@ def zenflow_adam_submit(
 
 
 def zenflow_adam_wait(address: int, timeout_seconds: float) -> bool:
-    """Returns whether a step finished in time. Each step answers one wait."""
+    """Returns whether a step finished in time. Each finished step satisfies exactly one wait."""
     return _acquire(_Control.from_address(address).done, timeout_seconds)
 
 

@@ -1,7 +1,8 @@
-"""DeepSpeed's `transformer` op. Each function takes any dtype, whatever its suffix.
+"""DeepSpeed's `transformer` op: the BERT training layer.
 
-DeepSpeed hands sixteen of `forward`'s results back to `backward`. One of them here carries
-autograd's graph, and the others are empty.
+Each function takes any dtype, whatever its suffix. DeepSpeed saves sixteen of the results of
+`forward` and passes them to `backward`. Here one of them carries the autograd graph, and the others
+are empty.
 """
 
 from typing import Any
@@ -60,7 +61,7 @@ def create_transformer_layer_fp32(
 
 
 def forward_fp32(layer_id: int, input: Tensor, input_mask: Tensor, *rest: Any) -> list[Tensor]:
-    """`rest` is the twelve weights, whether this is training, and the options again."""
+    """Runs the layer. `rest` holds the twelve weights, the training flag, and unused options."""
     if layer_id not in _layers:
         raise ValueError(f"No layer has been created with the id {layer_id}.")
     weights, is_training = rest[:12], rest[12]

@@ -1,8 +1,8 @@
-"""Dropout that follows a layer's own seed, and repeats itself under activation checkpointing.
+"""Seeds dropout from a layer's own seed, deterministically under activation checkpointing.
 
 Checkpointing restores torch's generators, and nothing else, before it runs a layer again. So each
-call draws a ticket from torch. A new ticket gets the next seed of the layer's sequence, and a
-ticket that has been seen gets the same one as before.
+call draws a random ticket from torch. A new ticket gets the next seed of the layer's sequence, and
+a ticket that has been seen gets the same seed as before.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import torch
 
-_REMEMBERED_CALLS = 2**16  # Far more than lie between a forward pass and its backward pass.
+_REMEMBERED_CALLS = 2**16  # Far fewer calls separate a forward pass from its backward pass.
 
 
 class _Seeds:
@@ -30,7 +30,8 @@ class _Seeds:
         return self._by_ticket[ticket]
 
 
-_seeds = functools.cache(_Seeds)  # Layers with one seed take turns, and so get different masks.
+# Layers with the same seed share one sequence, and so get different masks.
+_seeds = functools.cache(_Seeds)
 
 
 def restart(seed: int) -> None:
@@ -39,7 +40,7 @@ def restart(seed: int) -> None:
 
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """torch's attention takes no generator, so this borrows the device's default one."""
+    """Reseeds the device's default generator for the block, as torch's attention takes no other."""
     if device.type == "cpu":
         generator = torch.default_generator
     else:

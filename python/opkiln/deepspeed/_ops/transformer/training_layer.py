@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 class Options(NamedTuple):
-    """The names are those of DeepSpeedTransformerConfig."""
+    """A layer's settings, under the names that DeepSpeedTransformerConfig gives them."""
 
     heads: int
     attn_dropout_ratio: float
@@ -33,7 +33,7 @@ class Options(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """The names are those of the layer's parameters."""
+    """A layer's parameters, under the names that DeepSpeedTransformerLayer gives them."""
 
     attn_qkvw: Tensor
     attn_qkvb: Tensor
@@ -50,14 +50,16 @@ class Weights(NamedTuple):
 
 
 def _recomputed_if(
-    is_wanted: bool, function: Callable[[Tensor], Result], input: Tensor, *, draws: bool = False
+    is_wanted: bool, function: Callable[[Tensor], Result], input: Tensor, *, uses_rng: bool = False
 ) -> Result:
-    """If it is wanted, only `input` is kept for the backward pass. Recomputing stops once that has
-    what it needs, so a product that ends `function` is not repeated.
+    """Calls `function`, under activation checkpointing if `is_wanted`.
+
+    Recomputation stops once the backward pass has what it needs, so a GEMM that ends `function` is
+    not repeated.
     """
     if not (is_wanted and torch.is_grad_enabled()):
         return function(input)
-    result: Result = checkpoint(function, input, use_reentrant=False, preserve_rng_state=draws)
+    result: Result = checkpoint(function, input, use_reentrant=False, preserve_rng_state=uses_rng)
     return result
 
 
@@ -73,26 +75,27 @@ class _Layer(NamedTuple):
     def dropped(self, x: Tensor) -> Tensor:
         return functional.dropout(x, self.ratio(self.options.hidden_dropout_ratio))
 
-    def norm(self, x: Tensor, residual: Tensor | None, *scales: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the norm of the sum, and the sum."""
-        (weight, bias), eps = scales, self.options.layer_norm_eps
+    def norm(self, x: Tensor, residual: Tensor | None, *affine: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the LayerNorm of `x + residual`, and that sum."""
+        (weight, bias), eps = affine, self.options.layer_norm_eps
         if residual is None:
             return ops.layer_norm(x, x.size(2), weight, bias, eps), x
         return ops.add_layer_norm(x, residual, x.size(2), weight, bias, eps)
 
-    def normed_product(
-        self, x: Tensor, residual: Tensor | None, scales: tuple[Tensor, Tensor], *linear: Tensor
+    def norm_then_linear(
+        self, x: Tensor, residual: Tensor | None, affine: tuple[Tensor, Tensor], *linear: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Also returns the residual that goes round what follows.
+        """Returns linear(norm(x + residual)), and the residual for the next sublayer.
 
-        DeepSpeed saves memory by inverting the norm, which loses digits, and fails where its weight
-        is zero. This drops the norm's output in place of its input, which saves as much.
+        Under `normalize_invertible`, DeepSpeed saves memory by inverting the norm, which loses
+        precision and fails where a weight is zero. This keeps the norm's input and recomputes its
+        output, which saves as much.
         """
         if self.options.normalize_invertible and residual is not None:
             x, residual = x + residual, None
 
         def function(x: Tensor) -> tuple[Tensor, Tensor]:
-            normed, total = self.norm(x, residual, *scales)
+            normed, total = self.norm(x, residual, *affine)
             product = functional.linear(normed, *linear)
             return product, total if self.options.pre_layer_norm else normed
 
@@ -102,8 +105,10 @@ class _Layer(NamedTuple):
         count, dropout = self.options.heads, self.ratio(self.options.attn_dropout_ratio)
         heads = _decode.AttentionConfig(count, count, (packed.size(2) // (3 * count)) ** -0.5)
         attend = functools.partial(_decode.attend, heads=heads, mask=self.mask, dropout=dropout)
-        # A fused attention keeps no probabilities anyway, but torch lacks one for some GPUs.
-        context = _recomputed_if(self.options.attn_dropout_checkpoint, attend, packed, draws=True)
+        # Fused attention stores no probabilities anyway, but torch lacks it on some GPUs.
+        context = _recomputed_if(
+            self.options.attn_dropout_checkpoint, attend, packed, uses_rng=True
+        )
         return self.dropped(functional.linear(context, self.weights.attn_ow, self.weights.attn_ob))
 
     def mlp_output(self, inner: Tensor) -> Tensor:
@@ -117,10 +122,10 @@ class _Layer(NamedTuple):
         w, is_pre_norm = self.weights, self.options.pre_layer_norm
         outer, inner = (w.norm_w, w.norm_b), (w.attn_nw, w.attn_nb)
         if is_pre_norm:
-            branch, _ = self.normed_product(x, None, outer, w.attn_qkvw, w.attn_qkvb)
+            branch, _ = self.norm_then_linear(x, None, outer, w.attn_qkvw, w.attn_qkvb)
         else:
             branch = functional.linear(x, w.attn_qkvw, w.attn_qkvb)
-        branch, x = self.normed_product(self.attention(branch), x, inner, w.inter_w)
+        branch, x = self.norm_then_linear(self.attention(branch), x, inner, w.inter_w)
         branch = self.mlp_output(branch)
         return branch + x if is_pre_norm else self.norm(branch, x, *outer)[0]
 
@@ -143,7 +148,7 @@ def run(
 
 
 def forward(layer: Any, hidden_states: Tensor, attention_mask: Tensor | None) -> Any:
-    """Stands in for `DeepSpeedTransformerLayer.forward`."""
+    """Replaces `DeepSpeedTransformerLayer.forward`."""
     options = Options(*(getattr(layer.config, name) for name in Options._fields))
     weights = Weights(*(getattr(layer, name) for name in Weights._fields))
     output = run(options, weights, hidden_states, attention_mask, layer.training)

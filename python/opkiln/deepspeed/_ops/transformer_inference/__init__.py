@@ -1,4 +1,7 @@
-"""DeepSpeed's `transformer_inference` op. Each function takes any dtype, whatever its suffix."""
+"""DeepSpeed's `transformer_inference` op: the kernels behind kernel injection.
+
+Each function takes any dtype, whatever its suffix. The suffix of `dequantize` is its output dtype.
+"""
 
 import functools
 from types import ModuleType

@@ -1,7 +1,8 @@
-"""The attention of `transformer_inference`, and the workspace in which that op keeps its cache.
+"""The attention functions of `transformer_inference`, and the workspace that holds its KV cache.
 
-An engine from `init_inference` does not use the workspace: see _injected_layer.py. The hybrid
-engine does. Its graphs need fixed addresses, so each layer here has room for `max_out_tokens`.
+The hybrid engine uses the workspace. Its captured graphs need fixed addresses, so each layer's
+cache has room for `max_out_tokens`. An engine from `init_inference` keeps its KV cache elsewhere:
+see injected_layer.py.
 """
 
 import dataclasses
@@ -39,7 +40,7 @@ def allocate_workspace(
     max_out_tokens: int = 1024,
     min_out_tokens: int = 1,
 ) -> None:
-    """Memory is taken only when a layer first attends, for the batch that it then has."""
+    """Sets the token limit. A layer's KV cache is allocated when the layer first attends."""
     if max_out_tokens < 1:
         raise ValueError(f"max_out_tokens must be positive, not {max_out_tokens}.")
     if max_out_tokens != _workspace.max_tokens:
@@ -62,7 +63,10 @@ def reset_cache() -> None:
 
 
 def repeat_kv_cache(source_batch_size: int, repeats: int) -> list[Tensor]:
-    """Repeats each sequence in a row. Returns the keys and the values of each layer in turn."""
+    """Repeats each cached sequence `repeats` times, with its copies next to each other.
+
+    Returns the keys and the values of each layer in turn.
+    """
     caches = {layer: cache for layer, cache in _workspace.layers.items() if cache.keys.size(2)}
     if (
         not caches
@@ -84,7 +88,10 @@ def repeat_kv_cache(source_batch_size: int, repeats: int) -> list[Tensor]:
 
 
 def _cache_for(layer: int, packed: Tensor, heads: AttentionConfig) -> KVCache:
-    """One token continues the layer's sequences, and any more start new ones."""
+    """Returns the layer's KV cache, with room for the new tokens.
+
+    A single token continues the cached sequences. Several tokens are a prompt, and start new ones.
+    """
     sequences, key_heads, tokens, head_size = shape = heads.cache_shape(packed)
     limit, past = _workspace.max_tokens, _workspace.layers.get(layer)
     if past is None or tokens > 1 or not past.keys.size(2):
@@ -98,14 +105,14 @@ def _cache_for(layer: int, packed: Tensor, heads: AttentionConfig) -> KVCache:
 
 
 def _if_present(tensor: Tensor | None) -> Tensor | None:
-    """DeepSpeed passes a vector for an absent mask."""
+    """Returns None for the one-dimensional placeholder that DeepSpeed passes for no mask."""
     return tensor if tensor is not None and tensor.dim() > 1 else None
 
 
 def _bias(
     mask: Tensor | None, alibi: Tensor | None, scores: tuple[int, int, int, int]
 ) -> Tensor | None:
-    """`alibi` has a row for each sequence and head."""
+    """Combines the mask with the ALiBi bias, which has a row for each sequence and head."""
     mask = _decode.checked_mask(_if_present(mask), scores)
     if (alibi := _if_present(alibi)) is None:
         return mask
@@ -138,8 +145,10 @@ def softmax_context(
     token_idx: Tensor | None = None,
     position_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the context, and the layer's keys and values. Like upstream's, it goes by the cache
-    and not by the last three.
+    """Runs self-attention with RoPE and the KV cache. Returns the output, the keys and the values.
+
+    As in DeepSpeed's own op, positions come from the length of the cache, and the last three
+    arguments are ignored.
     """
     checks.check("query_key_value", query_key_value)
     window = _window(local_attention, window_size)
@@ -177,7 +186,10 @@ def softmax(
     head_offset: int,
     mp_size: int,
 ) -> Tensor:
-    """Works in place on [batch, heads, queries, keys]. `alibi` has the heads of all ranks."""
+    """Applies a scaled and masked softmax in place to [batch, heads, queries, keys].
+
+    `alibi` holds the heads of all tensor-parallel ranks, and this rank's start at `head_offset`.
+    """
     checks.check("attn_scores", attn_scores)
     if not 2 <= attn_scores.dim() <= 4:
         raise ValueError(f"attn_scores must have 2 to 4 dimensions, not {attn_scores.dim()}.")
@@ -189,9 +201,9 @@ def softmax(
         alibi = alibi.unflatten(0, (sequences, -1))[:, head_offset : head_offset + heads]
     if (bias := _bias(attn_mask, alibi, (sequences, heads, queries, keys))) is not None:
         scores += _decode.additive(bias, torch.float32)
-    seeing = AttentionConfig(heads, heads, 1.0, triangular, _window(local_attention, window_size))
-    if (unseen := _decode.masked_positions(seeing, queries, keys, scores.device)) is not None:
-        scores.masked_fill_(unseen, -torch.inf)
+    masking = AttentionConfig(heads, heads, 1.0, triangular, _window(local_attention, window_size))
+    if (masked := _decode.masked_positions(masking, queries, keys, scores.device)) is not None:
+        scores.masked_fill_(masked, -torch.inf)
     return attn_scores.copy_(ops.softmax(scores, -1).view(attn_scores.shape))
 
 
@@ -204,7 +216,7 @@ def apply_rotary_pos_emb(
     rotate_half: bool,
     rope_theta: float,
 ) -> tuple[Tensor, Tensor]:
-    """Works in place on two of [batch, tokens, heads * head size]."""
+    """Applies RoPE in place to queries and keys of [batch, tokens, heads * head size]."""
     checks.check("mixed_query", mixed_query)
     checks.check_shape("key_layer", key_layer, mixed_query.shape, "like mixed_query")
     query, key = (each.unflatten(2, (num_heads, -1)) for each in (mixed_query, key_layer))
@@ -218,7 +230,9 @@ def apply_rotary_pos_emb(
 
 
 def padded(heads: Tensor, tokens: int = 0) -> Tensor:
-    """Pads the last two dimensions with zeros: to `tokens`, and to a size of the flash kernel's."""
+    """Zero-pads the tokens to `tokens`, and the head size to one that DeepSpeed's flash attention
+    takes.
+    """
     size = heads.size(-1)
     padded_size = 32 if size < 32 else 64 if size < 64 else max(size, 128)
     padding = 0, padded_size - size, 0, max(tokens - heads.size(-2), 0)
@@ -232,6 +246,6 @@ def add_padding(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
 def pad_transform(
     query: Tensor, key: Tensor, value: Tensor, heads: int, pads: bool
 ) -> list[Tensor]:
-    """Takes each from [batch, tokens, channels] to [batch, heads, tokens, head size]."""
+    """Reshapes each input from [batch, tokens, channels] to [batch, heads, tokens, head size]."""
     split = [each.unflatten(2, (heads, -1)).transpose(1, 2) for each in (query, key, value)]
     return add_padding(*split) if pads else [each.contiguous() for each in split]

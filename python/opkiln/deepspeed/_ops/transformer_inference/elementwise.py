@@ -1,4 +1,7 @@
-"""The norms, activations and sums of `transformer_inference`. Some work in place, as upstream's."""
+"""The norms, activations and residual sums of `transformer_inference`.
+
+A function works in place wherever DeepSpeed's own does.
+"""
 
 import torch
 from torch import Tensor
@@ -6,9 +9,9 @@ from torch import Tensor
 from opkiln import ops
 from opkiln._core import checks
 from opkiln.ops import _activation
-from opkiln.ops._activation import activate_in_place, check_bias, gated
 
-# By the values of DeepSpeed's ActivationFuncType: the function, and whether it gates.
+# The keys are the values of DeepSpeed's ActivationFuncType. Each gives the activation's name, and
+# whether it is gated.
 _ACTIVATIONS = {1: ("gelu_tanh", False), 2: ("relu", False), 3: ("gelu", True), 4: ("silu", True)}
 
 
@@ -19,7 +22,9 @@ def activation_of(code: int) -> tuple[str, bool]:
 
 
 def activated(input: Tensor, bias: Tensor | None, function: str, is_gated: bool) -> Tensor:
-    """If it is gated, the second half of the channels gates the first."""
+    """Adds the bias and applies the activation. If gated, the second half of the channels gates the
+    first.
+    """
     if not is_gated:
         return ops.bias_activation(input, bias, function)
     if input.size(-1) % 2:
@@ -27,7 +32,7 @@ def activated(input: Tensor, bias: Tensor | None, function: str, is_gated: bool)
     if bias is not None:
         input = ops.bias_activation(input, bias, "identity")
     up, gate = input.chunk(2, -1)
-    return gated(gate, up, function)
+    return _activation.gated(gate, up, function)
 
 
 def gated_activation(activation: Tensor, bias: Tensor | None, activation_type: int) -> Tensor:
@@ -38,25 +43,25 @@ def gated_activation(activation: Tensor, bias: Tensor | None, activation_type: i
 
 
 def bias_add(input: Tensor, bias: Tensor) -> Tensor:
-    return activate_in_place("identity", input, bias)
+    return _activation.activate_in_place("identity", input, bias)
 
 
 def bias_gelu(input: Tensor, bias: Tensor) -> Tensor:
-    return activate_in_place("gelu_tanh", input, bias)
+    return _activation.activate_in_place("gelu_tanh", input, bias)
 
 
 def bias_relu(input: Tensor, bias: Tensor) -> Tensor:
-    return activate_in_place("relu", input, bias)
+    return _activation.activate_in_place("relu", input, bias)
 
 
-def _wide_sum(
+def _float32_sum(
     input: Tensor, bias: Tensor | None, other: Tensor, other_bias: Tensor | None = None
 ) -> Tensor:
-    """Returns it in float32, so that what follows rounds only once."""
+    """Returns the sum of the arguments in float32, so that the caller rounds only once."""
     checks.check("input", input)
     checks.check_shape("residual", other, input.shape, "like input")
-    check_bias("bias", bias, input)
-    check_bias("bias", other_bias, input)
+    _activation.check_bias("bias", bias, input)
+    _activation.check_bias("bias", other_bias, input)
     place = checks.common_place(input=input, bias=bias, residual=other, other_bias=other_bias)
     total = input.new_empty(input.shape, dtype=torch.float32)
     _activation.biased_sum(place, input, bias, other, other_bias, total)
@@ -64,8 +69,8 @@ def _wide_sum(
 
 
 def bias_residual(input: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
-    """A bias of one element stands for none."""
-    return input.copy_(_wide_sum(input, bias if bias.numel() > 1 else None, residual))
+    """Adds `residual` and `bias` to `input` in place. A bias of one element means no bias."""
+    return input.copy_(_float32_sum(input, bias if bias.numel() > 1 else None, residual))
 
 
 def residual_add_bias(
@@ -79,16 +84,19 @@ def residual_add_bias(
     add_bias: bool,
     preln: bool,
 ) -> Tensor:
-    """Writes `residual`. What every rank has a copy of is divided, as an all-reduce follows."""
+    """Adds the layer's outputs and biases to `residual`, in place.
+
+    An all-reduce follows, so the terms that every rank holds in full are divided by `mp_size`.
+    """
     if mlp_after_attn and not preln:
-        return residual.copy_(_wide_sum(hidden_state, final_bias, residual))
+        return residual.copy_(_float32_sum(hidden_state, final_bias, residual))
     if mlp_after_attn:
         checks.check_shape("hidden_state", hidden_state, residual.shape, "like residual")
         own = hidden_state
-        common = _wide_sum(attention_output, attention_bias, residual, final_bias)
+        common = _float32_sum(attention_output, attention_bias, residual, final_bias)
     else:
         checks.check_shape("residual", residual, hidden_state.shape, "like hidden_state")
-        own = _wide_sum(hidden_state, None, attention_output)
+        own = _float32_sum(hidden_state, None, attention_output)
         common = residual.float() + final_bias
         if add_bias:
             common += attention_bias
@@ -102,7 +110,7 @@ def _vector_add(a: Tensor, b: Tensor, gamma: float) -> Tensor:
 
 
 def moe_res_matmul(moe_res: Tensor, coef: Tensor, output: Tensor) -> Tensor:
-    """Mixes `moe_res` into `output`. `coef` has the two shares of each token or of each channel."""
+    """Mixes `moe_res` into `output`. `coef` holds two weights for each token or each channel."""
     checks.check_shape("moe_res", moe_res, output.shape, "like output")
     if coef.shape == (*output.shape[:-1], 2):
         first, second = coef.chunk(2, -1)
@@ -128,8 +136,8 @@ def layer_norm_residual_store_pre_ln_res(
     beta: Tensor,
     epsilon: float,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the norm of the sum, and the sum."""
-    total = _wide_sum(input, bias, residual)
+    """Returns the LayerNorm of `input + bias + residual`, and that sum."""
+    total = _float32_sum(input, bias, residual)
     return layer_norm(total, gamma, beta, epsilon).to(input.dtype), total.to(input.dtype)
 
 
@@ -141,7 +149,7 @@ def _layer_norm_residual(
     beta: Tensor,
     epsilon: float,
 ) -> Tensor:
-    return layer_norm(_wide_sum(input, bias, residual), gamma, beta, epsilon).to(input.dtype)
+    return layer_norm(_float32_sum(input, bias, residual), gamma, beta, epsilon).to(input.dtype)
 
 
 def rms_norm(input: Tensor, gamma: Tensor, epsilon: float) -> Tensor:

@@ -1,6 +1,7 @@
-"""One layer's keys and values, in whatever transformers keeps them in: a pair, or a Cache.
+"""Reads and writes one layer's part of transformers' KV cache.
 
-`Cache.update` would copy them all for each token. These replace its tensors with longer views.
+The holder of the cache is a (keys, values) pair or a `Cache`. `Cache.update` would copy the whole
+cache for each token, so `write` replaces the holder's tensors with longer views of one buffer.
 """
 
 from typing import Any
@@ -9,7 +10,11 @@ from opkiln.ops._decode import KVCache
 
 
 def find(arguments: dict[str, Any]) -> Any:
-    """A Cache is known by its type, as releases have had four names for that argument."""
+    """Returns the holder among a layer's arguments, or None.
+
+    A `Cache` is recognised by its methods, because transformers has had four names for that
+    argument.
+    """
     for name, value in arguments.items():
         if isinstance(value, tuple | list):
             if name in ("layer_past", "past_key_value"):
@@ -33,7 +38,7 @@ def read(holder: Any, index: int) -> KVCache | None:
     if holder is None or isinstance(holder, tuple | list):
         return KVCache(*holder[:2]) if holder else None
     cache = _dynamic(holder)
-    if not hasattr(cache, "layers"):  # Before transformers 4.54.
+    if not hasattr(cache, "layers"):  # A Cache has `layers` only from transformers 4.54 on.
         is_filled = index < len(cache.key_cache) and len(cache.key_cache[index]) > 0
         return KVCache(cache.key_cache[index], cache.value_cache[index]) if is_filled else None
     layer = cache.layers[index] if index < len(cache.layers) else None
@@ -45,7 +50,7 @@ def read(holder: Any, index: int) -> KVCache | None:
 
 
 def write(holder: Any, index: int, new: KVCache) -> Any:
-    """Returns what the model expects back as the layer's `present`."""
+    """Stores the extended cache, and returns what the model expects as the layer's `present`."""
     if holder is None or isinstance(holder, tuple | list):
         return tuple(new)
     cache = _dynamic(holder)

@@ -1,4 +1,4 @@
-"""The functions of `transformer_inference` that multiply by weights. torch does the products."""
+"""The functions of `transformer_inference` that are built around GEMMs, which torch computes."""
 
 import sys
 
@@ -9,12 +9,12 @@ from torch.nn import functional
 from opkiln._core import checks
 from opkiln.deepspeed._ops.transformer_inference import attention, elementwise
 
-# Releases that have this module add the attention's output to the residual themselves.
+# DeepSpeed releases that have this module add the attention's output to the residual themselves.
 _ADDS_RESIDUAL_ITSELF = "deepspeed.ops.transformer.inference.op_binding.vector_add"
 
 
 def dequantize(weight: Tensor, qscale: Tensor, groups: int, *, dtype: torch.dtype) -> Tensor:
-    """Each of the first `groups` scales is for as many neighbouring rows as every other."""
+    """Decodes int8 weights. The rows form `groups` equal runs, with one scale for each run."""
     checks.check("weight", weight, (torch.int8,))
     if groups < 1 or weight.dim() != 2 or len(weight) % groups or qscale.numel() < groups:
         raise ValueError(
@@ -28,7 +28,7 @@ def dequantize(weight: Tensor, qscale: Tensor, groups: int, *, dtype: torch.dtyp
 def product(
     input: Tensor, weight: Tensor, is_transposed: bool, bias: Tensor | None = None
 ) -> Tensor:
-    """`weight` is [inputs, outputs], unless it is transposed as torch.nn.Linear's is."""
+    """Applies a linear layer. `weight` is [inputs, outputs], or [outputs, inputs] if transposed."""
     return functional.linear(input, weight if is_transposed else weight.t(), bias)
 
 
@@ -66,7 +66,9 @@ def linear_layer(
     transposed_mode: bool,
     rope_theta: float,
 ) -> Tensor:
-    """For flash attention, it returns [3, batch, heads, tokens, padded head size]."""
+    """Applies a linear layer. With `do_flash_attn`, returns [3, batch, heads, tokens, padded head
+    size].
+    """
     output = product(input, weight, transposed_mode, bias if add_bias else None)
     if not do_flash_attn:
         return output
@@ -90,7 +92,7 @@ def qkv_gemm(
     q_int8: bool,
     transposed_mode: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the product, and the norm that went into it."""
+    """Applies LayerNorm and the QKV projection. Returns the result and the normalized input."""
     normed = elementwise.layer_norm(input, gamma, beta, epsilon)
     used_bias = bias if add_bias else None
     return _projected(normed, weight, q_scale, q_int8, transposed_mode, used_bias), normed
@@ -118,7 +120,7 @@ def _mlp(
     is_int8: bool,
     is_transposed: bool,
 ) -> Tensor:
-    """Each weight comes with its scales."""
+    """Applies two linear layers around an activation. `first` and `second` are (weight, scales)."""
     activation, form = elementwise.activation_of(activation_type), (is_int8, is_transposed)
     inner = elementwise.activated(_projected(input, *first, *form), bias, *activation)
     return _projected(inner, *second, *form)
@@ -156,7 +158,7 @@ def mlp_gemm(
     activation_type: int,
     transposed_mode: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output without its bias, and the norm that went in."""
+    """Returns the MLP's output without its last bias, and the MLP's normalized input."""
     if mlp_after_attn:
         normed = elementwise._layer_norm_residual(input, input_bias, residual, gamma, beta, epsilon)
     else:
