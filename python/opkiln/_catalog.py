@@ -1,4 +1,4 @@
-"""The list of ops, which the hook, the three commands and the manual all read.
+"""The list of DeepSpeed's ops, which the hook, the three commands and the manual all read.
 
 Modules are named, not imported, so that reading it needs no torch.
 """
@@ -10,28 +10,17 @@ class Op(NamedTuple):
     deepspeed_name: str  # The NAME of DeepSpeed's builder.
     builder: str  # That builder's class.
     front_end: str  # DeepSpeed's module that loads the op.
-    family: str  # Of its kernels, and so its row in the self-test.
-    purpose: str  # For the manual's table.
-    gpu_families: tuple[str, ...] = ()  # All that it needs on a GPU. None, if it is for the CPU.
-    benchmarks: tuple[str, ...] = ()
-    # Its module in both `selftest` and `bench`. The first has a function named for the op and one
-    # for the family, and the second one for each benchmark.
-    topic: str = "optimizers"
-    # If so, its functions cannot be mixed with DeepSpeed's, which would not know that state.
+    family: str  # The op's row in the self-test, a module of `selftest/_families`.
+    purpose: str  # The op's entry in the manual's table.
+    gpu_families: tuple[str, ...] = ()  # The kernels that it needs on a GPU. A CPU op has none.
+    benchmarks: tuple[str, ...] = ()  # Names for `opkiln bench --ops`, which run in this order.
+    # An op that keeps state cannot mix its functions with DeepSpeed's, which do not see that state.
     keeps_state: bool = False
 
     @property
     def adapter(self) -> str:
         """The module whose `__all__` stands in for DeepSpeed's compiled one."""
         return f"opkiln.deepspeed._ops.{self.deepspeed_name}"
-
-
-class OwnOp(NamedTuple):
-    """One that DeepSpeed does not load. The fields are those of `Op`."""
-
-    family: str
-    benchmarks: tuple[str, ...]
-    topic: str
 
 
 OPS = (
@@ -97,7 +86,6 @@ OPS = (
         purpose="ZeRO++'s quantized weights and gradients, LoCo, MoQ and ZeRO-Inference",
         gpu_families=("quantize",),
         benchmarks=("integers",),
-        topic="quantizers",
     ),
     Op(
         "fp_quantizer",
@@ -107,7 +95,6 @@ OPS = (
         purpose="`FP_Quantize`, and the quantized weights of `deepspeed.linear`",
         gpu_families=("quantize",),
         benchmarks=("floats",),
-        topic="quantizers",
     ),
     Op(
         "inference_core_ops",
@@ -117,7 +104,6 @@ OPS = (
         purpose="The norms, activations and linear layers of `inference.v2`",
         gpu_families=("norm", "activation"),
         benchmarks=("norms", "softmax", "activations", "backward", "small-calls"),
-        topic="layers",
     ),
     Op(
         "spatial_inference",
@@ -127,7 +113,6 @@ OPS = (
         purpose="The bias additions in diffusion models",
         gpu_families=("activation",),
         benchmarks=("spatial",),
-        topic="layers",
     ),
     Op(
         "random_ltd",
@@ -137,7 +122,6 @@ OPS = (
         purpose="Random token dropping",
         gpu_families=("tokens",),
         benchmarks=("tokens",),
-        topic="copies",
     ),
     Op(
         "evoformer_attn",
@@ -147,7 +131,6 @@ OPS = (
         purpose="`DS4Sci_EvoformerAttention`",
         gpu_families=("attention",),
         benchmarks=("evoformer",),
-        topic="attention",
     ),
     Op(
         "sparse_attn",
@@ -157,7 +140,6 @@ OPS = (
         purpose="`SparseSelfAttention`, up to 0.19.6",
         gpu_families=("attention",),
         benchmarks=("block-sparse",),
-        topic="attention",
     ),
     Op(
         "transformer_inference",
@@ -167,7 +149,6 @@ OPS = (
         purpose="`init_inference` with kernel injection, and the hybrid engine",
         gpu_families=("decode", "norm", "activation", "softmax"),
         benchmarks=("generate",),
-        topic="transformers",
         keeps_state=True,
     ),
     Op(
@@ -178,7 +159,6 @@ OPS = (
         purpose="`DeepSpeedTransformerLayer`",
         gpu_families=("norm", "activation", "column_sums"),
         benchmarks=("bert-layer",),
-        topic="transformers",
         keeps_state=True,
     ),
     Op(
@@ -188,7 +168,6 @@ OPS = (
         "norm",
         purpose="`DeepSpeedTransformerLayer` with `stochastic_mode`",
         gpu_families=("norm", "activation", "column_sums"),
-        topic="transformers",
         keeps_state=True,
     ),
     Op(
@@ -197,7 +176,6 @@ OPS = (
         "deepspeed.io.fast_file_writer",
         "tokens",
         purpose="The fast checkpoint writer",
-        topic="copies",
     ),
     Op(
         "async_io",
@@ -206,7 +184,6 @@ OPS = (
         "transfers",
         purpose="Offload to NVMe, and the fast checkpoint writer",
         benchmarks=("disk", "disk-memory"),
-        topic="files",
         keeps_state=True,
     ),
     Op(
@@ -215,7 +192,6 @@ OPS = (
         "deepspeed.ops.pin_memory",
         "transfers",
         purpose="The locked buffers of `async_io`",
-        topic="files",
         keeps_state=True,
     ),
     Op(
@@ -225,12 +201,9 @@ OPS = (
         "transfers",
         purpose="The all-reduce that every run on the CPU loads",
         benchmarks=("all-reduce",),
-        topic="ranks",
         keeps_state=True,
     ),
 )
-
-OWN_OPS = (OwnOp("fp6", benchmarks=("fp6",), topic="fp6"),)
 
 # DeepSpeed's other ops, each with the reason that it is left to DeepSpeed.
 NOT_SERVED = {

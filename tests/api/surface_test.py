@@ -60,7 +60,7 @@ def surface():
     for command in _main._COMMANDS:
         flags = importlib.import_module(f"opkiln.cli._{command}").FLAGS
         yield from (f"opkiln {command} --{flag}" for flag in flags)
-    yield from (f"opkiln bench --ops={name}" for name in _bench._TOPICS)
+    yield from (f"opkiln bench --ops={name}" for name in _bench._BENCHMARKS)
     yield from (f"opkiln bench --workloads={name}" for name in _bench._WORKLOAD_NAMES)
     for path in [*ROOT.rglob("*.py"), *ROOT.parent.glob("*.p[ty]*")]:
         yield from (f"${name}" for name in re.findall(r"[\"'](OPKILN_\w+)[\"']", path.read_text()))

@@ -75,6 +75,14 @@ def modules(settings: Settings, name: str, notes: list[str]) -> dict[str, Any]:
     return {"DeepSpeed on opkiln": served, "DeepSpeed": own}
 
 
+def required_modules(settings: Settings, name: str, notes: list[str]) -> dict[str, Any]:
+    """Returns `modules` for an op that cannot be timed at all without DeepSpeed."""
+    found = modules(settings, name, notes)
+    if not found:
+        notes.append(f"{name} has no interface but DeepSpeed's, so it was not timed.")
+    return found
+
+
 def _on_module(op: _catalog.Op, class_name: str, module: Any, *args: Any, **kwargs: Any) -> Any:
     front_end = importlib.import_module(op.front_end)
     with mock.patch.object(

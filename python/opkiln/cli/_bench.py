@@ -1,7 +1,6 @@
 """`opkiln bench`."""
 
 import contextlib
-import importlib
 import math
 import os
 import shlex
@@ -13,14 +12,12 @@ from typing import TextIO
 from absl import flags
 
 import opkiln
-from opkiln import _catalog, _code_objects, _requirements
-from opkiln.bench import _chart, _results, _table, _workloads
+from opkiln import _code_objects, _requirements
+from opkiln.bench import _chart, _discovery, _results, _table, _workloads
 from opkiln.bench._results import BenchmarkError, Results
 from opkiln.cli import _flags
 
-_TOPICS = {name: op.topic for op in _catalog.OPS + _catalog.OWN_OPS for name in op.benchmarks}
-_WITHOUT_GPU = {name for op in _catalog.OPS if not op.gpu_families for name in op.benchmarks}
-_WITHOUT_GPU -= {"adagrad"}  # DeepSpeed has it for the CPU alone, and opkiln for GPUs too.
+_BENCHMARKS = _discovery.find()
 _MAX_JSON_BYTES = 2**24
 FLAGS = flags.FlagValues()
 
@@ -46,7 +43,7 @@ def _are_shapes(texts: Sequence[str]) -> bool:
 
 _DTYPE_NAMES = ["float32", "bfloat16", "float16"]
 _WORKLOAD_NAMES = [*_workloads.PARAMETERS, *_workloads.MATRICES]
-_OPS = _choices_flag("ops", list(_TOPICS), "What to time")
+_OPS = _choices_flag("ops", list(_BENCHMARKS), "What to time")
 _WORKLOADS = _choices_flag("workloads", _WORKLOAD_NAMES, "The GPU's shapes")
 _SHAPES = flags.DEFINE_list(
     "shapes",
@@ -122,21 +119,20 @@ def _measure(results: Results, table: TextIO) -> None:
         own_elements=sum(map(math.prod, shapes)) or None,
         folder=_FOLDER.value and os.path.expanduser(_FOLDER.value),
     )
-    names = list(dict.fromkeys(_OPS.value or _TOPICS))
+    names = list(dict.fromkeys(_OPS.value or _BENCHMARKS))
     if _OPS.value is None and not _gpu.is_present():
-        names = [name for name in names if name in _WITHOUT_GPU]
+        names = [name for name in names if not _BENCHMARKS[name].needs_gpu]
         results.notes.append("torch sees no GPU, so only the CPU was timed.")
 
     with _gpu.explaining_lack_of_memory():
-        if not _WITHOUT_GPU.issuperset(names):
+        if any(_BENCHMARKS[name].needs_gpu for name in names):
             results.machine.append(settings.gpu.description)
         results.machine.append(f"opkiln {opkiln.__version__}, torch {torch.__version__}")
         print(_table.header(results), file=table, flush=True)
         for number, name in enumerate(names, start=1):
             settings.stage = f"{number} of {len(names)}"
-            module = importlib.import_module(f"opkiln.bench._{_TOPICS[name]}")
             outcomes = 0
-            for result in getattr(module, name.replace("-", "_"))(settings):
+            for result in _BENCHMARKS[name].load()(settings):
                 outcomes += 1
                 if not isinstance(result, str):
                     results.comparisons.append(result)

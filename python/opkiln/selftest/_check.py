@@ -2,6 +2,7 @@
 
 import importlib
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -25,22 +26,25 @@ class Check(NamedTuple):
         return shares.nan_to_num(nan=math.inf, posinf=math.inf).max().item()
 
 
+Checks = Iterator[Check]
+
+
 def run_family(tell: Tell, family: str, device_name: str) -> None:
+    """Checks the family's kernels, and then each of its DeepSpeed ops that runs on the device."""
     _requirements.require_torch()
     torch.manual_seed(0)
     torch.set_num_threads(2)  # Other devices' families run at the same time.
     device = torch.device(device_name)
-    ops = [op for op in _catalog.OPS if op.family == family]
-    functions = {
-        family: next(op.topic for op in _catalog.OPS + _catalog.OWN_OPS if op.family == family)
-    }
-    functions |= {
-        op.deepspeed_name: op.topic for op in ops if op.gpu_families or device.type == "cpu"
-    }
+    module = importlib.import_module(f"opkiln.selftest._families.{family}")
+    ops = [
+        op.deepspeed_name
+        for op in _catalog.OPS
+        if op.family == family and (op.gpu_families or device.type == "cpu")
+    ]
     errors: dict[str, float | None] = {}
-    for function, topic in functions.items():
-        module = importlib.import_module(f"opkiln.selftest._{topic}")
+    for function in [family, *ops]:
         for check in getattr(module, function)(device):
-            error = check.error()  # JSON has no way to write one that is not finite.
+            error = check.error()
+            # JSON has no way to write a number that is not finite.
             errors[check.name] = round(error, 3) if math.isfinite(error) else None
         tell(errors=errors)

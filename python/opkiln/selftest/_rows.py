@@ -1,6 +1,7 @@
 """Runs each family on each device in a process of its own. This process never imports torch."""
 
 import dataclasses
+import pkgutil
 import queue
 import threading
 import time
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from opkiln import _catalog, _child
 from opkiln.diagnosis._privacy import anonymous
+from opkiln.selftest import _families
 
 
 @dataclasses.dataclass
@@ -18,6 +20,13 @@ class Row:
     # By check, the worst error as a share of its tolerance, or None for a NaN.
     errors: dict[str, float | None]
     failure: str | None  # None, if it passed.
+
+
+def families() -> list[str]:
+    """Returns the modules of `_families`: those in the catalog in its order, then the rest."""
+    modules = pkgutil.iter_modules(_families.__path__)
+    found = sorted(each.name for each in modules if not each.name.startswith("_"))
+    return list(dict.fromkeys([*(op.family for op in _catalog.OPS if op.family in found), *found]))
 
 
 def _run_one(family: str, label: str, device: str, seconds: float) -> Row:
@@ -37,12 +46,12 @@ def run(devices: Mapping[str, str], seconds: float) -> Iterator[Row]:
 
     One device runs one family at a time, as a fault can reset the whole GPU.
     """
-    families = dict.fromkeys(op.family for op in _catalog.OPS + _catalog.OWN_OPS)
+    names = families()
     finished: queue.Queue[Row | OSError] = queue.Queue()
 
     def run_device(label: str) -> None:
         try:
-            for family in families:
+            for family in names:
                 finished.put(_run_one(family, label, devices[label], seconds))
         except OSError as error:
             finished.put(error)
@@ -50,7 +59,7 @@ def run(devices: Mapping[str, str], seconds: float) -> Iterator[Row]:
     for label in devices:
         threading.Thread(target=run_device, args=[label], daemon=True).start()
     try:
-        for _ in range(len(devices) * len(families)):
+        for _ in range(len(devices) * len(names)):
             if isinstance(row := finished.get(), OSError):
                 raise row
             yield row

@@ -1,0 +1,40 @@
+"""Adagrad beside torch's and DeepSpeed's."""
+
+import functools
+
+import torch
+
+import opkiln.optim
+from opkiln.bench import _race
+from opkiln.bench._contest import Results
+from opkiln.bench._families._optimizers import like_adamw, on_cpu, on_gpu
+from opkiln.bench._settings import Settings
+
+ON_GPU = ["adagrad"]
+ON_CPU = ["cpu-adagrad"]
+
+_ADAGRAD = {"lr": 1e-3, "eps": 1e-10}
+
+
+def _torch_fuses_adagrad(device: torch.device) -> bool:
+    try:
+        params = _race.random_parameters([(1,)], "float32", device)
+        torch.optim.Adagrad(params, fused=True).step()
+    except RuntimeError:
+        return False
+    return True
+
+
+def adagrad(settings: Settings) -> Results:
+    kind = "fused" if _torch_fuses_adagrad(settings.gpu.device) else "foreach"
+    theirs = functools.partial(torch.optim.Adagrad, fused=kind == "fused")
+    contenders = {"opkiln.optim": opkiln.optim.Adagrad, f"torch {kind}": theirs}
+    race = like_adamw("Adagrad", 5, _ADAGRAD, **contenders)
+    yield from on_gpu(settings, race, "float32", "bfloat16")
+
+
+def cpu_adagrad(settings: Settings) -> Results:
+    theirs = functools.partial(torch.optim.Adagrad, fused=True)
+    contenders = {"opkiln.optim": opkiln.optim.Adagrad, "torch fused": theirs}
+    race = like_adamw("CPU Adagrad", 5, _ADAGRAD, **contenders)
+    return on_cpu(settings, race, "cpu_adagrad", "DeepSpeedCPUAdagrad")

@@ -1,0 +1,149 @@
+"""Evoformer attention and block-sparse attention, beside torch's and DeepSpeed's."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from opkiln import ops
+from opkiln.bench import _contest, _peers, _workloads
+from opkiln.bench._contest import Contest, Entry, Results
+from opkiln.bench._settings import Settings
+from opkiln.bench._workloads import Shape
+from opkiln.deepspeed._hook import serving
+
+ON_GPU = ["evoformer", "block-sparse"]
+
+_DTYPES = "bfloat16", "float16"
+_BLOCK, _DENSITY = 64, 0.1
+
+
+def _plainly(query: Tensor, key: Tensor, value: Tensor, *biases: Tensor) -> Tensor:
+    scores = sum(biases, query * query.size(-1) ** -0.5 @ key.mT)
+    return scores.softmax(-1) @ value
+
+
+def _head_by_head(
+    query: Tensor, key: Tensor, value: Tensor, biases: Callable[[int], Any]
+) -> Tensor:
+    """All the scores at once would not fit in float64."""
+
+    def one(head: int, *tensors: Tensor) -> Tensor:
+        return _plainly(*(each[:, head] for each in tensors), *biases(head))
+
+    heads = range(query.size(1))
+    outputs = [checkpoint(one, head, query, key, value, use_reentrant=False) for head in heads]
+    return torch.stack(outputs, dim=1)
+
+
+def _by_sequence(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a function of [sequences, heads, length, head_size], and of the two biases."""
+
+    def call(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, pair: Tensor) -> Tensor:
+        heads = (each.squeeze(0).transpose(1, 2) for each in (query, key, value))
+        return function(*heads, mask.squeeze(0), pair.squeeze(0)).transpose(1, 2).unsqueeze(0)
+
+    return call
+
+
+def _deepspeeds(module: Any) -> Callable[..., Tensor]:
+    front_end = importlib.import_module("deepspeed.ops.deepspeed4science.evoformer_attn")
+
+    def call(query: Tensor, key: Tensor, value: Tensor, *biases: Tensor) -> Any:
+        return front_end.DS4Sci_EvoformerAttention(query, key, value, list(biases))
+
+    if isinstance(module, serving.ServedOp):
+        return call
+    vars(front_end)["kernel_"] = module
+    return serving.left_to_deepspeed("evoformer_attn")(call)
+
+
+def _evoformer_inputs(shape: Shape) -> list[Shape]:
+    sequences, length, heads, _ = shape
+    return [*[(1, *shape)] * 3, (1, sequences, 1, 1, length), (1, 1, heads, length, length)]
+
+
+def evoformer(settings: Settings) -> Results:
+    def formula(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, pair: Tensor) -> Tensor:
+        return _head_by_head(query, key, value, lambda head: (mask[:, 0], pair[:, head]))
+
+    def fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, pair: Tensor) -> Tensor:
+        return functional.scaled_dot_product_attention(query, key, value, mask + pair)
+
+    def ours(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, pair: Tensor) -> Tensor:
+        return ops.evoformer_attention(query, key, value, mask_bias=mask, pair_bias=pair)
+
+    notes: list[str] = []
+    functions = {
+        "opkiln.ops": ours,
+        "torch": _by_sequence(fused),
+        "plain formula": _by_sequence(_plainly),
+    }
+    for name, module in _peers.modules(settings, "evoformer_attn", notes).items():
+        functions[name] = _deepspeeds(module)
+    entries = {name: Entry(function) for name, function in functions.items()}
+    forward = Contest("Evoformer", _evoformer_inputs, _by_sequence(formula), None, entries)
+    contest = _contest.with_backward(forward, None)._replace(is_short=False, notes_memory=True)
+    for dtype in _contest.first_chosen(settings, *_DTYPES):
+        for shape in _workloads.EVOFORMER:
+            yield from _contest.run(settings, contest, shape, dtype)
+    yield from notes
+
+
+def _random_layout(heads: int, blocks: int, device: torch.device) -> Tensor:
+    """Each block of queries sees its own keys, and as many others as every other block does."""
+    ranks = torch.rand(heads, blocks, blocks, generator=torch.Generator().manual_seed(0))
+    chosen = (ranks + torch.eye(blocks)).topk(max(round(_DENSITY * blocks), 1)).indices
+    return torch.zeros(ranks.shape, dtype=torch.bool).scatter_(-1, chosen, True).to(device)
+
+
+def _flex(layout: Tensor) -> Entry:
+    @functools.cache
+    def prepared() -> Callable[..., Any]:
+        """It is called within the contest, which notes a failure and goes on."""
+        flex = importlib.import_module("torch.nn.attention.flex_attention")
+        counts = layout.sum(-1, dtype=torch.int32)[None]
+        indices = layout.int().argsort(descending=True, stable=True).int()[None]
+        # As full blocks, to which no mask function is applied.
+        mask = flex.BlockMask.from_kv_blocks(0 * counts, indices, counts, indices.clone(), _BLOCK)
+        # Its default tiles are larger than these blocks.
+        compiled = torch.compile(
+            flex.flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs"
+        )
+        return functools.partial(compiled, block_mask=mask)
+
+    return Entry(lambda *inputs: prepared()(*inputs))
+
+
+def _block_sparse(shape: Shape, device: torch.device) -> Contest:
+    layout = _random_layout(shape[1], shape[2] // _BLOCK, device)
+
+    def left_out(head: int) -> list[Tensor]:
+        bias = torch.where(layout[head], 0.0, -torch.inf)
+        return [bias.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)]
+
+    entries = {
+        "opkiln.ops": Entry(
+            functools.partial(ops.block_sparse_attention, layout=layout, block_size=_BLOCK)
+        ),
+        "FlexAttention": _flex(layout),
+        "torch, dense": Entry(
+            functional.scaled_dot_product_attention,
+            formula=functools.partial(_head_by_head, biases=lambda head: []),
+        ),
+    }
+    formula = functools.partial(_head_by_head, biases=left_out)
+    return Contest("sparse", lambda shape: [shape] * 3, formula, None, entries, is_short=False)
+
+
+def block_sparse(settings: Settings) -> Results:
+    for dtype in _contest.first_chosen(settings, *_DTYPES):
+        for shape in _workloads.BLOCK_SPARSE:
+            forward = _block_sparse(shape, settings.gpu.device)
+            for contest in (forward, _contest.with_backward(forward, None)):
+                yield from _contest.run(settings, contest, shape, dtype)

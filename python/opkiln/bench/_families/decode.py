@@ -1,0 +1,97 @@
+"""Generating with kernel injection, beside DeepSpeed's own op and plain transformers."""
+
+import contextlib
+import copy
+import functools
+import importlib
+import statistics
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from opkiln.bench import _contest, _peers, _workloads
+from opkiln.bench._contest import Results
+from opkiln.bench._results import Comparison, Timing, milliseconds
+from opkiln.bench._settings import Settings
+from opkiln.deepspeed._hook import serving
+
+ON_GPU = ["generate"]
+
+
+_OURS = "DeepSpeed on opkiln"
+_MOST_GENERATIONS = 5  # Each takes about a second.
+_LOGIT_TOLERANCE = 0.1
+
+
+def _generator(model: Any, module: Any, dtype: torch.dtype) -> Callable[[Tensor], Any]:
+    """`module` is the op to inject, or None for the model as it is."""
+    tokens = _workloads.NEW_TOKENS
+    options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
+    model = copy.deepcopy(model).to(dtype)
+    is_own = module is not None and not isinstance(module, serving.ServedOp)
+
+    def context() -> contextlib.AbstractContextManager[None]:
+        return serving.left_to_deepspeed("transformer_inference" if is_own else "")
+
+    if module is not None:
+        bindings = importlib.import_module("deepspeed.ops.transformer.inference.op_binding.base")
+        with context(), mock.patch.object(bindings.BaseOp, "inference_module", module):
+            model = importlib.import_module("deepspeed").init_inference(
+                model, dtype=dtype, replace_with_kernel_inject=True
+            )
+
+    def generate(prompt: Tensor) -> Any:
+        with context():
+            return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+
+    return generate
+
+
+@torch.no_grad()
+def _is_greedy(exact: Any, prompt: Tensor, generate: Callable[[Tensor], Tensor]) -> bool:
+    """Rounding may swap two tokens that are as likely, so each need only be nearly the best."""
+    text, start = generate(prompt), prompt.size(1)
+    logits = exact(text[:, :-1]).logits[:, start - 1 :]
+    chosen = logits.gather(-1, text[:, start:, None])
+    return bool((logits.amax(-1, keepdim=True) - chosen < _LOGIT_TOLERANCE).all())
+
+
+def _generations(
+    settings: Settings, exact: Any, modules: dict[str, Any], batch: int, dtype: torch.dtype
+) -> Results:
+    work = f"generate {batch}x{_workloads.NEW_TOKENS} {str(dtype).removeprefix('torch.')}"
+    settings.show_progress(work)
+    shape = batch, _workloads.PROMPT_TOKENS
+    prompt = torch.randint(exact.config.vocab_size, shape, device=settings.gpu.device)
+    calls = {}
+    # DeepSpeed's own op comes last, as each new engine would take its workspace away.
+    for name, module in ({_OURS: modules[_OURS], "transformers": None} | modules).items():
+        generate = _generator(exact, module, dtype)
+        note = _contest.judge(work, name, functools.partial(_is_greedy, exact, prompt, generate))
+        if note is None:
+            calls[name] = functools.partial(generate, prompt)
+        else:
+            yield note
+    rounds = range(min(settings.repeats, _MOST_GENERATIONS))
+    samples = [[settings.gpu.seconds_once(call) for call in calls.values()] for _ in rounds]
+    medians = (milliseconds(statistics.median(each)) for each in zip(*samples, strict=True))
+    yield Comparison(work, None, [Timing(*pair, None) for pair in zip(calls, medians, strict=True)])
+
+
+def generate(settings: Settings) -> Results:
+    notes: list[str] = []
+    for dtype in _contest.first_chosen(settings, "float16", "bfloat16"):
+        if _peers.is_importable("transformers", "transformers", notes) and (
+            modules := _peers.required_modules(settings, "transformer_inference", notes)
+        ):
+            transformers = importlib.import_module("transformers")
+            torch.manual_seed(0)
+            config = transformers.GPT2Config(**_workloads.GPT2_LARGE, eos_token_id=None)
+            with torch.device(settings.gpu.device):
+                exact = transformers.GPT2LMHeadModel(config).eval()
+            for batch in _workloads.GENERATION_BATCHES:
+                yield from _generations(settings, exact, modules, batch, dtype)
+    yield from notes

@@ -1,0 +1,165 @@
+"""Reads and writes of one file beside fio and DeepSpeed's op, and the memory that they take."""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from opkiln.bench import _fio, _peers
+from opkiln.bench._contest import Results
+from opkiln.bench._results import BenchmarkError, Comparison, Timing, is_peer, milliseconds
+from opkiln.bench._settings import Settings
+from opkiln.deepspeed._ops.async_io import aio_handle
+from opkiln.offload import _engines
+from opkiln.offload._engines import Shape
+from opkiln.offload._open_file import OpenFile
+
+ON_CPU = ["disk", "disk-memory"]
+
+_BYTES = 2**30
+# The defaults of DeepSpeed's config, and those of its handle.
+_SHAPES = [Shape(2**20, 8, 1), Shape(2**20, 128, 1)]
+
+
+def _size_name(size: int) -> str:
+    return f"{size / 2**30:g} GiB" if size >= 2**30 else f"{size / 2**20:.3g} MiB"
+
+
+def _size(settings: Settings) -> int:
+    """Own shapes count as float32, up to a whole number of pages, as fio needs."""
+    return -(-settings.own_elements // 1024) * 4096 if settings.own_elements else _BYTES
+
+
+@contextlib.contextmanager
+def _scratch_file(settings: Settings) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="opkiln-", dir=settings.folder) as folder:
+        yield Path(folder, "values")
+
+
+def _describe(path: Path) -> str:
+    with contextlib.closing(OpenFile(path, writes=True)) as file:
+        way = "direct I/O" if file.is_direct else "no direct I/O"
+    reason = _engines.why_no_io_uring()
+    return f"The folder has {way}. opkiln uses " + (
+        f"threads, as {reason}." if reason else "io_uring."
+    )
+
+
+class _Handle:
+    """With a buffer that its own op has locked, as DeepSpeed's swappers have."""
+
+    def __init__(self, kind: Any, shape: Shape, path: Path, values: torch.Tensor) -> None:
+        self._handle = kind(shape.block_bytes, shape.queue_depth, False, True, shape.threads)
+        self._buffer = self._handle.new_cpu_locked_tensor(len(values), values)
+        self._path, self._values = str(path), values
+
+    def is_right(self) -> bool:
+        """This also starts its threads."""
+        self._handle.sync_pwrite(self._buffer.copy_(self._values), self._path)
+        stored = torch.from_file(self._path, size=len(self._values), dtype=self._values.dtype)
+        is_stored = torch.equal(stored, self._values)
+        self._handle.sync_pread(self._buffer.zero_(), self._path)
+        return is_stored and torch.equal(self._buffer, self._values)
+
+    def seconds(self, *, writes: bool) -> float:
+        call = self._handle.sync_pwrite if writes else self._handle.sync_pread
+        start = time.perf_counter()
+        call(self._buffer, self._path)
+        return time.perf_counter() - start
+
+    def close(self) -> None:
+        self._handle.free_cpu_locked_tensor(self._buffer)
+
+
+def _compare(
+    settings: Settings, kinds: dict[str, Any], shape: Shape, path: Path, values: torch.Tensor
+) -> Results:
+    contenders: dict[str, Callable[..., float]] = {}
+    with contextlib.ExitStack() as closing:
+        for name, kind in kinds.items():
+            handle = closing.enter_context(contextlib.closing(_Handle(kind, shape, path, values)))
+            with mock.patch.dict(os.environ, {"OPKILN_IO_URING": "0"} if "threads" in name else {}):
+                is_right = handle.is_right()
+            if is_right:
+                contenders[name] = handle.seconds
+            elif is_peer(name):
+                yield f"{name} gave wrong bytes, and is left out."
+            else:
+                raise BenchmarkError(f"{name} gave wrong bytes, so its time would mean nothing.")
+        engine = "libaio" if _engines.why_no_io_uring() else "io_uring"
+        fio = functools.partial(_fio.seconds, path, values.nbytes, shape, engine)
+        try:
+            fio(writes=True)
+            yield f"fio is {_fio.version()}, with {engine}."
+            contenders["fio"] = fio
+        except _fio.Failure as failure:
+            yield f"{failure}, so it is not among the peers."
+
+        for verb in ("write", "read"):
+            work = f"{verb} {_size_name(values.nbytes)}, depth {shape.queue_depth}"
+            settings.show_progress(work)
+            samples: dict[str, list[float]] = {name: [] for name in contenders}
+            names = list(contenders)
+            for turn in range(settings.repeats):  # Nobody always follows the same one.
+                for name in names if turn % 2 else reversed(names):
+                    samples[name].append(contenders[name](writes=verb == "write"))
+            times = {name: milliseconds(statistics.median(each)) for name, each in samples.items()}
+            timings = [Timing(name, median, None) for name, median in times.items()]
+            yield Comparison(work, times.get("fio"), timings)
+
+
+def disk(settings: Settings) -> Results:
+    notes: list[str] = []
+    kinds: dict[str, Any] = {"opkiln": aio_handle, "opkiln on threads": aio_handle}
+    if own := _peers.modules(settings, "async_io", notes).get("DeepSpeed"):
+        kinds["DeepSpeed"] = own.aio_handle
+    values = torch.randint(2**31 - 1, [_size(settings) // 4], dtype=torch.int32, device="cpu")
+    with _scratch_file(settings) as path:
+        yield _describe(path)
+        for shape in _SHAPES:
+            yield from _compare(settings, kinds, shape, path, values)
+    yield from notes
+
+
+def _kibibytes(file: str, name: str) -> int:
+    return int(re.findall(rf"{name}:\s*(\d+)", Path(file).read_text())[0])
+
+
+def _extra_mebibytes(shape: Shape, path: Path, buffer: torch.Tensor) -> float:
+    """Of the hardest case: memory that is neither pinned nor aligned, at an unaligned offset."""
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
+    before = _kibibytes("/proc/self/status", "VmRSS")
+    handle = aio_handle(shape.block_bytes, shape.queue_depth, intra_op_parallelism=shape.threads)
+    handle.async_pwrite(buffer[1:], path, 3)
+    handle.async_pread(buffer[1:], path, 3)
+    handle.wait()
+    return (_kibibytes("/proc/self/status", "VmHWM") - before) / 1024
+
+
+def disk_memory(settings: Settings) -> Results:
+    with _scratch_file(settings) as path:
+        for size in (_size(settings), 10 * _size(settings)):
+            settings.show_progress(f"memory for {_size_name(size)}")
+            memory = _kibibytes("/proc/meminfo", "MemAvailable") * 1024
+            if 1.25 * size > min(memory, shutil.disk_usage(path.parent).free):
+                yield f"There is too little memory or disk to move {_size_name(size)}."
+                return
+            buffer = torch.ones(size, dtype=torch.uint8, device="cpu")
+            for shape in _SHAPES:
+                extra = _extra_mebibytes(shape, path, buffer)
+                yield (
+                    f"Writing and reading {_size_name(size)} at depth {shape.queue_depth} took "
+                    f"{extra:.0f} MiB more memory."
+                )
+            del buffer
+            path.unlink()

@@ -1,0 +1,88 @@
+"""The quantizers beside DeepSpeed's. A group is a row of the workload."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opkiln import ops
+from opkiln.bench import _contest, _peers
+from opkiln.bench._contest import Contest, Entry, Results
+from opkiln.bench._settings import Settings
+from opkiln.ops._quantize import FLOAT_FORMATS
+
+ON_GPU = ["integers", "floats"]
+
+# What each loses of normally distributed values, with a little room.
+_TOLERANCES = {"int8": 0.015, "int4": 0.2, "e4m7": 0.003, "e4m3": 0.04}
+_TOLERANCES |= {"e5m2": 0.07, "e3m2": 0.07, "e2m1": 0.3}
+
+Codec = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+def _both_ways(
+    settings: Settings, format: str, bits: int, codecs: dict[str, Codec], *dtypes: str
+) -> Results:
+    """Each contender's decoder checks its encoder, and is given that encoder's codes."""
+    codecs = {"opkiln.ops": (lambda x: ops.quantize(x, format), ops.dequantize)} | codecs
+    encoders = {name: Entry(encode, finish=decode) for name, (encode, decode) in codecs.items()}
+    decoders = {
+        name: Entry(decode, lambda x, encode=encode: [encode(x)])
+        for name, (encode, decode) in codecs.items()
+    }
+    for verb, entries in (("quantize", encoders), ("dequantize", decoders)):
+        contest = Contest(
+            f"{verb} {format}",
+            lambda shape: [shape],
+            lambda x: x,
+            lambda size: size + bits / 8,
+            entries,
+            _TOLERANCES[format],
+        )
+        yield from _contest.on_each_matrix(settings, contest, *dtypes)
+
+
+def _integer_codec(module: Any, bits: int) -> Codec:
+    def decode(stored: list[Tensor]) -> Any:
+        return module.dequantize(*stored, stored[1].size(0), bits, module.Symmetric)
+
+    return lambda x: module.quantize(x, x.size(0), bits, module.Symmetric), decode
+
+
+def integers(settings: Settings) -> Results:
+    notes: list[str] = []
+    modules = _peers.modules(settings, "quantizer", notes)
+    for bits in (8, 4):
+        codecs = {name: _integer_codec(module, bits) for name, module in modules.items()}
+        # DeepSpeed's own op reads every dtype as this one.
+        yield from _both_ways(settings, f"int{bits}", bits, codecs, "float16")
+    yield from notes
+
+
+def _float_codec(module: Any, name: str) -> Codec:
+    format = FLOAT_FORMATS[name]
+
+    def encode(x: Tensor) -> tuple[Tensor, Tensor]:
+        rows, width = x.shape
+        stored = x.new_empty((rows, (width * format.bits + 7) // 8 + 4), dtype=torch.uint8)
+        return module.quantize(stored, x, width, False, format.bits, format.mantissa_bits), x
+
+    def decode(encoded: tuple[Tensor, Tensor]) -> Tensor:
+        stored, like = encoded
+        values = torch.empty_like(like)
+        module.dequantize(values, stored, like.size(1), format.mantissa_bits, format.exponent_bits)
+        return values
+
+    return encode, decode
+
+
+def floats(settings: Settings) -> Results:
+    notes: list[str] = []
+    modules = _peers.modules(settings, "fp_quantizer", notes)
+    for format in ("e4m7", "e4m3", "e3m2", "e2m1"):  # e5m2 runs the kernels of e4m3.
+        codecs = {name: _float_codec(module, format) for name, module in modules.items()}
+        yield from _both_ways(
+            settings, format, FLOAT_FORMATS[format].bits, codecs, "bfloat16", "float16"
+        )
+    yield from notes

@@ -1,0 +1,26 @@
+"""Random-LTD's gather beside DeepSpeed's and torch's. It keeps every second token."""
+
+import torch
+from torch import Tensor
+
+from opkiln.bench import _contest, _peers
+from opkiln.bench._contest import Contest, Entry, Results
+from opkiln.bench._settings import Settings
+
+ON_GPU = ["tokens"]
+
+
+def _with_positions(x: Tensor) -> tuple[Tensor, Tensor, bool]:
+    return x[None], torch.arange(0, len(x), 2, dtype=torch.int32, device=x.device)[None], True
+
+
+def tokens(settings: Settings) -> Results:
+    notes: list[str] = []
+    entries = {
+        name: Entry(module.token_gather, _with_positions)
+        for name, module in _peers.modules(settings, "random_ltd", notes).items()
+    }
+    entries["torch"] = Entry(lambda x, kept, _: x[0].index_select(0, kept[0]), _with_positions)
+    contest = Contest("gather", lambda shape: [shape], lambda x: x[::2], lambda size: size, entries)
+    yield from _contest.on_each_matrix(settings, contest, "bfloat16", "float16", "float32")
+    yield from notes

@@ -1,0 +1,60 @@
+"""What the checks of the ops over rows share: their inputs, widths and tolerances."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opkiln.selftest._check import Check, Checks
+
+ROWS = 9
+HALVES = [torch.float16, torch.bfloat16]
+# Several row groups in a warp, several warps in a row group, and rows that are not aligned.
+_WIDTHS = [40, 2560, 301]
+_CASES = list(itertools.product([torch.float32, *HALVES], _WIDTHS))
+
+
+def random_inputs(dtype: torch.dtype, width: int, matrices: int, vectors: int) -> list[Tensor]:
+    """They are multiples of 1/16, so that the sum of two is exact in every dtype."""
+    shapes = [(ROWS, width)] * matrices + [(width,)] * vectors
+    return [(torch.randint(-48, 49, shape) / 16).to(dtype) for shape in shapes]
+
+
+def check_rounded(name: str, actual: Tensor, expected: Tensor, roundings: int = 0) -> Check:
+    """`roundings` counts the values in the dtype that the result is worked out from."""
+    limits = torch.finfo(actual.dtype)
+    slack = (2e-6 + roundings * limits.eps) * expected.abs().max().item() + limits.tiny * limits.eps
+    label = f"{name} {str(actual.dtype).removeprefix('torch.')}"
+    return Check(label, actual.detach(), expected.detach(), slack)
+
+
+def forward_and_backward(
+    name: str,
+    device: torch.device,
+    ours: Callable[..., Tensor],
+    formula: Callable[..., Tensor],
+    counts: tuple[int, int],
+    roundings: int = 0,
+) -> Checks:
+    for dtype, width in _CASES:
+        grad, *inputs = random_inputs(dtype, width, counts[0] + 1, counts[1])
+        exact = [each.double().requires_grad_() for each in inputs]
+        leaves = [each.to(device, copy=True).requires_grad_() for each in inputs]
+        output, expected = ours(*leaves), formula(*exact)
+        yield check_rounded(f"{name} of {width}", output, expected)
+        pairs = zip(
+            torch.autograd.grad(output, leaves, grad.to(device, copy=True)),
+            torch.autograd.grad(expected, exact, grad.double()),
+            strict=True,
+        )
+        for index, pair in enumerate(pairs):
+            yield check_rounded(f"{name} of {width}, gradient {index}", *pair, roundings)
+
+
+def on_device_and_exact(
+    device: torch.device, tensors: Sequence[Tensor]
+) -> tuple[list[Any], list[Tensor]]:
+    """Returns them on the device, and in float64."""
+    return [each.to(device, copy=True) for each in tensors], [each.double() for each in tensors]

@@ -1,0 +1,68 @@
+"""Every kernel of Adam and AMSGrad, and DeepSpeed's ops for it, against the formula in float64."""
+
+import torch
+
+from opkiln._multi_tensor import rules
+from opkiln.deepspeed._ops.cpu_adam import (
+    adam_rollback,
+    adam_update,
+    adam_update_scaled_copy,
+    create_adam,
+)
+from opkiln.deepspeed._ops.fused_adam import multi_tensor_adam
+from opkiln.selftest._check import Checks
+from opkiln.selftest._families._optimizers import (
+    BETA1,
+    BETA2,
+    BF16,
+    DECAY,
+    EPS,
+    F32,
+    LR,
+    STEP,
+    Tensors,
+    check_kernels,
+    check_op,
+    compare,
+    in_float64,
+    random_tensors,
+)
+
+
+def _adamw_formula(
+    p: torch.Tensor, g: torch.Tensor, m: torch.Tensor, v: torch.Tensor, *largest: torch.Tensor
+) -> Tensors:
+    m, v = BETA1 * m + (1 - BETA1) * g, BETA2 * v + (1 - BETA2) * g * g
+    state = [m, v, *(each.maximum(v) for each in largest)]
+    direction = m / (1 - BETA1**STEP) / ((state[-1] / (1 - BETA2**STEP)).sqrt() + EPS)
+    return [p - LR * (direction + DECAY * p), *state]
+
+
+def adam(device: torch.device) -> Checks:
+    options = rules.adam_options((BETA1, BETA2), EPS, DECAY, decoupled=True)
+    for rule in (rules.ADAM, rules.AMSGRAD):
+        yield from check_kernels(device, rule, options, _adamw_formula)
+
+
+def fused_adam(device: torch.device) -> Checks:
+    def call(p: torch.Tensor, g: torch.Tensor, *state: torch.Tensor) -> None:
+        lists = [[tensor] for tensor in (g, p, *state)]
+        multi_tensor_adam(0, p, lists, LR, BETA1, BETA2, EPS, STEP, 1, 1, DECAY)
+
+    return check_op("fused_adam", device, 4, _adamw_formula, call)
+
+
+def cpu_adam(device: torch.device) -> Checks:
+    numbers = 0, STEP, LR, BETA1, BETA2, EPS, DECAY, True
+    create_adam(0, LR, BETA1, BETA2, EPS, DECAY, True, False)
+    yield from check_op(
+        "cpu_adam", device, 4, _adamw_formula, lambda *row: adam_update(*numbers, *row)
+    )
+
+    p, g, m, v, copy = random_tensors(device, [F32] * 4 + [BF16])
+    before = in_float64([p, g, m, v])
+    expected = _adamw_formula(*before)
+    adam_update_scaled_copy(*numbers, p, g, m, v, 1.0, copy)
+    yield from compare("cpu_adam with a copy", [[p, g, m, v, copy]], [[*expected, expected[0]]])
+    adam_rollback(*numbers, p, g, m, v)
+    yield from compare("cpu_adam rolled back", [[p, g, m, v]], [[before[0], *before[2:]]])

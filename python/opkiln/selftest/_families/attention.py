@@ -1,0 +1,72 @@
+"""Every kernel of attention, against the formula in float64."""
+
+import itertools
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from opkiln import ops
+from opkiln.deepspeed._ops.evoformer_attn import front_end
+from opkiln.deepspeed._ops.sparse_attn import forward
+from opkiln.selftest._check import Check, Checks
+
+_LENGTH = 70  # A panel and a part of one.
+_RESULTS = "output", "query_grad", "key_grad", "value_grad", "mask_grad", "pair_grad"
+
+
+def _formula(query: Tensor, key: Tensor, value: Tensor, *biases: Tensor) -> Tensor:
+    scores = torch.einsum("bnqhd,bnkhd->bnhqk", query, key) * query.size(-1) ** -0.5
+    return torch.einsum("bnhqk,bnkhd->bnqhd", sum(biases, scores).softmax(-1), value)
+
+
+def _inputs(size: int, dtype: torch.dtype) -> list[Tensor]:
+    shapes = *[(1, 2, _LENGTH, 1, size)] * 3, (1, 2, 1, 1, _LENGTH), (1, 1, 1, _LENGTH, _LENGTH)
+    return [torch.randn(shape).to(dtype) for shape in shapes]
+
+
+def _check(name: str, actual: Tensor, expected: Tensor) -> Check:
+    """The weights and their gradients are rounded to the dtype before they are summed."""
+    slack = 2 * torch.finfo(actual.dtype).eps * expected.abs().max().item()
+    return Check(name, actual.detach(), expected.detach(), slack)
+
+
+def _with_gradients(output: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
+    return [output, *torch.autograd.grad(output, inputs, grad.to(output))]
+
+
+def attention(device: torch.device) -> Checks:
+    for dtype, size in itertools.product([torch.float16, torch.bfloat16], [24, 64, 128]):
+        inputs = _inputs(size, dtype)
+        exact = [each.double().requires_grad_() for each in inputs]
+        ours = [each.to(device, copy=True).requires_grad_() for each in inputs]
+        output = ops.evoformer_attention(*ours[:3], mask_bias=ours[3], pair_bias=ours[4])
+        grad = torch.randn(output.shape).to(dtype)
+        results = (
+            _with_gradients(output, ours, grad),
+            _with_gradients(_formula(*exact), exact, grad),
+        )
+        for name, actual, expected in zip(_RESULTS, *results, strict=True):
+            yield _check(f"attention's {name}, heads of {size} in {dtype}", actual, expected)
+
+
+def evoformer_attn(device: torch.device) -> Checks:
+    inputs = _inputs(8, torch.bfloat16)
+    query, key, value, *biases = (each.to(device) for each in inputs)
+    actual = front_end(query, key, value, biases)
+    yield _check("evoformer_attn", actual, _formula(*(each.double() for each in inputs)))
+
+
+def sparse_attn(device: torch.device) -> Checks:
+    inputs, layout = _inputs(32, torch.float16)[:3], torch.ones(1, 5, 5).tril().triu(-2).long()
+    module = SimpleNamespace(
+        master_layout=layout,
+        sparsity_config=SimpleNamespace(block=16),
+        _need_layout_synchronization=False,
+        transpose_key_for_scores=lambda key, length: key,
+    )
+    actual = forward(module, *(each[0].transpose(1, 2).to(device) for each in inputs))
+    bias = torch.kron(layout[0], torch.ones(16, 16))[:_LENGTH, :_LENGTH].log()
+    expected = _formula(*(each.double() for each in inputs), bias)
+    yield _check("sparse_attn", actual, expected[0].transpose(1, 2))

@@ -1,0 +1,56 @@
+"""The ops that move tensors to files and back, and the all-reduce between processes."""
+
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from opkiln._all_reduce import segment
+from opkiln._all_reduce.segment import Member
+from opkiln.deepspeed._ops.async_io import aio_handle
+from opkiln.deepspeed._ops.pin_memory import pin_handle
+from opkiln.selftest._check import Check, Checks
+
+
+def transfers(device: torch.device) -> Checks:
+    values, handle = torch.randn(600_001), aio_handle(queue_depth=2)
+    actual = torch.zeros_like(values).to(device)
+    with tempfile.TemporaryDirectory() as folder:
+        handle.async_pwrite(values.to(device), Path(folder, "values"), 12)
+        handle.async_pread(actual, Path(folder, "values"), 12)
+        handle.wait()
+    yield Check("through a file", actual, values.double(), slack=0)
+
+
+def async_io(device: torch.device) -> Checks:
+    values = torch.randn(4096)
+    with tempfile.TemporaryDirectory() as folder:
+        aio_handle().sync_pwrite(values, path := Path(folder, "values"))
+        actual = torch.frombuffer(bytearray(path.read_bytes()), dtype=values.dtype)
+    yield Check("async_io", actual, values.double(), slack=0)
+
+
+def pin_memory(device: torch.device) -> Checks:
+    handle = pin_handle()
+    locked = handle.new_cpu_locked_tensor(1024, torch.empty(0))
+    answers = [handle.is_pinned(locked[5:]), handle.free_cpu_locked_tensor(locked)]
+    answers.append(not handle.is_pinned(locked))
+    yield Check("pin_memory", torch.tensor(answers).float(), torch.ones(3).double())
+
+
+def deepspeed_shm_comm(device: torch.device) -> Checks:
+    """Two threads stand in for the ranks."""
+    first = segment.create("opkiln-selftest", ranks=2)
+    members = [
+        Member(descriptor, rank, ranks=2, cores=1, seconds=60)
+        for rank, descriptor in enumerate([first, os.dup(first)])
+    ]
+    with ThreadPoolExecutor(2) as pool:
+        for dtype in segment.FORMATS:
+            for count in (1000, 100_001):
+                terms = torch.randn(2, count).to(dtype)
+                expected = terms.double().sum(0).expand(2, count)
+                list(pool.map(Member.sum, members, terms))
+                yield Check(f"deepspeed_shm_comm, {count} of {dtype}", terms, expected)
