@@ -7,7 +7,7 @@ class AdagradRule : public multi_tensor::Rule<1> {
  public:
   using Options = AdagradOptions;
 
-  OPKILN_DEVICE AdagradRule(const Options& options, const multi_tensor::Step& step)
+  OPKILN_DEVICE AdagradRule(const Options& options, const multi_tensor::StepContext& step)
       : options_(options), lr_(step.lr / fma(step.number - 1.0f, options.lr_decay, 1.0f)) {}
 
   OPKILN_DEVICE void update(Element& x) const {

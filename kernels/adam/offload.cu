@@ -11,7 +11,8 @@ struct AdamRollback : AdamRule<false> {
   OPKILN_DEVICE void update(Element& x) const {
     float& first = x.state[kExpAvg];
     float& second = x.state[kExpAvgSq];
-    x.param = fma(correction_.step_size, direction(first, second), x.param) / (1.0f - shrink_);
+    x.param =
+        fma(correction_.step_size, direction(first, second), x.param) / (1.0f - lr_times_decay_);
     if (!is_finite(x.param)) x.param = 0.0f;  // DeepSpeed's answer to a step that overflowed.
 
     const MomentOptions& moments = options_.moments;

@@ -17,7 +17,7 @@ OPKILN_DEVICE void update_moments(const MomentOptions& options, float grad, floa
 
 struct BiasCorrection {
   // 1 - beta^step. Taken literally it cancels away three digits in the first steps.
-  OPKILN_DEVICE BiasCorrection(const MomentOptions& options, const multi_tensor::Step& step)
+  OPKILN_DEVICE BiasCorrection(const MomentOptions& options, const multi_tensor::StepContext& step)
       : root_of_second(sqrt(-expm1(step.number * options.log_beta2))),
         step_size(step.lr * root_of_second / -expm1(step.number * options.log_beta1)) {}
 
@@ -32,11 +32,11 @@ class AdamRule : public multi_tensor::Rule<kAmsgrad ? 3 : 2> {
   using Element = typename AdamRule::Rule::Element;
 
   // Scaling both sides of the quotient by the second correction leaves one division an element.
-  OPKILN_DEVICE AdamRule(const Options& options, const multi_tensor::Step& step)
+  OPKILN_DEVICE AdamRule(const Options& options, const multi_tensor::StepContext& step)
       : options_(options),
         correction_(options.moments, step),
         eps_(options.eps * correction_.root_of_second),
-        shrink_(step.lr * options.decoupled_decay) {}
+        lr_times_decay_(step.lr * options.decoupled_decay) {}
 
   OPKILN_DEVICE void update(Element& x) const {
     const float grad = multi_tensor::with_decay(x.grad, options_.l2_decay, x.param);
@@ -46,7 +46,7 @@ class AdamRule : public multi_tensor::Rule<kAmsgrad ? 3 : 2> {
       second_moment = x.state[kMaxExpAvgSq] = max_keeping_nan(x.state[kMaxExpAvgSq], second_moment);
     }
     x.param = fma(-correction_.step_size, direction(x.state[kExpAvg], second_moment),
-                  multi_tensor::shrunk(x.param, shrink_));
+                  multi_tensor::with_decoupled_decay(x.param, lr_times_decay_));
   }
 
  protected:
@@ -57,7 +57,7 @@ class AdamRule : public multi_tensor::Rule<kAmsgrad ? 3 : 2> {
   Options options_;
   BiasCorrection correction_;
   float eps_;
-  float shrink_;
+  float lr_times_decay_;
 };
 
 }  // namespace opkiln

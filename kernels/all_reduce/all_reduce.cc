@@ -14,7 +14,7 @@ constexpr size_t kLineBytes = 64;
 // If each rank can read all the others' in this much, a second barrier costs more than it saves.
 constexpr size_t kSmallBytes = 128 << 10;
 // Less than this is done before another thread would have woken.
-constexpr size_t kLeastLaneBytes = 512 << 10;
+constexpr size_t kMinStripeBytes = 512 << 10;
 
 // A range of a tensor's bytes.
 struct Range {
@@ -29,14 +29,16 @@ struct Range {
   }
 };
 
-class Lane {
+class Stripe {
  public:
-  Lane(const Segment& segment, const Term& term, uint32_t index)
+  Stripe(const Segment& segment, const Term& term, uint32_t index)
       : segment_(segment), term_(term), index_(index) {}
 
   // Which buffer and announcement belong to the coming barrier.
-  uint32_t turn() const { return post(segment_.rank).arrivals.load(std::memory_order_relaxed) % 2; }
-  Post& post(uint32_t rank) const { return segment_.post(index_, rank); }
+  uint32_t turn() const {
+    return mailbox(segment_.rank).arrivals.load(std::memory_order_relaxed) % 2;
+  }
+  Mailbox& mailbox(uint32_t rank) const { return segment_.mailbox(index_, rank); }
 
   // `round` is what the buffers hold at present, and `part` lies within it.
   void offer(Range round, Range part) const {
@@ -48,7 +50,7 @@ class Lane {
         .own = memory(part),
         .others = buffer(0, 1 - coming, round, part),
         .copy = offers_sum ? buffer(segment_.rank, coming, round, part) : nullptr,
-        .stride = sizeof(Post),
+        .stride = sizeof(Mailbox),
         .count = part.bytes() / term_.element_bytes,
         .rank = segment_.rank,
         .ranks = segment_.ranks};
@@ -71,9 +73,9 @@ class Lane {
     const Range own = round.share(segment_.rank, segment_.ranks);
     offer(round, {round.begin, own.begin});
     offer(round, {own.end, round.end});
-    if (const auto gone = meet(segment_, index_)) return gone;
+    if (const auto gone = wait_at_barrier(segment_, index_)) return gone;
     add_up(round, own, /*offers_sum=*/true);
-    if (const auto gone = meet(segment_, index_)) return gone;
+    if (const auto gone = wait_at_barrier(segment_, index_)) return gone;
     for (uint32_t rank = 0; rank < segment_.ranks; ++rank) {
       const Range share = round.share(rank, segment_.ranks);
       if (rank == segment_.rank) continue;
@@ -84,7 +86,7 @@ class Lane {
 
   std::byte* memory(Range part) const { return term_.memory + part.begin; }
   std::byte* buffer(uint32_t rank, uint32_t turn, Range round, Range part) const {
-    return post(rank).buffers[turn] + (part.begin - round.begin);
+    return mailbox(rank).buffers[turn] + (part.begin - round.begin);
   }
 
   const Segment& segment_;
@@ -93,19 +95,19 @@ class Lane {
 };
 
 Result give_up(const Segment& segment, uint32_t gone) {
-  segment.post(0, segment.rank).has_given_up = true;
+  segment.mailbox(0, segment.rank).has_given_up = true;
   return {Result::kGone, gone};
 }
 
-// A rank with fewer threads than lanes takes them in order, so the first unfinished one always
+// A rank with fewer threads than stripes takes them in order, so the first unfinished one always
 // has every rank at work on it.
-Result sum_in_lanes(const Segment& segment, const Term& term, Range whole, uint32_t threads) {
-  const uint32_t most = std::min(threads, kMostLanes);
-  const uint32_t lanes = std::clamp<size_t>(whole.bytes() / kLeastLaneBytes, 1, most);
+Result sum_in_stripes(const Segment& segment, const Term& term, Range whole, uint32_t threads) {
+  const uint32_t most = std::min(threads, kMaxStripes);
+  const uint32_t stripes = std::clamp<size_t>(whole.bytes() / kMinStripeBytes, 1, most);
   std::atomic<Result> result = Result{Result::kSummed, 0};
-  parallel_for(lanes, lanes, [&](uint32_t begin, uint32_t end) {
-    for (uint32_t lane = begin; lane < end; ++lane) {
-      const auto gone = Lane(segment, term, lane).sum(whole.share(lane, lanes));
+  parallel_for(stripes, stripes, [&](uint32_t begin, uint32_t end) {
+    for (uint32_t stripe = begin; stripe < end; ++stripe) {
+      const auto gone = Stripe(segment, term, stripe).sum(whole.share(stripe, stripes));
       if (gone) result = give_up(segment, *gone);
     }
   });
@@ -115,23 +117,23 @@ Result sum_in_lanes(const Segment& segment, const Term& term, Range whole, uint3
 }  // namespace
 
 Result sum(const Segment& segment, const Term& term, uint32_t threads, const Patience& patience) {
-  const Lane first(segment, term, 0);
-  if (first.post(segment.rank).has_given_up) return {Result::kGone, segment.rank};
+  const Stripe first(segment, term, 0);
+  if (first.mailbox(segment.rank).has_given_up) return {Result::kGone, segment.rank};
   const Range whole = {0, term.count * term.element_bytes};
   const bool is_small = whole.bytes() * (segment.ranks - 1) <= kSmallBytes;
 
   const uint32_t turn = first.turn();
   if (is_small && whole.bytes() > 0) first.offer(whole, whole);
-  first.post(segment.rank).announcements[turn] = {term.count, term.dtype, std::max(threads, 1u)};
-  if (const auto gone = meet(segment, 0, patience)) return give_up(segment, *gone);
+  first.mailbox(segment.rank).announcements[turn] = {term.count, term.dtype, std::max(threads, 1u)};
+  if (const auto gone = wait_at_barrier(segment, 0, patience)) return give_up(segment, *gone);
 
-  threads = kMostLanes;
+  threads = kMaxStripes;
   for (uint32_t rank = 0; rank < segment.ranks; ++rank) {
-    const Announcement& other = first.post(rank).announcements[turn];
+    const Announcement& other = first.mailbox(rank).announcements[turn];
     if (other.count != term.count || other.dtype != term.dtype) return {Result::kDiffers, rank};
     threads = std::min(threads, other.threads);
   }
-  if (!is_small) return sum_in_lanes(segment, term, whole, threads);
+  if (!is_small) return sum_in_stripes(segment, term, whole, threads);
   first.add_up(whole, whole, /*offers_sum=*/false);
   return {Result::kSummed, 0};
 }

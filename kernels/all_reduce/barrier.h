@@ -14,6 +14,7 @@ struct Patience {
 };
 
 // Returns a rank that will never come: one that has died or given up, which may be this one.
-std::optional<uint32_t> meet(const Segment& segment, uint32_t lane, const Patience& patience = {});
+std::optional<uint32_t> wait_at_barrier(const Segment& segment, uint32_t stripe,
+                                        const Patience& patience = {});
 
 }  // namespace opkiln::all_reduce

@@ -61,7 +61,7 @@ OPKILN_DEVICE void store_rows(float* row, uint32_t top, const OfRows& values, ui
 #pragma unroll
   for (uint32_t r = 0; r < tile::kRows; ++r) {
     const uint32_t at = top + tile::row(r);
-    if (tile::mate() == 0 && at < end) store(row + at, Vector<float, 1>{values[r]});
+    if (tile::lane_in_row() == 0 && at < end) store(row + at, Vector<float, 1>{values[r]});
   }
 }
 

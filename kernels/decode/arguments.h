@@ -8,7 +8,7 @@ namespace opkiln {
 constexpr uint32_t kBoolean = 3;
 
 // A dense row of numbers for each sequence and head. Strides are in elements, and may be zero.
-struct Table {
+struct PerHeadArray {
   const void* address;  // Null, if it is absent.
   uint64_t sequence_stride, head_stride;
   uint32_t dtype;
@@ -19,9 +19,9 @@ struct Decode {
   void* output;       // [sequences, heads, head_size]
   // [sequences, key_heads, capacity, padded_size], with zeros for padding.
   void *keys, *values;
-  uint64_t head_stride;  // capacity * padded_size
-  Table mask;            // Added to the scores, by position.
-  Table cosines, sines;  // By pair of columns.
+  uint64_t head_stride;         // capacity * padded_size
+  PerHeadArray mask;            // Added to the scores, by position.
+  PerHeadArray cosines, sines;  // By pair of columns.
   uint32_t heads, key_heads;
   uint32_t head_size, padded_size;
   uint32_t lanes;        // That share a key: a power of two, with eight columns for each.

@@ -1,7 +1,7 @@
 // Attention for one new token in each sequence: rotates it, appends it to the cache, and attends.
 //
 // Generating is bound by launches and then by reading the cache, so this is one launch that reads
-// each key and value once. A block takes one head. Its teams of lanes take turns along the
+// each key and value once. A block takes one head. Its groups of lanes take turns along the
 // positions, each with a softmax of its own, and are merged at the end.
 #include "kernels/decode/arguments.h"
 #include "kernels/portable/floats.h"
@@ -16,105 +16,108 @@ constexpr uint32_t kWidth = 8, kMaxLanes = 32;  // ops/_decode.py is told the sa
 
 using Floats = Vector<float, kWidth>;
 
-// One head's row of a Table.
-class Entries {
+// One head's row of a PerHeadArray.
+class PerHeadReader {
  public:
-  OPKILN_DEVICE Entries(const Table& table, uint32_t sequence, uint32_t head)
-      : table_(table), start_(sequence * table.sequence_stride + head * table.head_stride) {}
+  OPKILN_DEVICE PerHeadReader(const PerHeadArray& array, uint32_t sequence, uint32_t head)
+      : array_(array), start_(sequence * array.sequence_stride + head * array.head_stride) {}
 
   OPKILN_DEVICE float operator[](uint32_t index) const {
-    if (table_.address == nullptr) return 0.0f;
-    if (table_.dtype == rows::kFloat32) return at<float>(index);
-    if (table_.dtype == kBoolean) return at<uint8_t>(index) != 0 ? 0.0f : -kInfinity;
+    if (array_.address == nullptr) return 0.0f;
+    if (array_.dtype == rows::kFloat32) return at<float>(index);
+    if (array_.dtype == kBoolean) return at<uint8_t>(index) != 0 ? 0.0f : -kInfinity;
     const Half bits = at<Half>(index);
-    return table_.dtype == rows::kFloat16 ? widen(bits) : widen(bit_cast<BFloat16>(bits));
+    return array_.dtype == rows::kFloat16 ? widen(bits) : widen(bit_cast<BFloat16>(bits));
   }
 
  private:
   template <typename T>
   OPKILN_DEVICE T at(uint32_t index) const {
-    return load(static_cast<const T*>(table_.address) + start_ + index);
+    return load(static_cast<const T*>(array_.address) + start_ + index);
   }
 
-  const Table& table_;
+  const PerHeadArray& array_;
   uint64_t start_;
 };
 
 // Each thread reads its column's partner itself. A shuffle would tie the head's size to the wave's.
 template <typename T>
-OPKILN_DEVICE float rotated(const Decode& op, const T* head, uint32_t sequence, uint32_t column) {
+OPKILN_DEVICE float with_rope(const Decode& op, const T* head, uint32_t sequence, uint32_t column) {
   const float own = widen(load(head + column));
   if (column >= 2 * op.pairs) return own;
   const bool is_second = op.is_interleaved ? column % 2 != 0 : column >= op.pairs;
   const uint32_t apart = op.is_interleaved ? 1 : op.pairs;
   const uint32_t pair = op.is_interleaved ? column / 2 : is_second ? column - apart : column;
   const float partner = widen(load(head + (is_second ? column - apart : column + apart)));
-  const float turned = (is_second ? partner : -partner) * Entries(op.sines, sequence, 0)[pair];
-  return fma(own, Entries(op.cosines, sequence, 0)[pair], turned);
+  const float turned =
+      (is_second ? partner : -partner) * PerHeadReader(op.sines, sequence, 0)[pair];
+  return fma(own, PerHeadReader(op.cosines, sequence, 0)[pair], turned);
 }
 
 // What a lane has of one position.
 template <typename T>
-struct Position {
+struct CacheEntry {
   Vector<T, kWidth> key, value;
   float bias;
 };
 
-// A team's softmax over the positions that it has seen, and this lane's columns of their values.
-struct Running {
-  float peak = -kLargest;  // Finite, so that a hidden position has a weight of zero and not NaN.
-  float total = 0.0f;
-  Floats sums = {};
+// A group's softmax over the positions that it has seen, and this lane's columns of their values.
+struct OnlineSoftmax {
+  float row_max = -kLargest;  // Finite, so that a hidden position has a weight of zero and not NaN.
+  float row_sum = 0.0f;
+  Floats accumulator = {};
 
-  OPKILN_DEVICE void raise_peak(float to) {
-    const float factor = exp2((peak - to) * kLog2E);
-    peak = to;
-    total *= factor;
-    sums = map([&](float sum) { return sum * factor; }, sums);
+  OPKILN_DEVICE void rescale_to(float to) {
+    const float factor = exp2((row_max - to) * kLog2E);
+    row_max = to;
+    row_sum *= factor;
+    accumulator = map([&](float sum) { return sum * factor; }, accumulator);
   }
 
   template <typename T, uint32_t kCount>
-  OPKILN_DEVICE void see(const Decode& op, const Floats& query, const Position<T> (&seen)[kCount]) {
+  OPKILN_DEVICE void accumulate(const Decode& op, const Floats& query,
+                                const CacheEntry<T> (&entries)[kCount]) {
     Vector<float, kCount> scores = {};
 #pragma unroll
     for (uint32_t i = 0; i < kCount; ++i) {
-      const Floats key = widen(seen[i].key);
+      const Floats key = widen(entries[i].key);
 #pragma unroll
       for (uint32_t c = 0; c < kWidth; ++c) scores[i] = fma(query[c], key[c], scores[i]);
     }
     for (uint32_t mask = op.lanes / 2; mask > 0; mask /= 2) {
       scores = Sum{}(scores, shuffle_xor(scores, mask));
     }
-    float highest = peak;
+    float new_max = row_max;
 #pragma unroll
     for (uint32_t i = 0; i < kCount; ++i) {
-      scores[i] = fma(scores[i], op.scale, seen[i].bias);
-      highest = max(highest, scores[i]);
+      scores[i] = fma(scores[i], op.scale, entries[i].bias);
+      new_max = max(new_max, scores[i]);
     }
-    raise_peak(highest);
+    rescale_to(new_max);
 #pragma unroll
     for (uint32_t i = 0; i < kCount; ++i) {
-      const float weight = exp2((scores[i] - peak) * kLog2E);
-      total += weight;
-      sums = map([&](float v, float sum) { return fma(weight, v, sum); }, seen[i].value, sums);
+      const float weight = exp2((scores[i] - row_max) * kLog2E);
+      row_sum += weight;
+      accumulator = map([&](float v, float sum) { return fma(weight, v, sum); }, entries[i].value,
+                        accumulator);
     }
   }
 };
 
-// Merges the teams, and writes the head's output. If every position was hidden, that is zero.
+// Merges the groups, and writes the head's output. If every position was hidden, that is zero.
 template <typename T>
-OPKILN_DEVICE void finish(const Decode& op, Running running) {
-  running.raise_peak(block_reduce<kThreads>(running.peak, Max{}));
-  const bool leads_team = (thread_index() & (op.lanes - 1)) == 0;
-  const float total = block_reduce<kThreads>(leads_team ? running.total : 0.0f, Sum{});
+OPKILN_DEVICE void finish(const Decode& op, OnlineSoftmax softmax) {
+  softmax.rescale_to(block_reduce<kThreads>(softmax.row_max, Max{}));
+  const bool leads_group = (thread_index() & (op.lanes - 1)) == 0;
+  const float row_sum = block_reduce<kThreads>(leads_group ? softmax.row_sum : 0.0f, Sum{});
   for (uint32_t mask = op.lanes; mask < kWaveSize; mask *= 2) {
-    running.sums = Sum{}(running.sums, shuffle_xor(running.sums, mask));
+    softmax.accumulator = Sum{}(softmax.accumulator, shuffle_xor(softmax.accumulator, mask));
   }
   struct Partials {
     Floats of_wave[kWaves][kMaxLanes];
   };
   Partials& partials = shared<Partials>();
-  if (lane_index() < op.lanes) partials.of_wave[wave_index()][lane_index()] = running.sums;
+  if (lane_index() < op.lanes) partials.of_wave[wave_index()][lane_index()] = softmax.accumulator;
   block_barrier();
 
   const uint32_t column = thread_index();
@@ -122,13 +125,13 @@ OPKILN_DEVICE void finish(const Decode& op, Running running) {
   float sum = 0.0f;
   for (const auto& of_wave : partials.of_wave) sum += of_wave[column / kWidth][column % kWidth];
   T* const output = static_cast<T*>(op.output) + uint64_t{block_index()} * op.head_size;
-  store(output + column, Vector<T, 1>{round_to<T>(total == 0.0f ? 0.0f : sum / total)});
+  store(output + column, Vector<T, 1>{round_to<T>(row_sum == 0.0f ? 0.0f : sum / row_sum)});
 }
 
 template <typename T>
 OPKILN_DEVICE void decode(const Decode& op) {
   const uint32_t sequence = block_index() / op.heads, head = block_index() % op.heads;
-  const uint32_t group = op.heads / op.key_heads, key_head = head / group;
+  const uint32_t heads_per_key = op.heads / op.key_heads, key_head = head / heads_per_key;
   const uint64_t in_cache = (uint64_t{sequence} * op.key_heads + key_head) * op.head_stride;
   T* const keys = static_cast<T*>(op.keys) + in_cache;
   T* const values = static_cast<T*>(op.values) + in_cache;
@@ -148,10 +151,10 @@ OPKILN_DEVICE void decode(const Decode& op) {
     float query = 0.0f;
     T key = {}, value = {};
     if (column < op.head_size) {
-      query = rotated(op, head_at(head), sequence, column);
-      key = round_to<T>(rotated(op, head_at(op.heads + key_head), sequence, column));
+      query = with_rope(op, head_at(head), sequence, column);
+      key = round_to<T>(with_rope(op, head_at(op.heads + key_head), sequence, column));
       value = load(head_at(op.heads + op.key_heads + key_head) + column);
-      if (head % group == 0) {
+      if (head % heads_per_key == 0) {
         store(keys + uint64_t{op.past} * op.padded_size + column, Vector<T, 1>{key});
         store(values + uint64_t{op.past} * op.padded_size + column, Vector<T, 1>{value});
       }
@@ -162,35 +165,35 @@ OPKILN_DEVICE void decode(const Decode& op) {
   }
   block_barrier();
 
-  const uint32_t team = thread_index() / op.lanes, teams = kThreads / op.lanes;
-  const uint32_t lane = thread_index() - team * op.lanes;
+  const uint32_t group = thread_index() / op.lanes, groups = kThreads / op.lanes;
+  const uint32_t lane = thread_index() - group * op.lanes;
   const Floats query = token.query[lane];
-  const Entries mask(op.mask, sequence, head);
-  Running running;
-  const Position<T> newest[] = {
-      {token.key[lane], token.value[lane], team == 0 ? mask[op.past] : -kInfinity}};
-  running.see(op, query, newest);
+  const PerHeadReader mask(op.mask, sequence, head);
+  OnlineSoftmax softmax;
+  const CacheEntry<T> newest[] = {
+      {token.key[lane], token.value[lane], group == 0 ? mask[op.past] : -kInfinity}};
+  softmax.accumulate(op, query, newest);
 
   // One block has a whole head to read, so each lane keeps 128 bytes in flight.
   constexpr uint32_t kInFlight = 128 / (2 * kWidth * sizeof(T));
-  for (uint32_t start = op.first; start < op.past; start += kInFlight * teams) {
-    Position<T> seen[kInFlight] = {};
+  for (uint32_t start = op.first; start < op.past; start += kInFlight * groups) {
+    CacheEntry<T> entries[kInFlight] = {};
 #pragma unroll
     for (uint32_t i = 0; i < kInFlight; ++i) {
-      const uint32_t position = start + i * teams + team;
+      const uint32_t position = start + i * groups + group;
       if (position >= op.past || lane * kWidth >= op.padded_size) continue;
       const uint64_t offset = uint64_t{position} * op.padded_size + lane * kWidth;
-      seen[i].key = load<kWidth>(keys + offset);
-      seen[i].value = load<kWidth>(values + offset);
+      entries[i].key = load<kWidth>(keys + offset);
+      entries[i].value = load<kWidth>(values + offset);
     }
 #pragma unroll
     for (uint32_t i = 0; i < kInFlight; ++i) {
-      const uint32_t position = start + i * teams + team;
-      seen[i].bias = position < op.past ? mask[position] : -kInfinity;
+      const uint32_t position = start + i * groups + group;
+      entries[i].bias = position < op.past ? mask[position] : -kInfinity;
     }
-    running.see(op, query, seen);
+    softmax.accumulate(op, query, entries);
   }
-  finish<T>(op, running);
+  finish<T>(op, softmax);
 }
 
 }  // namespace

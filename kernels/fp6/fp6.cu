@@ -9,7 +9,7 @@ constexpr uint32_t kThreads = 512;
 constexpr uint32_t kWaves = kThreads / kWaveSize;
 constexpr uint32_t kQuarters = Codes::kQuarters;
 constexpr uint32_t kPanelTiles = kPanel / tile::kSize;
-constexpr uint32_t kPartsInLane = kParts / tile::kMates;
+constexpr uint32_t kPartsInLane = kParts / tile::kLanesPerRow;
 
 // Something for each of the parts of each of the rows that a lane holds.
 template <typename T>
@@ -22,7 +22,7 @@ OPKILN_DEVICE auto for_each_part(Function function) {
 #pragma unroll
   for (uint32_t at = 0; at < tile::kRows * kPartsInLane; ++at) {
     const uint32_t r = at / kPartsInLane, i = at % kPartsInLane;
-    results[r][i] = function(r, i, tile::mate() * kPartsInLane + i);
+    results[r][i] = function(r, i, tile::lane_in_row() * kPartsInLane + i);
   }
   return results;
 }

@@ -28,7 +28,7 @@ struct LambMoments : LambPass {
   static constexpr uint32_t kWrites = multi_tensor::kState;
   static constexpr uint32_t kSums = 2;
 
-  OPKILN_DEVICE LambMoments(const Options& options, const multi_tensor::Step&)
+  OPKILN_DEVICE LambMoments(const Options& options, const multi_tensor::StepContext&)
       : LambPass(options) {}
 
   OPKILN_DEVICE void update(Element& x) const { update_moments(options_.moments, x.grad, x.state); }
@@ -45,7 +45,7 @@ class LambApply : public LambPass {
   static constexpr uint32_t kReads = multi_tensor::kParam | multi_tensor::kState;
   static constexpr uint32_t kWrites = multi_tensor::kParam;
 
-  OPKILN_DEVICE LambApply(const Options& options, const multi_tensor::Step& step)
+  OPKILN_DEVICE LambApply(const Options& options, const multi_tensor::StepContext& step)
       : LambPass(options) {
     const float ratio = trust_ratio(load(&step.totals->sums[kParamSquares]),
                                     load(&step.totals->sums[kDirectionSquares]));

@@ -7,8 +7,8 @@ class LionRule : public multi_tensor::Rule<1> {
  public:
   using Options = LionOptions;
 
-  OPKILN_DEVICE LionRule(const Options& options, const multi_tensor::Step& step)
-      : options_(options), lr_(step.lr), shrink_(step.lr * options.weight_decay) {}
+  OPKILN_DEVICE LionRule(const Options& options, const multi_tensor::StepContext& step)
+      : options_(options), lr_(step.lr), lr_times_decay_(step.lr * options.weight_decay) {}
 
   OPKILN_DEVICE void update(Element& x) const {
     float& momentum = x.state[0];
@@ -16,13 +16,13 @@ class LionRule : public multi_tensor::Rule<1> {
     momentum = multi_tensor::moving_average(momentum, x.grad, options_.one_minus_beta2);
     // Zero stays zero, or an unused embedding row would drift. NaN stays NaN, and so gets noticed.
     const float sign = blend > 0.0f ? 1.0f : blend < 0.0f ? -1.0f : blend;
-    x.param = fma(-lr_, sign, multi_tensor::shrunk(x.param, shrink_));
+    x.param = fma(-lr_, sign, multi_tensor::with_decoupled_decay(x.param, lr_times_decay_));
   }
 
  private:
   Options options_;
   float lr_;
-  float shrink_;
+  float lr_times_decay_;
 };
 
 OPKILN_RULE_KERNELS(lion, LionRule)

@@ -23,11 +23,11 @@ OPKILN_DEVICE void prefetch_ahead_of_run(const T* elements) {
 // Adds the tile's share to `sums`.
 template <typename Rule, typename Format>
 OPKILN_DEVICE void run_tile(const Arguments<typename Rule::Options>& arguments,
-                            const Row& shared_row, float* sums) {
-  const Row row = shared_row;  // No store can change a copy, so it stays in registers.
+                            const TableRow& shared_row, float* sums) {
+  const TableRow row = shared_row;  // No store can change a copy, so it stays in registers.
   const uint32_t start = (block_index() - row.first_block) * kCpuTileSize;
   const uint64_t end = row.size - start < kCpuTileSize ? row.size : start + kCpuTileSize;
-  const Step step(arguments.table, arguments.step, row, start);
+  const StepContext step(arguments.table, arguments.step, row, start);
   const Noise noise(arguments.step.seed, step.number, row.origin);
   const Rule rule(arguments.options, step);
 

@@ -13,7 +13,7 @@ namespace opkiln::multi_tensor {
 
 // The search is the same for the whole block, so it runs in scalar registers, out of the cache
 // that holds the arguments.
-OPKILN_DEVICE const Row& row_of_block(const Table& table) {
+OPKILN_DEVICE const TableRow& row_of_block(const TensorTable& table) {
   uint32_t first = 0;
   for (uint32_t remaining = table.row_count; remaining > 1;) {
     const uint32_t half = remaining / 2;

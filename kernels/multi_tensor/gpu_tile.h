@@ -7,8 +7,8 @@
 namespace opkiln::multi_tensor {
 
 template <typename Rule, typename Format, uint32_t kWidth>
-OPKILN_DEVICE void run_packets(const Arguments<typename Rule::Options>& arguments, const Row& row,
-                               uint32_t tile_start, float* sums) {
+OPKILN_DEVICE void run_packets(const Arguments<typename Rule::Options>& arguments,
+                               const TableRow& row, uint32_t tile_start, float* sums) {
   constexpr uint32_t kStride = kThreads * kWidth;
   constexpr uint32_t kPackets = Rule::kGpuTileSize / kStride;
   static_assert(Rule::kGpuTileSize % kStride == 0);
@@ -24,7 +24,7 @@ OPKILN_DEVICE void run_packets(const Arguments<typename Rule::Options>& argument
     packets[p].read(row, index);
   }
 
-  const Step step(arguments.table, arguments.step, row, start);
+  const StepContext step(arguments.table, arguments.step, row, start);
   const Noise noise(arguments.step.seed, step.number, row.origin);
   const Rule rule(arguments.options, step);
 
@@ -39,7 +39,7 @@ OPKILN_DEVICE void run_packets(const Arguments<typename Rule::Options>& argument
 
 // Adds this thread's share to `sums`.
 template <typename Rule, typename Format>
-OPKILN_DEVICE void run_tile(const Arguments<typename Rule::Options>& arguments, const Row& row,
+OPKILN_DEVICE void run_tile(const Arguments<typename Rule::Options>& arguments, const TableRow& row,
                             float* sums) {
   // The widest operand moves 16 bytes a lane. Narrower ones move less, and so all stay coalesced.
   constexpr bool kAnyFloat = sizeof(typename Format::Param) + sizeof(typename Format::State) > 4;

@@ -29,18 +29,19 @@ uint64_t Launcher::count_partials(uint32_t gpu_tile_size) const {
 Status Launcher::run(const Kernel& kernel, uint32_t gpu_tile_size, Bytes options, float* partials,
                      Totals* totals) const {
   struct {
-    Table table;
+    TensorTable table;
     std::byte options[kMaxOptionBytes];
   } arguments{{partials, totals, 0, {}}, {}};
   if (options.size() > kMaxOptionBytes) return {"the kernel's options", "too large"};
   std::ranges::copy(options, arguments.options);
   // A struct is padded to its alignment, and the driver checks the size.
-  const size_t size = sizeof(Table) + count_tiles(options.size(), alignof(Table)) * alignof(Table);
+  const size_t size = sizeof(TensorTable) +
+                      count_tiles(options.size(), alignof(TensorTable)) * alignof(TensorTable);
 
   Planner planner(tensors_, tile_size(gpu_tile_size));
   while (const uint32_t blocks = planner.fill(arguments.table)) {
     uint64_t elements = 0;
-    for (const Row& row : std::span(arguments.table.rows, arguments.table.row_count)) {
+    for (const TableRow& row : std::span(arguments.table.rows, arguments.table.row_count)) {
       elements += row.size;
     }
     const Queue queue = queue_.with_threads_up_to(elements / kElementsWorthAThread);

@@ -23,7 +23,7 @@ struct GradSquares : multi_tensor::Rule<0> {
   static constexpr uint32_t kSums = 1;
   static constexpr uint32_t kGpuTileSize = multi_tensor::kNormTileSize;
 
-  OPKILN_DEVICE GradSquares(const Options&, const multi_tensor::Step&) {}
+  OPKILN_DEVICE GradSquares(const Options&, const multi_tensor::StepContext&) {}
   OPKILN_DEVICE void measure(const Element& x, float* sums) const {
     sums[0] = fma(x.grad, x.grad, sums[0]);
   }

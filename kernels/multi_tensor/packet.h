@@ -38,7 +38,7 @@ struct WithCopy : Format<float> {
 
 // Calls `visit` with a typed pointer to each operand that the kernel touches.
 template <typename Rule, typename Format, typename Visit>
-OPKILN_DEVICE void for_each_operand(const Row& row, Visit visit) {
+OPKILN_DEVICE void for_each_operand(const TableRow& row, Visit visit) {
   constexpr uint32_t kParts = Rule::kReads | Rule::kWrites;
   if constexpr (kParts & kParam) visit(static_cast<typename Format::Param*>(row.operands[0]));
   if constexpr (kParts & kGrad) visit(static_cast<typename Format::Grad*>(row.operands[1]));
@@ -56,7 +56,7 @@ OPKILN_DEVICE void for_each_operand(const Row& row, Visit visit) {
 template <typename Rule, typename Format, uint32_t kWidth>
 class Packet {
  public:
-  OPKILN_DEVICE void read(const Row& row, uint64_t index) {
+  OPKILN_DEVICE void read(const TableRow& row, uint64_t index) {
     if constexpr (Rule::kReads & kParam) read(row.operands[0], index, param_);
     if constexpr (Rule::kReads & kGrad) read(row.operands[1], index, grad_);
     if constexpr (Rule::kReads & kState) {
@@ -78,7 +78,7 @@ class Packet {
     }
   }
 
-  OPKILN_DEVICE void write(const Row& row, uint64_t index) const {
+  OPKILN_DEVICE void write(const TableRow& row, uint64_t index) const {
     if constexpr (Rule::kWrites & kParam) write(row.operands[0], index, param_);
     if constexpr (Rule::kWrites & kState) {
 #pragma unroll

@@ -40,10 +40,10 @@ class Planner {
       : remaining_(tensors), tile_size_(tile_size) {}
 
   // Writes the next launch's rows and returns its number of blocks, or 0 when all is done.
-  uint32_t fill(Table& table) {
+  uint32_t fill(TensorTable& table) {
     table.row_count = 0;
     uint32_t blocks = 0;
-    while (!remaining_.rows.empty() && table.row_count < Table::kMaxRows) {
+    while (!remaining_.rows.empty() && table.row_count < TensorTable::kMaxRows) {
       const Operands& operands = remaining_.rows.front();
       const auto size = static_cast<uint32_t>(std::min(operands.size - done_, kMaxRowSize));
       const uint64_t tiles = count_tiles(size, tile_size_);
@@ -54,7 +54,7 @@ class Planner {
       }
       if (tiles > kMaxBlocks - blocks) break;
 
-      Row& row = table.rows[table.row_count++];
+      TableRow& row = table.rows[table.row_count++];
       for (uint32_t i = 0; i < kMaxOperands; ++i) {
         row.operands[i] = operands.addresses[i] + done_ * remaining_.element_bytes[i];
       }

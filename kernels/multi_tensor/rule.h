@@ -2,7 +2,7 @@
 //
 // A rule derives from `Rule`, overrides those of its constants that differ, and has:
 //   Options                          the struct of its hyperparameters;
-//   a constructor (Options, Step)    for what all elements of a tensor have in common;
+//   a constructor (Options, StepContext)    for what all elements of a tensor have in common;
 //   update(Element&)                 unless it writes nothing;
 //   measure(Element, float* sums)    if it has sums. It sees the values as they were stored.
 #pragma once
@@ -31,14 +31,15 @@ struct Rule {
 };
 
 // One parameter's view of the step.
-struct Step {
+struct StepContext {
   float lr;
   float number;  // From 1.
   float grad_factor;
   Totals* totals;
   bool is_first_element;
 
-  OPKILN_DEVICE Step(const Table& table, const StepOptions& options, const Row& row, uint32_t index)
+  OPKILN_DEVICE StepContext(const TensorTable& table, const StepOptions& options,
+                            const TableRow& row, uint32_t index)
       : lr(options.device_lr != nullptr ? load(options.device_lr) : options.lr),
         number(row.step_count != nullptr ? load(row.step_count) : options.step_count),
         grad_factor(options.grad_factor),
@@ -54,7 +55,7 @@ struct Step {
 };
 
 // Decay would turn an infinite parameter, such as a mask, into NaN.
-OPKILN_DEVICE float shrunk(float param, float share) {
+OPKILN_DEVICE float with_decoupled_decay(float param, float share) {
   return is_finite(param) ? fma(-share, param, param) : param;
 }
 

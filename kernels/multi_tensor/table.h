@@ -28,7 +28,7 @@ struct Origin {
 
 // Tensors of one size and layout that are updated together, or the same piece of each: the
 // parameter, its gradient, its state and, in some kernels, a copy of the parameter.
-struct Row {
+struct TableRow {
   void* operands[kMaxOperands];
   const float* step_count;  // May be null.
   uint32_t size;
@@ -45,13 +45,14 @@ struct Totals {
   float result;  // What the rule made of them, for whoever wants to log it.
 };
 
-struct Table {
-  static constexpr uint32_t kMaxRows = (kMaxArgumentBytes - kMaxOptionBytes - 24) / sizeof(Row);
+struct TensorTable {
+  static constexpr uint32_t kMaxRows =
+      (kMaxArgumentBytes - kMaxOptionBytes - 24) / sizeof(TableRow);
 
   float* partials;  // kMaxSums for each block, if the rule adds anything up.
   Totals* totals;   // By `Origin::parameter`, if the rule reads them.
   uint32_t row_count;
-  Row rows[kMaxRows];
+  TableRow rows[kMaxRows];
 };
 
 // What every rule is given. Python fills it in by field name.
@@ -74,7 +75,7 @@ template <typename Options>
 struct Arguments {
   static_assert(sizeof(StepOptions) + sizeof(Options) <= kMaxOptionBytes);
 
-  Table table;
+  TensorTable table;
   StepOptions step;
   Options options;
 };

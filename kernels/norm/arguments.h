@@ -17,7 +17,7 @@ struct Norm {
 struct NormBackward {
   rows::Grid grid;
   rows::Operand input, output_grad, sum_grad, input_grad;  // `input` is what was normalized.
-  rows::Operand weight, weight_totals, bias_totals;        // Totals have a row for each team.
+  rows::Operand weight, weight_totals, bias_totals;        // Totals have a row for each group.
   const float* statistics;
   float inverse_width;
 };

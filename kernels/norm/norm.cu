@@ -67,7 +67,7 @@ OPKILN_DEVICE void norm_of_sum(Row& row, const Norm& norm) {
 }
 
 // With n the normalized input and g the output's gradient times the weight, the input's gradient is
-// scale * (g - mean(g) - n * mean(g * n)). Each team takes many rows, and adds up its share of the
+// scale * (g - mean(g) - n * mean(g * n)). Each group takes many rows, and adds up its share of the
 // weights' gradients on the way, so the input and the gradient are read only once.
 template <bool kIsCentered, typename Row>
 OPKILN_DEVICE void norm_backward(Row& row, const NormBackward& norm) {
@@ -85,30 +85,30 @@ OPKILN_DEVICE void norm_backward(Row& row, const NormBackward& norm) {
       return map([&](float value) { return (value - mean) * scale; }, x(at));
     };
 
-    float along = 0.0f, total = 0.0f;
+    float dot = 0.0f, total = 0.0f;
     row.for_each([&](At at) {
       const auto w = weights(at), n = normalized(at), dy = widen(grad(at));
       weight_totals.update(at, [](float sum, float dy, float n) { return fma(dy, n, sum); }, dy, n);
       if constexpr (kIsCentered) bias_totals.update(at, Sum{}, dy);
       const auto gather = [&](float dy, float w, float n) {
-        along = fma(dy * w, n, along);
+        dot = fma(dy * w, n, dot);
         total += dy * w;
       };
       for_each_column(at, gather, dy, w, n);
     });
     if constexpr (kIsCentered) {
-      const Floats<2> sums = row.sum(Floats<2>{along, total});
-      along = sums.elements[0] * norm.inverse_width;
+      const Floats<2> sums = row.sum(Floats<2>{dot, total});
+      dot = sums.elements[0] * norm.inverse_width;
       total = sums.elements[1] * norm.inverse_width;
     } else {
-      along = row.sum(along) * norm.inverse_width;
+      dot = row.sum(dot) * norm.inverse_width;
       total = 0.0f;
     }
 
     row.for_each([&](At at) {
       const auto w = weights(at);
       const auto through_norm = [&](float dy, float w, float n) {
-        return fma(-n, along, dy * w - total) * scale;
+        return fma(-n, dot, dy * w - total) * scale;
       };
       auto dx = map(through_norm, grad(at), w, normalized(at));
       if (norm.sum_grad.address != nullptr) dx = Sum{}(dx, widen(row.of(norm.sum_grad)(at)));

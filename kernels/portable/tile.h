@@ -28,8 +28,8 @@ namespace tile {
 template <typename Combine>
 OPKILN_DEVICE float reduce_row(float value, Combine combine) {
 #pragma unroll
-  for (uint32_t mask = 1; mask < kMates; mask *= 2) {
-    value = combine(value, shuffle_xor(value, mask * kMateStride));
+  for (uint32_t mask = 1; mask < kLanesPerRow; mask *= 2) {
+    value = combine(value, shuffle_xor(value, mask * kLaneStride));
   }
   return value;
 }

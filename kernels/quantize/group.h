@@ -18,25 +18,25 @@ struct Range {
 // Returns the largest magnitude in the thread's packets, or NaN or infinity if there is one.
 // Magnitudes are ordered as their bits are, with those two on top.
 template <typename Row, typename Source>
-OPKILN_DEVICE float own_peak(const Row& row, const Source& x) {
+OPKILN_DEVICE float thread_absmax(const Row& row, const Source& x) {
   using Values = decltype(x(CodesAt{}));
-  uint32_t peak = 0;
+  uint32_t absmax = 0;
   if constexpr (kIsSame<Values, Floats<kCodesInPacket>>) {
     const auto see = [&](float value) {
       const uint32_t bits = bit_cast<uint32_t>(abs(value));
-      peak = bits > peak ? bits : peak;
+      absmax = bits > absmax ? bits : absmax;
     };
     for_each_element(row, see, x);
-    return bit_cast<float>(peak);
+    return bit_cast<float>(absmax);
   } else {
     row.for_each([&](CodesAt at) {
 #pragma unroll
       for (const uint32_t pair : bit_cast<Vector<uint32_t, 4>>(x(at)).elements) {
-        peak = max_of_halves(peak, pair & 0x7fff7fff);
+        absmax = max_of_halves(absmax, pair & 0x7fff7fff);
       }
     });
-    peak = max_of_halves(peak, peak >> 16);
-    return widen(bit_cast<Values>(Vector<uint32_t, 4>{peak}).elements[0]);
+    absmax = max_of_halves(absmax, absmax >> 16);
+    return widen(bit_cast<Values>(Vector<uint32_t, 4>{absmax}).elements[0]);
   }
 }
 
@@ -44,8 +44,8 @@ OPKILN_DEVICE float own_peak(const Row& row, const Source& x) {
 template <typename Row, typename Source>
 OPKILN_DEVICE Range range_of(Row& row, const Source& x, bool has_offset) {
   if (!has_offset) {
-    const float peak = row.largest(min(own_peak(row, x), kInfinity));
-    return {-peak, peak};
+    const float absmax = row.largest(min(thread_absmax(row, x), kInfinity));
+    return {-absmax, absmax};
   }
   // max() passes over a NaN. Times zero, a NaN or an infinity leaves a NaN in a sum.
   float poison = 0.0f, high = -kInfinity, depth = -kInfinity;

@@ -58,15 +58,15 @@ using FloatGroup = StoredGroup<Row, kBits, kBits == 6 ? 2 : 4>;
 template <uint32_t kBits, typename Row>
 OPKILN_DEVICE void encode_floats(Row& row, const FloatEncoding& op) {
   const auto x = row.keep(row.of(op.input));
-  const float peak = range_of(row, x, /*has_offset=*/false).high, largest = op.format.largest;
+  const float absmax = range_of(row, x, /*has_offset=*/false).high, largest = op.format.largest;
   const FloatGroup<Row, kBits> group(op.groups, row.index());
   const SmallFloat<kBits> format(op.format);
 
   // A scale of zero makes a group of zeros exact in any format. Others stay normal, and so precise.
-  const float reach = clamp(peak, largest * 0x1p-126f, 0x1.fffffep127f);
-  const float gain = is_finite(peak) ? largest / reach : kNan;
+  const float reach = clamp(absmax, largest * 0x1p-126f, 0x1.fffffep127f);
+  const float gain = is_finite(absmax) ? largest / reach : kNan;
   if (row.is_leader()) {
-    group.write_scale(peak == 0.0f ? 0.0f : is_finite(peak) ? reach / largest : kNan);
+    group.write_scale(absmax == 0.0f ? 0.0f : is_finite(absmax) ? reach / largest : kNan);
   }
 
   row.for_each([&](CodesAt at) {
@@ -82,7 +82,7 @@ OPKILN_DEVICE void encode_floats(Row& row, const FloatEncoding& op) {
       }
     }
     // The sign of a NaN differs between devices, and the bytes should not.
-    group.write(at, is_finite(peak) ? pack<kBits>(padded(codes, at, 0)) : Words<kBits>{});
+    group.write(at, is_finite(absmax) ? pack<kBits>(padded(codes, at, 0)) : Words<kBits>{});
   });
 }
 

@@ -5,16 +5,16 @@
 
 namespace opkiln::rows {
 
-// Who works on what. A team of neighbouring threads takes one segment of one row.
+// Who works on what. A group of neighbouring threads takes one segment of one row.
 struct Grid {
   uint64_t width;
   uint64_t segment_width;
   uint32_t segments;  // In a row. A kernel that reduces has one.
   uint32_t rows;
-  uint32_t lanes;       // In a team: a power of two within a wave, or else the whole block.
-  uint32_t team_shift;  // Takes a thread's index to that of its team in the block.
-  uint32_t teams_in_block;
-  uint32_t teams;  // Where they are fewer than the rows, the kernel calls next_row().
+  uint32_t lanes;        // In a group: a power of two within a wave, or else the whole block.
+  uint32_t group_shift;  // Takes a thread's index to that of its group in the block.
+  uint32_t groups_in_block;
+  uint32_t groups;  // Where they are fewer than the rows, the kernel calls next_row().
 };
 
 enum : uint32_t { kFloat32, kFloat16, kBFloat16 };

@@ -3,41 +3,41 @@
 //   of(operand)       the span of this row in an operand.
 //   keep(source)      a source that gives the same packets, and is cheap to read in several passes.
 //   for_each(visit)   calls `visit` with each of the thread's packets.
-//   ColumnTotals      adds packets up over all the rows that the team visits.
+//   ColumnTotals      adds packets up over all the rows that the group visits.
 //
 // A source is anything that takes a packet to its values: a span, or a lambda over other sources.
 #pragma once
 
+#include "kernels/rows/row_group.h"
 #include "kernels/rows/span.h"
-#include "kernels/rows/team.h"
 
 namespace opkiln::rows {
 
 // How a tuned kernel is laid out: the most threads in a block, and the packets that each holds.
 // ops/_rows.py is told the same.
-template <uint32_t kMostThreads, uint32_t kPackets>
+template <uint32_t kMaxBlockThreads, uint32_t kVectors>
 struct Reducing {
-  static constexpr uint32_t kThreads = kMostThreads, kSlots = kPackets;
+  static constexpr uint32_t kThreads = kMaxBlockThreads, kVectorsPerThread = kVectors;
   static constexpr bool kSplitsRows = false;
 };
 
-template <uint32_t kPackets>
+template <uint32_t kVectors>
 struct Mapping {
-  static constexpr uint32_t kThreads = 256, kSlots = kPackets;
+  static constexpr uint32_t kThreads = 256, kVectorsPerThread = kVectors;
   static constexpr bool kSplitsRows = true;
 };
 
 // The tuned form. Every operand has the dtype T and is aligned, and the row fits in registers.
 template <typename T, typename Layout>
-class Resident : public Team {
-  static constexpr uint32_t kSlots = Layout::kSlots;
+class Resident : public RowGroup {
+  static constexpr uint32_t kVectorsPerThread = Layout::kVectorsPerThread;
 
  public:
   static constexpr bool kIsAligned = true;
   static constexpr uint32_t kWidth = kWidestAccess / sizeof(T);
   using At = Packet<kWidth>;
 
-  OPKILN_DEVICE explicit Resident(const Grid& grid) : Team(grid, Layout::kSplitsRows) {}
+  OPKILN_DEVICE explicit Resident(const Grid& grid) : RowGroup(grid, Layout::kSplitsRows) {}
 
   OPKILN_DEVICE Span<T> of(const Operand& operand) const {
     return Span<T>(address_of(operand, index()));
@@ -55,9 +55,9 @@ class Resident : public Team {
   OPKILN_DEVICE void for_each(Visit visit) const {
     const uint32_t end = static_cast<uint32_t>(columns());
 #pragma unroll
-    for (uint32_t slot = 0; slot < kSlots; ++slot) {
-      if (offset_of(slot) >= end) break;
-      visit(packet(slot));
+    for (uint32_t vector = 0; vector < kVectorsPerThread; ++vector) {
+      if (offset_of(vector) >= end) break;
+      visit(packet(vector));
     }
   }
 
@@ -67,8 +67,8 @@ class Resident : public Team {
     Registers<decltype(source(At{}))> kept{};
     const uint32_t end = static_cast<uint32_t>(columns());
 #pragma unroll
-    for (uint32_t slot = 0; slot < kSlots; ++slot) {
-      if (offset_of(slot) < end) kept.set(source, packet(slot));
+    for (uint32_t vector = 0; vector < kVectorsPerThread; ++vector) {
+      if (offset_of(vector) < end) kept.set(source, packet(vector));
     }
     return kept;
   }
@@ -80,59 +80,61 @@ class Resident : public Team {
 
     template <typename Add, typename... Terms>
     OPKILN_DEVICE void update(At at, Add add, const Terms&... terms) {
-      slots_[at.slot] = map(add, slots_[at.slot], terms...);
+      vectors_[at.vector] = map(add, vectors_[at.vector], terms...);
     }
 
-    // Call this when the team is back at its first row.
+    // Call this when the group is back at its first row.
     OPKILN_DEVICE void finish() const {
       if (totals_.address == nullptr) return;
       const Span<float> span(address_of(totals_, row_.index()));
-      row_.for_each([&](At at) { span.write(at, slots_[at.slot]); });
+      row_.for_each([&](At at) { span.write(at, vectors_[at.vector]); });
     }
 
    private:
     const Resident& row_;
     const Operand& totals_;
-    Floats<kWidth> slots_[kSlots] = {};
+    Floats<kWidth> vectors_[kVectorsPerThread] = {};
   };
 
  private:
-  OPKILN_DEVICE uint32_t offset_of(uint32_t slot) const {
-    return (lane_ + slot * grid_.lanes) * kWidth;
+  OPKILN_DEVICE uint32_t offset_of(uint32_t vector) const {
+    return (lane_ + vector * grid_.lanes) * kWidth;
   }
 
-  OPKILN_DEVICE At packet(uint32_t slot) const { return {start_ + offset_of(slot), kWidth, slot}; }
+  OPKILN_DEVICE At packet(uint32_t vector) const {
+    return {start_ + offset_of(vector), kWidth, vector};
+  }
 
   // They are whole words, as compilers would take 16-bit values apart and put them together again.
   template <typename Values>
   struct Registers {
     using Words = Vector<uint32_t, sizeof(Values) / 4>;
 
-    OPKILN_DEVICE void set(const Span<T>& span, At at) { slots[at.slot] = span.words(at); }
+    OPKILN_DEVICE void set(const Span<T>& span, At at) { vectors[at.vector] = span.words(at); }
 
     template <typename Source>
     OPKILN_DEVICE void set(const Source& source, At at) {
-      slots[at.slot] = bit_cast<Words>(source(at));
+      vectors[at.vector] = bit_cast<Words>(source(at));
     }
 
     // Opaque, or one pass's widened values would be kept for the next, in twice the registers.
     OPKILN_DEVICE Values operator()(At at) const {
-      return bit_cast<Values>(opaque(slots[at.slot]));
+      return bit_cast<Values>(opaque(vectors[at.vector]));
     }
 
-    Words slots[kSlots];
+    Words vectors[kVectorsPerThread];
   };
 };
 
 // The form for everything else. It keeps nothing: each pass reads the row again, from the cache.
 // An op that may work in place therefore writes only in its last pass.
-class Streamed : public Team {
+class Streamed : public RowGroup {
  public:
   static constexpr bool kIsAligned = false;
   static constexpr uint32_t kWidth = 8;
   using At = Packet<kWidth>;
 
-  OPKILN_DEVICE explicit Streamed(const Grid& grid) : Team(grid, /*splits_rows=*/true) {}
+  OPKILN_DEVICE explicit Streamed(const Grid& grid) : RowGroup(grid, /*splits_rows=*/true) {}
 
   OPKILN_DEVICE AnySpan of(const Operand& operand, uint32_t row) const {
     return {address_of(operand, row), operand.dtype};

@@ -10,11 +10,11 @@ namespace opkiln::rows {
 template <uint32_t kWidth>
 struct Packet {
   uint64_t column;
-  uint32_t count;  // Under kWidth only at the end of a streamed row.
-  uint32_t slot;   // Of a resident row's registers.
+  uint32_t count;   // Under kWidth only at the end of a streamed row.
+  uint32_t vector;  // Of a resident row's registers.
 
   // Where its results go, if each pair of columns gives one.
-  OPKILN_DEVICE Packet<kWidth / 2> halved() const { return {column / 2, count / 2, slot}; }
+  OPKILN_DEVICE Packet<kWidth / 2> halved() const { return {column / 2, count / 2, vector}; }
 };
 
 template <uint32_t kWidth>

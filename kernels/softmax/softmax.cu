@@ -7,31 +7,32 @@ template <typename Row>
 OPKILN_DEVICE void softmax(Row& row, const Softmax& operands) {
   using At = typename Row::At;
   const auto x = row.keep(row.of(operands.input));
-  float peak = -kInfinity, total = 0.0f;
-  for_each_element(row, [&](float value) { peak = max(peak, value); }, x);
-  peak = row.largest(peak);
+  float row_max = -kInfinity, row_sum = 0.0f;
+  for_each_element(row, [&](float value) { row_max = max(row_max, value); }, x);
+  row_max = row.largest(row_max);
 
   // Subtracting comes first. Fused with the product, a large peak would not cancel exactly.
-  const auto powers = row.keep([&](At at) {
-    return map([&](float value) { return exp2((value - peak) * kLog2E); }, x(at));
+  const auto exponentials = row.keep([&](At at) {
+    return map([&](float value) { return exp2((value - row_max) * kLog2E); }, x(at));
   });
-  for_each_element(row, [&](float power) { total += power; }, powers);
-  const float scale = 1.0f / row.sum(total);
+  for_each_element(row, [&](float exponential) { row_sum += exponential; }, exponentials);
+  const float scale = 1.0f / row.sum(row_sum);
 
   row.for_each([&](At at) {
-    row.of(operands.output).write(at, map([&](float power) { return power * scale; }, powers(at)));
+    row.of(operands.output)
+        .write(at, map([&](float exponential) { return exponential * scale; }, exponentials(at)));
   });
 }
 
 template <typename Row>
 OPKILN_DEVICE void softmax_backward(Row& row, const SoftmaxBackward& operands) {
   const auto y = row.keep(row.of(operands.output)), grad = row.keep(row.of(operands.output_grad));
-  float along = 0.0f;
-  for_each_element(row, [&](float y, float dy) { along = fma(y, dy, along); }, y, grad);
-  along = row.sum(along);
+  float dot = 0.0f;
+  for_each_element(row, [&](float y, float dy) { dot = fma(y, dy, dot); }, y, grad);
+  dot = row.sum(dot);
 
   row.for_each([&](typename Row::At at) {
-    const auto dx = map([&](float y, float dy) { return y * (dy - along); }, y(at), grad(at));
+    const auto dx = map([&](float y, float dy) { return y * (dy - dot); }, y(at), grad(at));
     row.of(operands.input_grad).write(at, dx);
   });
 }

@@ -4,9 +4,10 @@
 
 namespace opkiln {
 
-class TokenTeam : public rows::Team {
+class TokenGroup : public rows::RowGroup {
  public:
-  OPKILN_DEVICE explicit TokenTeam(const rows::Grid& grid) : Team(grid, /*splits_rows=*/true) {}
+  OPKILN_DEVICE explicit TokenGroup(const rows::Grid& grid)
+      : RowGroup(grid, /*splits_rows=*/true) {}
 
   // With no source, it writes zeros.
   template <uint32_t kBytes>
@@ -19,26 +20,26 @@ class TokenTeam : public rows::Team {
 };
 
 // A position out of range, which a negative one is too, gathers zeros and scatters nothing.
-OPKILN_DEVICE void move_tokens(const TokenTeam& team, const TokenMove& op) {
-  if (!team.exists()) return;
-  const uint32_t sequence = team.index() / op.chosen_length;
+OPKILN_DEVICE void move_tokens(const TokenGroup& group, const TokenMove& op) {
+  if (!group.exists()) return;
+  const uint32_t sequence = group.index() / op.chosen_length;
   const auto token = [&](const Sequences& in, uint32_t position) {
     return in.address + sequence * in.batch_stride + position * in.token_stride;
   };
-  const uint32_t position = load(op.positions + team.index());
+  const uint32_t position = load(op.positions + group.index());
   uint8_t* in_all = position < op.length ? token(op.all, position) : nullptr;
-  uint8_t* in_chosen = token(op.chosen, team.index() % op.chosen_length);
+  uint8_t* in_chosen = token(op.chosen, group.index() % op.chosen_length);
   uint8_t* destination = op.scatters ? in_all : in_chosen;
   const uint8_t* source = op.scatters ? in_chosen : in_all;
   if (destination == nullptr) return;
 
   const uint64_t low_bits =
       reinterpret_cast<uintptr_t>(in_all) | reinterpret_cast<uintptr_t>(in_chosen) | op.grid.width;
-  if (low_bits % kWidestAccess == 0) return team.copy<kWidestAccess>(destination, source);
-  if (low_bits % 2 == 0) return team.copy<2>(destination, source);
-  team.copy<1>(destination, source);
+  if (low_bits % kWidestAccess == 0) return group.copy<kWidestAccess>(destination, source);
+  if (low_bits % 2 == 0) return group.copy<2>(destination, source);
+  group.copy<1>(destination, source);
 }
 
-OPKILN_ROW_KERNEL(move_tokens_streamed, rows::kStreamedThreads, TokenMove, move_tokens, TokenTeam)
+OPKILN_ROW_KERNEL(move_tokens_streamed, rows::kStreamedThreads, TokenMove, move_tokens, TokenGroup)
 
 }  // namespace opkiln

@@ -34,7 +34,7 @@ inline void bind(py::module_& module) {
   py::class_<Segment>(module, "Segment")
       .def(py::init([](uintptr_t address, int descriptor, uint32_t rank, uint32_t ranks,
                        bool has_core_each) {
-             return Segment{reinterpret_cast<Post*>(address), descriptor, rank, ranks,
+             return Segment{reinterpret_cast<Mailbox*>(address), descriptor, rank, ranks,
                             has_core_each};
            }),
            "address"_a, "descriptor"_a, "rank"_a, "ranks"_a, "has_core_each"_a)

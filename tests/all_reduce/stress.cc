@@ -83,12 +83,13 @@ void run(uint32_t ranks) {
   const int descriptor = memfd_create("stress", 0);
   const size_t bytes = Segment::bytes_for(ranks);
   CHECK(ftruncate(descriptor, bytes) == 0 && lockf(descriptor, F_TLOCK, ranks) == 0);
-  auto* posts =
-      static_cast<Post*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0));
-  for (uint32_t rank = 0; rank < ranks; ++rank) posts[rank].arrivals = UINT32_MAX - 20;  // To wrap.
+  auto* mailboxes = static_cast<Mailbox*>(
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0));
+  for (uint32_t rank = 0; rank < ranks; ++rank)
+    mailboxes[rank].arrivals = UINT32_MAX - 20;  // To wrap.
   std::vector<std::jthread> threads;
   for (uint32_t rank = 0; rank < ranks; ++rank) {
-    threads.emplace_back(run_rank, Segment{posts, descriptor, rank, ranks, rank % 2 == 0});
+    threads.emplace_back(run_rank, Segment{mailboxes, descriptor, rank, ranks, rank % 2 == 0});
   }
 }
 

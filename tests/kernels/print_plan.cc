@@ -15,10 +15,10 @@ int main(int argc, char** argv) {
   }
   std::cout << kThreads << ' ' << kUpdateTileSize << '\n';
   Planner planner({tensors, /*element_bytes=*/{2}}, kUpdateTileSize);
-  Table table;
+  TensorTable table;
   while (const uint32_t blocks = planner.fill(table)) {
     std::cout << blocks;
-    for (const Row& row : std::span(table.rows, table.row_count)) {
+    for (const TableRow& row : std::span(table.rows, table.row_count)) {
       std::cout << ' ' << reinterpret_cast<uintptr_t>(row.operands[0]) << ' ' << row.size << ' '
                 << row.first_block;
     }

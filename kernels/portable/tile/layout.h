@@ -16,23 +16,26 @@ constexpr uint32_t kRows = OPKILN_HAS_MMA || OPKILN_HAS_MMA_VOLTA ? 2 : 1;
 constexpr uint32_t kColumns = kSize * kSize / kWaveSize / kRows;
 constexpr uint32_t kRun = kColumns / kRows;
 
-// The lanes that share a row are its mates. Their indices are kMateStride apart.
-constexpr uint32_t kMates = kSize / kColumns;
-constexpr uint32_t kMateStride = OPKILN_HAS_MMA ? 1 : OPKILN_HAS_MMA_VOLTA ? 2 : kSize;
+// The lanes that share a row are its mates. Their indices are kLaneStride apart.
+constexpr uint32_t kLanesPerRow = kSize / kColumns;
+constexpr uint32_t kLaneStride = OPKILN_HAS_MMA ? 1 : OPKILN_HAS_MMA_VOLTA ? 2 : kSize;
 
-OPKILN_DEVICE uint32_t mate() { return lane_index() / kMateStride % kMates; }
+OPKILN_DEVICE uint32_t lane_in_row() { return lane_index() / kLaneStride % kLanesPerRow; }
 
 // Of this lane's r-th row. The bits of the lane's index that are not its mate's number give it.
 OPKILN_DEVICE uint32_t row(uint32_t r) {
-  const uint32_t low = lane_index() % kMateStride, high = lane_index() / (kMateStride * kMates);
+  const uint32_t low = lane_index() % kLaneStride,
+                 high = lane_index() / (kLaneStride * kLanesPerRow);
   // gfx11 deals the sums to the two halves of a wave in turn. With the rows in this order, each
   // half gets neighbours.
   if (OPKILN_HAS_WMMA_GFX11) return low % 2 * 8 + low / 2;
-  return r * kSize / kRows + high * kMateStride + low;
+  return r * kSize / kRows + high * kLaneStride + low;
 }
 
 // Of this lane's c-th column.
-OPKILN_DEVICE uint32_t column(uint32_t c) { return (c / kRun * kMates + mate()) * kRun + c % kRun; }
+OPKILN_DEVICE uint32_t column(uint32_t c) {
+  return (c / kRun * kLanesPerRow + lane_in_row()) * kRun + c % kRun;
+}
 
 // Calls `function(r, c)` for each of the lane's elements.
 template <typename Function>
@@ -47,9 +50,10 @@ template <typename T>
 using Runs = Vector<Vector<T, kRun>, kRows * kColumns / kRun>;
 
 // What to give shuffle_xor, to reach the given mate of row y. It is not for gfx11.
-OPKILN_DEVICE uint32_t towards(uint32_t y, uint32_t mate) {
+OPKILN_DEVICE uint32_t xor_mask_to(uint32_t y, uint32_t position) {
   y %= kSize / kRows;
-  return lane_index() ^ ((y / kMateStride * kMates + mate) * kMateStride + y % kMateStride);
+  return lane_index() ^
+         ((y / kLaneStride * kLanesPerRow + position) * kLaneStride + y % kLaneStride);
 }
 
 }  // namespace detail

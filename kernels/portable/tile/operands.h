@@ -30,7 +30,7 @@ struct Operand {
   // Which row that is. On Volta, each eight lanes multiply 8 rows of one side by 8 of the other.
   OPKILN_DEVICE static uint32_t whole_row() {
     if (!OPKILN_HAS_MMA_VOLTA) return row(0);
-    return kIsLeft ? row(mate() % 2) : lane_index() / 16 * 8 + lane_index() % 8;
+    return kIsLeft ? row(lane_in_row() % 2) : lane_index() / 16 * 8 + lane_index() % 8;
   }
 
   OPKILN_DEVICE static Operand from(const Tile<T>& tile) {
@@ -38,18 +38,18 @@ struct Operand {
     Operand result;
     if constexpr (kUsesVolta<T>) {
 #pragma unroll
-      for (uint32_t part = 0; part < kMates; ++part) {
-        const auto theirs = shuffle_xor(own, towards(whole_row(), part));
+      for (uint32_t part = 0; part < kLanesPerRow; ++part) {
+        const auto theirs = shuffle_xor(own, xor_mask_to(whole_row(), part));
         result.words[part] = whole_row() < 8 ? theirs[0] : theirs[2];
-        result.words[kMates + part] = whole_row() < 8 ? theirs[1] : theirs[3];
+        result.words[kLanesPerRow + part] = whole_row() < 8 ? theirs[1] : theirs[3];
       }
     } else if constexpr (kHasWholeRows<T>) {
 #if OPKILN_HAS_WMMA_GFX11
 #pragma unroll
       for (uint32_t i = 0; i < 4; ++i) {
         const uint32_t other = vendor::from_other_half(own[i]);
-        result.words[i] = mate() ? other : own[i];
-        result.words[4 + i] = mate() ? own[i] : other;
+        result.words[i] = lane_in_row() ? other : own[i];
+        result.words[4 + i] = lane_in_row() ? own[i] : other;
       }
 #endif
     } else {

@@ -60,11 +60,11 @@ OPKILN_DEVICE void with_mfma_or_wmma(Tile<float>& sums, const Left<T>& a, const 
 template <typename T>
 OPKILN_OUTLINED Tile<float> with_arithmetic(Tile<float> sums, Tile<T> a, Tile<T> b) {
 #pragma unroll 1
-  for (uint32_t part = 0; part < kMates; ++part) {
-    const Tile<T> left = shuffle_xor(a, (part ^ mate()) * kMateStride);
+  for (uint32_t part = 0; part < kLanesPerRow; ++part) {
+    const Tile<T> left = shuffle_xor(a, (part ^ lane_in_row()) * kLaneStride);
 #pragma unroll
     for (uint32_t c = 0; c < kColumns; ++c) {
-      const auto right = widen(shuffle_xor(b[c / kRun], towards(column(c), part)));
+      const auto right = widen(shuffle_xor(b[c / kRun], xor_mask_to(column(c), part)));
 #pragma unroll
       for (uint32_t r = 0; r < kRows; ++r) {
 #pragma unroll

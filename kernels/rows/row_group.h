@@ -10,12 +10,13 @@ namespace opkiln::rows {
 constexpr uint32_t kMaxThreads = 1024;
 constexpr uint32_t kStreamedThreads = 512;
 
-class Team {
+class RowGroup {
  public:
-  OPKILN_DEVICE Team(const Grid& grid, bool splits_rows) : grid_(grid), splits_rows_(splits_rows) {
-    const uint32_t in_block = thread_index() >> grid.team_shift;
+  OPKILN_DEVICE RowGroup(const Grid& grid, bool splits_rows)
+      : grid_(grid), splits_rows_(splits_rows) {
+    const uint32_t in_block = thread_index() >> grid.group_shift;
     lane_ = thread_index() - in_block * grid.lanes;
-    row_ = first_row_ = block_index() * grid.teams_in_block + in_block;
+    row_ = first_row_ = block_index() * grid.groups_in_block + in_block;
     if (splits_rows && grid.segments > 1) {
       row_ = first_row_ / grid.segments;
       start_ = (first_row_ - row_ * grid.segments) * grid.segment_width;
@@ -24,22 +25,22 @@ class Team {
 
   OPKILN_DEVICE uint32_t index() const { return row_; }
 
-  // A team past the last row has no columns. It still takes part in its wave's shuffles.
+  // A group past the last row has no columns. It still takes part in its wave's shuffles.
   OPKILN_DEVICE bool exists() const { return row_ < grid_.rows; }
 
   // The one thread that writes what there is one of in a row.
   OPKILN_DEVICE bool is_leader() const { return lane_ == 0 && exists(); }
 
-  // Returns false once the whole block has run out of rows, and goes back to the team's first.
+  // Returns false once the whole block has run out of rows, and goes back to the group's first.
   OPKILN_DEVICE bool next_row() {
-    const uint32_t first_of_block = row_ - (thread_index() >> grid_.team_shift);
-    const bool more = grid_.rows - first_of_block > grid_.teams;
-    row_ = more ? row_ + grid_.teams : first_row_;
+    const uint32_t first_of_block = row_ - (thread_index() >> grid_.group_shift);
+    const bool more = grid_.rows - first_of_block > grid_.groups;
+    row_ = more ? row_ + grid_.groups : first_row_;
     lane_ = opaque(lane_);  // Or every address that follows from it would hold registers for good.
     return more;
   }
 
-  // Every thread of the block calls these, and receives the result for its own team.
+  // Every thread of the block calls these, and receives the result for its own group.
   template <typename T>
   OPKILN_DEVICE T sum(T value) {
     return reduce(value, Sum{}, T{});
@@ -50,7 +51,7 @@ class Team {
   }
 
  protected:
-  // Of the team's segment.
+  // Of the group's segment.
   OPKILN_DEVICE uint64_t columns() const {
     if (!exists()) return 0;
     const uint64_t rest = grid_.width - start_;
