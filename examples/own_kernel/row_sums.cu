@@ -1,11 +1,14 @@
-// Adds up each row of a matrix, with one block for each row.
+// Sums each row of a matrix: sums[i] = matrix[i][0] + ... + matrix[i][columns - 1].
+//
+// One block takes one row. Its threads stride along the row, and a block reduction adds up their
+// partial sums in a fixed order, so the result is deterministic.
 #include "kernels/portable/reduce.h"
 
 constexpr uint32_t kThreads = 256;
 
 struct RowSums {
-  const float* matrix;
-  float* sums;
+  const float* matrix;  // Contiguous, with one row for each block.
+  float* sums;          // Receives one sum for each row.
   uint64_t columns;
 };
 

@@ -1,4 +1,14 @@
-// Elementwise maps with a bias or a gate.
+// Fused elementwise kernels: bias + activation, gated linear units (SwiGLU, GEGLU, ReGLU), and a
+// residual sum with biases. With f one of the functions in functions.h:
+//
+//   activate           output = f(input + bias)
+//   gate               output = f(input) * up
+//   gate_pairs         output[j] = f(x[2 j]) * x[2 j + 1], where x = input + bias
+//   activate_backward  the gradients of `activate` and `gate`
+//   biased_sum         output = (input + bias) + (other + other_bias)
+//
+// These are row kernels (kernels/rows/row.h) with no reduction. A row group takes one segment of a
+// row, and each of its threads takes a few vectors of neighbouring columns.
 #include "kernels/activation/functions.h"
 #include "kernels/rows/row.h"
 
@@ -35,7 +45,8 @@ OPKILN_DEVICE void gate(Row& row, const Activation& op) {
   });
 }
 
-// Each even column of input + bias gates the next. The grid is as wide as the input.
+// Each even column of input + bias gates the odd column after it. The grid is as wide as the input,
+// and the output is half as wide.
 template <typename Row>
 OPKILN_DEVICE void gate_pairs(Row& row, const Activation& op) {
   const auto x = row.keep(row.of(op.input));
@@ -67,7 +78,7 @@ OPKILN_DEVICE void activate_backward(Row& row, const ActivationBackward& op) {
         slopes.elements[i] = result.slope;
       }
     });
-    // Where ReLU is shut, not even an infinite gradient gets through.
+    // Where ReLU's slope is zero the gradient is zero, even if the incoming one is infinite.
     const auto chain = [&](float grad, float slope) {
       return op.function == kRelu && slope == 0.0f ? 0.0f : grad * slope;
     };

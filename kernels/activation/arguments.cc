@@ -1,3 +1,4 @@
+// Gives Python the layouts of the activation kernels' argument structs.
 #include "kernels/activation/arguments.h"
 
 #include "kernels/runtime/struct_layout.h"

@@ -1,19 +1,22 @@
+// The arguments of the kernels in activation.cu.
 #pragma once
 
 #include "kernels/rows/arguments.h"
 
 namespace opkiln {
 
+// The values of `function` in the structs below.
 enum : uint32_t { kIdentity, kRelu, kSilu, kGelu, kGeluTanh };
 
-// output = function(input + bias) * up. There is a bias or there is `up`, never both.
+// output = function(input + bias) * up. A call has `bias` or `up`, never both.
 struct Activation {
   rows::Grid grid;
   rows::Operand input, up, output;
-  rows::Operand bias;
+  rows::Operand bias;  // One vector for all rows. It may be absent.
   uint32_t function;
 };
 
+// The gradients of an Activation. `up` and `up_grad` are absent unless it was gated.
 struct ActivationBackward {
   rows::Grid grid;
   rows::Operand input, up, output_grad, input_grad, up_grad;

@@ -1,8 +1,8 @@
-// The activation functions and their slopes.
+// ReLU, SiLU, GELU and GELU's tanh approximation, each with its derivative, for one fp32 value.
 //
-// At the speed of an H100's memory, a 16-bit element has some 35 instructions to spend. The
-// vendors' erf and tanh with a division would take them all. These take one exp2 and one
-// reciprocal.
+// To keep up with an H100's memory, a kernel may spend some 35 instructions on a 16-bit element.
+// The vendors' erf and tanh, with a division, would take them all. The forms here take one exp2 and
+// one reciprocal.
 #pragma once
 
 #include "kernels/activation/arguments.h"
@@ -10,13 +10,14 @@
 
 namespace opkiln {
 
-// The compiler drops whichever of the two a kernel does not use.
+// A function's value and its derivative. The compiler drops whichever a kernel does not use.
 struct Activated {
   float value;
   float slope;
 };
 
-// x * sigmoid(z). Both tails are worked out from the small one, so neither cancels or overflows.
+// Returns x * sigmoid(z), given dz/dx. Both tails of the sigmoid are worked out from exp(-|z|), so
+// neither cancels or overflows.
 OPKILN_DEVICE Activated gate_by_sigmoid(float x, float z, float slope_of_z) {
   const float odds = exp2(-kLog2E * abs(z));
   const float large = quick_reciprocal(1.0f + odds), small = odds * large;
@@ -24,14 +25,15 @@ OPKILN_DEVICE Activated gate_by_sigmoid(float x, float z, float slope_of_z) {
   return {x * sigmoid, fma(x * (small * large), slope_of_z, sigmoid)};
 }
 
-// (1 + tanh(u)) / 2 is sigmoid(2 u).
+// GELU's tanh approximation, x * (1 + tanh(u)) / 2, which equals x * sigmoid(2 u).
 OPKILN_DEVICE Activated gelu_tanh(float x) {
   constexpr float kLinear = 1.59576912f, kCubic = 0.044715f * kLinear;  // 2 sqrt(2 / pi).
   return gate_by_sigmoid(x, x * fma(kCubic, x * x, kLinear), fma(3 * kCubic, x * x, kLinear));
 }
 
-// The normal distribution's tail is exp(-x^2 / 2) times a smooth function of t. This polynomial is
-// a minimax fit to that: off by 7e-8 of it near zero, and by 7e-6 of it beyond three deviations.
+// GELU in its erf form: x times the normal distribution's CDF. That distribution's tail is exp(-x^2
+// / 2) times a smooth function of t. The polynomial is a minimax fit to that function, with a
+// relative error of 7e-8 near zero and of 7e-6 beyond three standard deviations.
 OPKILN_DEVICE Activated gelu(float x) {
   constexpr float kCoefficients[] = {0.044319585f, -0.192502275f, 0.240064815f, -0.0116270361f,
                                      0.14941363f,  0.132949606f,  0.137381658f};

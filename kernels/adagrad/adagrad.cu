@@ -1,3 +1,8 @@
+// Adagrad, as a multi-tensor rule. kernels/multi_tensor/elementwise.h divides the work.
+//
+//   g = grad + weight_decay * param
+//   squares += g^2
+//   param -= lr / (1 + (step - 1) * lr_decay) * g / (sqrt(squares) + eps)
 #include "kernels/adagrad/options.h"
 #include "kernels/multi_tensor/elementwise.h"
 

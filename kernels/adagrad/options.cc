@@ -1,3 +1,4 @@
+// Gives Python the layout of Adagrad's options.
 #include "kernels/adagrad/options.h"
 
 #include "kernels/runtime/struct_layout.h"

@@ -1,4 +1,6 @@
-// What only optimizer offload asks of Adam, and so only the CPU has.
+// The Adam kernels that only optimizer offload needs, and that are built only for the CPU: a step
+// that also writes a copy of the parameter, and a rollback that inverts a step. rule.h has the
+// formulas, and kernels/multi_tensor/elementwise.h divides the work.
 #include "kernels/adam/rule.h"
 #include "kernels/multi_tensor/elementwise.h"
 
@@ -18,7 +20,8 @@ struct AdamRollback : AdamRule<false> {
     const MomentOptions& moments = options_.moments;
     const float grad = multi_tensor::with_decay(x.grad, options_.l2_decay, x.param);
     first = fma(-moments.one_minus_beta1, grad, first) / (1.0f - moments.one_minus_beta1);
-    // Where it was zero, rounding may leave less, and the next step takes its root.
+    // Where the second moment was zero, rounding may leave it negative, and the next step takes its
+    // square root.
     second = fma(-moments.one_minus_beta2 * grad, grad, second) / moments.beta2;
     second = max_keeping_nan(second, 0.0f);
   }

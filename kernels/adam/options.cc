@@ -1,3 +1,4 @@
+// Gives Python the layout of Adam's options.
 #include "kernels/adam/options.h"
 
 #include "kernels/runtime/struct_layout.h"

@@ -5,8 +5,8 @@
 
 namespace opkiln {
 
-// 1 - beta and log(beta) are worked out in double precision: from a beta2 of 0.999 rounded to fp32,
-// both would be wrong in the fifth digit.
+// Python works out 1 - beta and log(beta) in double precision: from a beta2 of 0.999 rounded to
+// fp32, both would be wrong in the fifth digit.
 struct MomentOptions {
   float beta2;
   float one_minus_beta1;
@@ -18,8 +18,8 @@ struct MomentOptions {
 struct AdamOptions {
   MomentOptions moments;
   float eps;
-  float l2_decay;         // Adam's: added to the gradient.
-  float decoupled_decay;  // AdamW's: taken off the parameter.
+  float l2_decay;         // Adam's weight decay, which is added to the gradient.
+  float decoupled_decay;  // AdamW's weight decay, which is taken off the parameter.
 };
 
 }  // namespace opkiln

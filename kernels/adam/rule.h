@@ -1,4 +1,12 @@
-// Adam and AdamW, and the moments that LAMB shares with them.
+// Adam and AdamW as a multi-tensor rule, and the moments that LAMB shares with them. At step t:
+//
+//   g = grad + l2_decay * param
+//   m = beta1 * m + (1 - beta1) * g
+//   v = beta2 * v + (1 - beta2) * g^2
+//   param = param * (1 - lr * decoupled_decay)
+//           - lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
+//
+// AMSGrad puts the largest v so far in the last line.
 #pragma once
 
 #include "kernels/adam/options.h"
@@ -8,7 +16,8 @@ namespace opkiln {
 
 enum Moment { kExpAvg, kExpAvgSq, kMaxExpAvgSq };
 
-// The second moment multiplies by its beta: in fp16 it can overflow, and must then stay infinite.
+// The second moment is multiplied by beta2, and does not use moving_average(): in fp16 it can
+// overflow, and must then stay infinite and not become NaN.
 OPKILN_DEVICE void update_moments(const MomentOptions& options, float grad, float* moments) {
   moments[kExpAvg] = multi_tensor::moving_average(moments[kExpAvg], grad, options.one_minus_beta1);
   moments[kExpAvgSq] =
@@ -16,13 +25,14 @@ OPKILN_DEVICE void update_moments(const MomentOptions& options, float grad, floa
 }
 
 struct BiasCorrection {
-  // 1 - beta^step. Taken literally it cancels away three digits in the first steps.
+  // Each 1 - beta^step is taken as -expm1(step * log(beta)). The plain subtraction would cancel
+  // away three digits in the first steps.
   OPKILN_DEVICE BiasCorrection(const MomentOptions& options, const multi_tensor::StepContext& step)
       : root_of_second(sqrt(-expm1(step.number * options.log_beta2))),
         step_size(step.lr * root_of_second / -expm1(step.number * options.log_beta1)) {}
 
-  float root_of_second;
-  float step_size;
+  float root_of_second;  // sqrt(1 - beta2^step)
+  float step_size;       // lr * root_of_second / (1 - beta1^step)
 };
 
 template <bool kAmsgrad>

@@ -1,3 +1,6 @@
+// The shared-memory all-reduce. For a small tensor, every rank sums all the terms after one
+// barrier. A large tensor is cut into stripes, one for each thread, and each stripe goes through a
+// reduce-scatter and an all-gather, one buffer at a time.
 #include "kernels/all_reduce/all_reduce.h"
 
 #include <algorithm>
@@ -11,9 +14,9 @@ namespace opkiln::all_reduce {
 namespace {
 
 constexpr size_t kLineBytes = 64;
-// If each rank can read all the others' in this much, a second barrier costs more than it saves.
+// Up to this many bytes from all other ranks, a second barrier costs more than it saves.
 constexpr size_t kSmallBytes = 128 << 10;
-// Less than this is done before another thread would have woken.
+// A shorter stripe would be done before another thread had woken.
 constexpr size_t kMinStripeBytes = 512 << 10;
 
 // A range of a tensor's bytes.
@@ -22,25 +25,27 @@ struct Range {
 
   size_t bytes() const { return end - begin; }
 
-  // Cuts at cache lines. The last shares may be empty.
+  // Returns one of `shares` pieces, cut at cache lines. The last pieces may be empty.
   Range share(uint32_t index, uint32_t shares) const {
     const size_t each = (bytes() / shares / kLineBytes + 1) * kLineBytes;
     return {std::min(begin + index * each, end), std::min(begin + (index + 1) * each, end)};
   }
 };
 
+// One thread's part of the all-reduce.
 class Stripe {
  public:
   Stripe(const Segment& segment, const Term& term, uint32_t index)
       : segment_(segment), term_(term), index_(index) {}
 
-  // Which buffer and announcement belong to the coming barrier.
+  // The index of the buffer and the announcement that belong to the coming barrier.
   uint32_t turn() const {
     return mailbox(segment_.rank).arrivals.load(std::memory_order_relaxed) % 2;
   }
   Mailbox& mailbox(uint32_t rank) const { return segment_.mailbox(index_, rank); }
 
-  // `round` is what the buffers hold at present, and `part` lies within it.
+  // Publishes `part` to the other ranks. `round` is the range that the buffers hold at present, and
+  // `part` lies within it.
   void offer(Range round, Range part) const {
     std::memcpy(buffer(segment_.rank, turn(), round, part), memory(part), part.bytes());
   }
@@ -57,7 +62,7 @@ class Stripe {
     cpu::launch(term_.kernel, /*threads=*/1, /*blocks=*/1, &arguments);
   }
 
-  // Returns a rank that is gone.
+  // Sums `range` over the ranks. If a rank is gone, it returns that rank.
   std::optional<uint32_t> sum(Range range) const {
     for (size_t at = range.begin; at < range.end; at += kBufferBytes) {
       const Range round = {at, std::min(at + kBufferBytes, range.end)};
@@ -67,8 +72,8 @@ class Stripe {
   }
 
  private:
-  // Each rank adds up one share, and fetches the others'. That takes two barriers, but however
-  // many ranks there are, none reads more than twice the round.
+  // A reduce-scatter and an all-gather: each rank adds up one share, and fetches the others'. That
+  // takes two barriers, but however many ranks there are, none reads more than twice the round.
   std::optional<uint32_t> sum_in_shares(Range round) const {
     const Range own = round.share(segment_.rank, segment_.ranks);
     offer(round, {round.begin, own.begin});
@@ -99,8 +104,8 @@ Result give_up(const Segment& segment, uint32_t gone) {
   return {Result::kGone, gone};
 }
 
-// A rank with fewer threads than stripes takes them in order, so the first unfinished one always
-// has every rank at work on it.
+// A rank with fewer threads than stripes takes the stripes in order, so the first unfinished one
+// always has every rank at work on it, and no rank deadlocks.
 Result sum_in_stripes(const Segment& segment, const Term& term, Range whole, uint32_t threads) {
   const uint32_t most = std::min(threads, kMaxStripes);
   const uint32_t stripes = std::clamp<size_t>(whole.bytes() / kMinStripeBytes, 1, most);

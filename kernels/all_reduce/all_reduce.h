@@ -1,4 +1,5 @@
-// Sums a tensor over the ranks of one host, which all get the same bits.
+// An all-reduce through shared memory: sums a CPU tensor over the ranks of one host. Every rank
+// gets the same bits.
 #pragma once
 
 #include "kernels/all_reduce/barrier.h"
@@ -7,12 +8,13 @@
 
 namespace opkiln::all_reduce {
 
+// This rank's tensor, which receives the sum.
 struct Term {
   std::byte* memory;
   uint64_t count;
   uint32_t element_bytes;
-  uint32_t dtype;  // Any number that all ranks use for it.
-  Kernel kernel;   // That dtype's `sum_ranks`.
+  uint32_t dtype;  // Any number that all ranks use for this dtype.
+  Kernel kernel;   // The `sum_ranks` kernel of this dtype.
 };
 
 struct Result {
@@ -24,7 +26,8 @@ struct Result {
   uint32_t rank;
 };
 
-// One thread of each rank calls this at a time. `patience` is asked only until all have come.
+// Only one thread of each rank may call this at a time. `patience` is asked only until all ranks
+// have reached the first barrier.
 OPKILN_EXPORT Result sum(const Segment& segment, const Term& term, uint32_t threads,
                          const Patience& patience);
 

@@ -1,3 +1,5 @@
+// The barrier between ranks. A waiting rank spins, then yields, and then sleeps on a futex, waking
+// now and then to see whether the others are still alive.
 #include "kernels/all_reduce/barrier.h"
 
 #include <fcntl.h>
@@ -16,17 +18,18 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::microseconds;
 
-// A partner that is running comes within the first. Until the second, this thread offers its core
-// to any other, as waking from sleep would take longer than a small sum does.
+// A rank that is running arrives within kSpinning. Until kYielding, this thread offers its core to
+// any other but stays awake, as waking from sleep would take longer than a small sum does.
 constexpr microseconds kSpinning(20), kYielding(1000);
 constexpr timespec kNap = {0, 50'000'000};
 
-// No rank is ever more than one barrier ahead, so this holds when the counters wrap too.
+// No rank is ever more than one barrier ahead, so this test holds even when the counters wrap.
 bool has_reached(const Mailbox& mailbox, uint32_t barrier) {
   return mailbox.arrivals.load() != barrier - 1;
 }
 
-// The kernel drops a lock when its process ends, however it ends, and no forked child inherits it.
+// Linux drops a rank's file lock when its process ends, however it ends, and no forked child
+// inherits the lock.
 bool is_gone(const Segment& segment, uint32_t rank) {
   if (segment.mailbox(0, rank).has_given_up.load()) return true;
   struct flock lock = {
@@ -36,7 +39,8 @@ bool is_gone(const Segment& segment, uint32_t rank) {
 
 bool comes_soon(const Mailbox& mailbox, uint32_t barrier, bool may_spin) {
   if (has_reached(mailbox, barrier)) return true;
-  // Two that yield to each other stay on one core. One that sleeps is woken on an idle one.
+  // Two ranks that yield to each other stay on one core, whereas one that sleeps is woken on an
+  // idle core.
   if (may_spin && mailbox.core.load(std::memory_order_relaxed) == sched_getcpu()) return false;
   const auto start = Clock::now();
   for (auto now = start; now - start < kYielding; now = Clock::now()) {
@@ -70,7 +74,7 @@ std::optional<uint32_t> wait_at_barrier(const Segment& segment, uint32_t stripe,
     if (comes_soon(mailbox, barrier, segment.has_core_each)) continue;
     for (nap(mailbox, barrier); !has_reached(mailbox, barrier); nap(mailbox, barrier)) {
       for (uint32_t rank = awaited; rank < segment.ranks; ++rank) {
-        // In this order, as a rank may well end right after its last barrier.
+        // is_gone() is asked first, because a rank may well exit right after its last barrier.
         if (is_gone(segment, rank) && !has_reached(segment.mailbox(stripe, rank), barrier))
           return rank;
       }

@@ -1,4 +1,4 @@
-// Waits for the other ranks, for as long as they live.
+// A barrier between the ranks of one host, which gives up if a rank dies.
 #pragma once
 
 #include <optional>
@@ -7,13 +7,14 @@
 
 namespace opkiln::all_reduce {
 
-// Asked every few hundredths of a second whether to go on waiting.
+// A callback that is asked, every few hundredths of a second, whether to go on waiting.
 struct Patience {
   bool (*lasts)(void* context) = nullptr;
   void* context = nullptr;
 };
 
-// Returns a rank that will never come: one that has died or given up, which may be this one.
+// Returns nothing once all ranks have arrived. Otherwise it returns a rank that never will: one
+// that has died or given up, which may be this one.
 std::optional<uint32_t> wait_at_barrier(const Segment& segment, uint32_t stripe,
                                         const Patience& patience = {});
 

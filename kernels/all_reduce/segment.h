@@ -1,4 +1,4 @@
-// The memory that the ranks share. It starts as zeros.
+// The layout of the memory that the ranks share. That memory starts as zeros.
 #pragma once
 
 #include <atomic>
@@ -7,32 +7,35 @@
 
 namespace opkiln::all_reduce {
 
-// A large tensor is cut into stripes, each of which one thread of every rank sums by itself.
+// A large tensor is cut into stripes. One thread of every rank works on each, independently of the
+// other stripes.
 inline constexpr uint32_t kMaxStripes = 16;
-// Long enough for the prefetchers to hide another core's latency, and short enough to stay cached.
+// A buffer is long enough for the prefetchers to hide another core's latency, and short enough to
+// stay cached.
 inline constexpr size_t kBufferBytes = 512 << 10;
 
-// What a rank was called with.
+// What a rank was called with, which the others compare with their own arguments.
 struct Announcement {
   uint64_t count;
   uint32_t dtype, threads;
 };
 
-// What one rank writes for one stripe. It fills the buffers in turn, one before each barrier, so
-// the others have read one by the time that it is filled again.
+// What one rank writes for one stripe. The rank fills the two buffers in turn, one before each
+// barrier, so the others have read a buffer by the time that it is filled again.
 struct Mailbox {
-  // Prefetchers take cache lines in pairs.
-  alignas(128) std::atomic<uint32_t> arrivals;  // At barriers. Also a futex.
-  std::atomic<int> core;                        // On which it last arrived.
+  // Aligning to 128 bytes avoids false sharing, as prefetchers take cache lines in pairs.
+  alignas(128) std::atomic<uint32_t> arrivals;  // It counts barriers, and is also a futex.
+  std::atomic<int> core;                        // The core on which the rank last arrived.
   Announcement announcements[2];
-  alignas(128) std::atomic<uint32_t> sleepers;  // On that futex.
+  alignas(128) std::atomic<uint32_t> sleepers;  // The ranks asleep on `arrivals`.
   std::atomic<bool> has_given_up;               // Only stripe 0's is used.
   alignas(4096) std::byte buffers[2][kBufferBytes];
 };
 
 struct Segment {
   Mailbox* mailboxes;
-  int descriptor;  // Of its file, in which each rank locks the byte of its number while it lives.
+  // The segment's file, in which each rank locks the byte at its own number while it lives.
+  int descriptor;
   uint32_t rank, ranks;
   bool has_core_each;  // If so, a rank that waits may spin.
 

@@ -1,4 +1,7 @@
-// For the CPU only.
+// The all-reduce's inner loop, for the CPU only: own[i] = the sum of element i over all ranks.
+//
+// One thread adds the terms in fp32, a tile at a time. Every rank adds them in rank order, so all
+// get the same bits.
 #include "kernels/all_reduce/arguments.h"
 #include "kernels/portable/floats.h"
 

@@ -1,3 +1,4 @@
+// Gives Python the layouts of the attention kernels' argument structs.
 #include "kernels/attention/arguments.h"
 
 #include "kernels/runtime/struct_layout.h"

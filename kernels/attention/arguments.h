@@ -1,27 +1,29 @@
+// The arguments of the kernels in attention.cu.
 #pragma once
 
 #include <stdint.h>
 
 namespace opkiln::attention {
 
-// A block takes a panel of this many queries or keys. "Padded" means to whole panels.
+// A block takes a panel of this many queries or keys. "Padded" means rounded up to whole panels.
 constexpr uint32_t kPanel = 64;
 
-// [batches, sequences, rows, heads, head_size], with the last dense. Strides count elements, and
-// are multiples of 8.
+// A tensor of [batches, sequences, rows, heads, head_size], whose last axis is contiguous. Strides
+// count elements, and are multiples of 8.
 struct Heads {
   void* address;
   uint64_t batch_stride, sequence_stride, row_stride, head_stride;
 };
 
-// For each batch and head, what one of the kernels in arrange.h wrote. It may be null.
+// What one of the kernels in arrange.h wrote for each batch and head. The address may be null.
 struct Arranged {
   const void* address;
   uint64_t batch_stride, head_stride;
 };
 
-// The rows of the scores are keys in `key_grads`, and queries elsewhere. `pair_bias` and `visits`
-// are arranged accordingly. What has no strides is contiguous.
+// The arguments of all four passes. The rows of the scores are keys in `key_grads`, and queries in
+// the other passes, so `pair_bias` and `visits` are arranged to suit the pass. Tensors that have no
+// strides here are contiguous.
 struct Attention {
   uint32_t sequences, heads, queries, keys, head_size;
   float scale;
@@ -30,18 +32,20 @@ struct Attention {
   uint64_t mask_stride;
   Arranged pair_bias, visits;
   void *output, *query_grad, *key_grad, *value_grad;
-  // [batches, sequences, heads, 2, padded queries]: the largest score in units of ln 2, and what
-  // normalizes the weights. As one logarithm, a mask of -1e9 would swallow the second.
+  // [batches, sequences, heads, 2, padded queries]: each row's largest score times log2(e), and
+  // 1 / its sum of exponentials. The two are stored in place of logsumexp because, with a mask of
+  // -1e9, log(sum) would be lost to rounding.
   float* statistics;
   float* deltas;     // [batches, sequences, heads, padded queries]: output . output_grad.
   float* mask_grad;  // [batches, sequences, heads, keys], or null.
   float* pair_grad;  // [batches, chunks, heads, queries, keys]: a sum over some of the sequences.
-  uint32_t chunks;
+  uint32_t chunks;   // The sequences are dealt out to this many partial sums of `pair_grad`.
 };
 
 enum Dtype : uint32_t { kFloat32, kFloat16, kBFloat16 };
 
-// Arranges a bias of [outer, inner, rows, columns], with any strides.
+// The arguments with which arrange.h repacks a bias of [outer, inner, rows, columns], of any
+// strides.
 struct ArrangeBias {
   const void* source;
   uint64_t outer_stride, inner_stride, row_stride, column_stride;
@@ -50,7 +54,8 @@ struct ArrangeBias {
   void* arranged;
 };
 
-// Lists the panels to visit, from a layout of bytes [heads, row blocks, column blocks].
+// The arguments of `list_visits`, which indexes a block-sparse layout of bytes, [heads, row blocks,
+// column blocks].
 struct ListVisits {
   const uint8_t* layout;
   uint64_t head_stride, row_stride, column_stride;

@@ -1,5 +1,9 @@
-// Puts the biases and the layout in the order in which attention reads them. Its loops then know of
-// no strides, dtypes or edges. These are small beside the scores, and each is read many times.
+// The kernels that run before attention. They repack the biases and the block-sparse layout into
+// the order in which the main loop reads them, so that the loop deals with no strides, dtypes or
+// edges. These inputs are small beside the scores, and each is read many times.
+//
+// A block takes 64 keys of the mask bias, or 64x64 elements of the pair bias with a warp for each
+// 16 rows. One warp indexes the layout for each panel of rows.
 #pragma once
 
 #include "kernels/attention/arguments.h"
@@ -8,14 +12,14 @@
 namespace opkiln::attention {
 
 constexpr uint32_t kPanelTiles = kPanel / tile::kSize;
-constexpr uint32_t kThreads = kPanelTiles * kWaveSize;  // A wave for each 16 rows.
+constexpr uint32_t kThreads = kPanelTiles * kWaveSize;  // A warp takes 16 rows.
 constexpr uint32_t kTileElements = tile::kSize * tile::kSize;
 
 OPKILN_DEVICE uint32_t panels_of(uint32_t length) { return (length + kPanel - 1) / kPanel; }
 OPKILN_DEVICE uint32_t padded(uint32_t length) { return panels_of(length) * kPanel; }
 
-// Masks are often the lowest number of their dtype. Two such must still add up in units of ln 2, as
-// a row that has nothing else is an average in torch, and only -inf makes it zeros.
+// Masks are often the lowest number of their dtype. The sum of two such, times log2(e), must stay
+// finite: in torch, a row that has nothing else gives an average, and only -inf gives zeros.
 constexpr float kLargestBias = 0x1p125f, kLargestHalf = 65504.0f;
 OPKILN_DEVICE float saturated(float x, float limit) {
   return is_finite(x) ? clamp(x, -limit, limit) : x;
@@ -31,7 +35,8 @@ OPKILN_DEVICE float element_of(const ArrangeBias& bias, uint32_t matrix, uint32_
   return bias.source_dtype == kFloat16 ? widen(Half{bits}) : widen(BFloat16{bits});
 }
 
-// Gives padded rows of fp32, in units of ln 2. It masks the padding, and so is run for no bias too.
+// Writes the mask bias as padded rows of fp32, times log2(e). It masks the padding with -inf, and
+// so is run even when there is no bias.
 OPKILN_DEVICE void arrange_mask(const ArrangeBias& bias) {
   const uint32_t panels = panels_of(bias.columns);
   const uint32_t key = block_index() % panels * kPanel + thread_index();
@@ -41,7 +46,8 @@ OPKILN_DEVICE void arrange_mask(const ArrangeBias& bias) {
   store(to + thread_index(), Vector<float, 1>{saturated(value, kLargestBias) * kLog2E});
 }
 
-// Gives padded rows of tiles, each as the lanes hold it, so that a lane loads its part at once.
+// Writes the pair bias as padded rows of tiles in fragment order, so that a lane loads its part of
+// a tile as one vector.
 OPKILN_DEVICE void arrange_pairs(const ArrangeBias& bias) {
   const uint32_t across = panels_of(bias.columns), down = panels_of(bias.rows);
   const uint32_t panel_row = block_index() / across, matrix = panel_row / down;
@@ -68,17 +74,19 @@ OPKILN_DEVICE void arrange_pairs(const ArrangeBias& bias) {
   }
 }
 
-// A panel of columns, with a bit for each of its 4x4 tiles that the layout has.
+// An active block of the layout: a panel of columns, with a bit for each of its 4x4 tiles that is
+// attended to.
 struct Visit {
   uint16_t tiles, panel;
 
   OPKILN_DEVICE uint32_t tiles_of_wave() const { return tiles >> wave_index() * kPanelTiles & 15; }
 };
 
-// A list is its length, and then room for a visit to each panel.
+// A list holds its length, and then has room for one Visit to each panel.
 OPKILN_DEVICE uint32_t list_words(uint32_t columns) { return 1 + panels_of(columns); }
 
-// One wave makes the list of one panel of rows, in ascending order.
+// One warp makes the list for one panel of rows, in ascending order, with a prefix sum over its
+// lanes.
 OPKILN_DEVICE void list_visits(const ListVisits& job) {
   const uint32_t down = panels_of(job.rows), top = block_index() % down * kPanel;
   const uint8_t* layout = job.layout + block_index() / down * job.head_stride;

@@ -1,14 +1,24 @@
-// softmax(query . key * scale + mask_bias + pair_bias) . value, without ever storing the scores.
+// Fused attention with biases and an optional block-sparse layout, forward and backward:
 //
-// Each gradient sums the scores' gradient along another axis, and has a pass in which one wave owns
-// each sum. That computes the scores three times over, but needs no atomics, so the bits repeat.
+//   output = softmax(query * transpose(key) * scale + mask_bias + pair_bias) * value
+//
+// This is FlashAttention-2's algorithm, which never stores the scores. A block takes a panel of 64
+// queries of one head, and each of its four warps keeps 16 of them in MMA fragments. Keys and
+// values stream through double-buffered shared memory (LDS), and an online softmax rescales the
+// output whenever a row's maximum rises. Each row's maximum and 1 / sum are stored for the backward
+// pass in place of logsumexp, because with a mask of -1e9, log(sum) would be lost to rounding.
+//
+// The backward pass is deterministic, and uses no atomics. The gradients of the queries, of the
+// keys and values, and of the pair bias each sum along a different axis, so each has a pass in
+// which one warp owns each sum. The price is that it computes the scores three times.
+//
 // Rows past the end are zeros, and add nothing to any sum. Keys past the end are masked.
 #include "kernels/attention/walk.h"
 #include "kernels/portable/reduce.h"
 
 namespace opkiln::attention {
 
-// kDepth is the head's size in tiles.
+// The forward pass. kDepth is the head size in tiles.
 template <typename T, uint32_t kDepth>
 OPKILN_DEVICE void forward(const Attention& job) {
   using Stage = Keys<T, kDepth>;
@@ -19,7 +29,8 @@ OPKILN_DEVICE void forward(const Attention& job) {
 
   Strip<float, kDepth> output = {};
   OfRows peaks, totals = {};
-  // From a finite peak, a masked score gets the weight 0. From -inf it would get NaN.
+  // The running maximum starts finite, so that a masked score gets the weight 0. From -inf, it
+  // would get NaN.
   for (float& peak : peaks.elements) peak = -kLargest;
 
   walk<Stage>(head, panel, [&](const Stage& stage, Step step) {
@@ -51,7 +62,7 @@ OPKILN_DEVICE void forward(const Attention& job) {
 template <uint32_t kDepth>
 constexpr uint32_t kGroup = kDepth <= 4 ? 2 : 1;
 
-// What the backward pass needs of a wave's queries.
+// What the backward pass needs of a warp's 16 queries.
 template <typename T, uint32_t kDepth>
 struct QueryRows {
   Strip<T, kDepth> query, output_grad;
@@ -63,7 +74,7 @@ struct QueryRows {
         peaks(load_rows(head.peaks(), top)),
         normalizers(load_rows(head.normalizers(), top)) {}
 
-  // The scores' gradient, yet to be multiplied by each row's normalizer.
+  // Returns the scores' gradient, yet to be multiplied by each row's normalizer (1 / sum).
   template <uint32_t kTiles>
   OPKILN_DEVICE Strip<float, kTiles> score_grads(const Panel<T>& panel, const Keys<T, kDepth>& keys,
                                                  Step step, uint32_t offset) const {
@@ -76,7 +87,8 @@ struct QueryRows {
   }
 };
 
-// It also leaves the deltas for the other two passes.
+// Computes the queries' gradient. This pass also stores the deltas, sum(output * output_grad) for
+// each query, which the other two backward passes read.
 template <typename T, uint32_t kDepth>
 OPKILN_DEVICE void query_grads(const Attention& job) {
   using Stage = Keys<T, kDepth>;
@@ -102,12 +114,13 @@ OPKILN_DEVICE void query_grads(const Attention& job) {
               [&](uint32_t r) { return rows.normalizers[r] * job.scale; });
 }
 
-// Of keys, values and the mask bias. Here the scores are transposed, with a row for each key.
+// Computes the gradients of the keys, the values and the mask bias. A block takes a panel of keys,
+// so the scores are transposed here, with a row for each key.
 template <typename T, uint32_t kDepth>
 OPKILN_DEVICE void key_grads(const Attention& job) {
   using Stage = Queries<T, kDepth>;
   constexpr uint32_t kTiles = kGroup<kDepth>;
-  // Two sums of 128 columns would spill, so such a head takes two blocks.
+  // Two accumulators of 128 columns would spill registers, so a head of that size takes two blocks.
   constexpr uint32_t kSums = kDepth < 4 ? kDepth : 4, kBlocks = kDepth / kSums;
   const uint32_t block = block_index() / kBlocks;
   const uint32_t left = block_index() % kBlocks * kSums * tile::kSize;
@@ -150,7 +163,8 @@ OPKILN_DEVICE void key_grads(const Attention& job) {
   }
 }
 
-// A block stays at one step of one panel, and goes through a chunk of the sequences.
+// Computes the pair bias's gradient. A block stays at one step of one panel of the scores, and sums
+// over a chunk of the sequences.
 template <typename T, uint32_t kDepth>
 OPKILN_DEVICE void pair_grads(const Attention& job) {
   using Stage = Keys<T, kDepth>;

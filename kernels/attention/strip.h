@@ -1,5 +1,7 @@
-// Rows of tiles. A wave keeps 16 rows of each operand in registers, and the other side of each
-// product passes through shared memory.
+// Attention's two GEMMs, query * transpose(key) and weights * value, for one warp.
+//
+// A strip is a row of 16x16 MMA fragments. A warp keeps 16 rows of one operand in a strip of
+// registers, and reads the other operand from shared memory (LDS), where the block has staged it.
 #pragma once
 
 #include "kernels/attention/arrange.h"
@@ -26,7 +28,7 @@ OPKILN_DEVICE Strip<T, kTiles> load_strip(const Matrix<T>& matrix, uint32_t top)
   return strip;
 }
 
-// Row r is multiplied by `factor(r)` first.
+// Stores a strip, after multiplying the lane's row r by `factor(r)`.
 template <typename T, uint32_t kTiles, typename Factor>
 OPKILN_DEVICE void store_strip(const Matrix<T>& matrix, uint32_t top, uint32_t left,
                                Strip<float, kTiles> strip, Factor factor) {
@@ -37,7 +39,7 @@ OPKILN_DEVICE void store_strip(const Matrix<T>& matrix, uint32_t top, uint32_t l
   }
 }
 
-// kCount rows of a head in shared memory.
+// kCount rows of a head, staged in shared memory. The padding of each row avoids bank conflicts.
 template <typename T, uint32_t kCount, uint32_t kDepth>
 struct alignas(16) Staged {
   static constexpr uint32_t kStride = kDepth * tile::kSize + 8;
@@ -53,7 +55,7 @@ struct alignas(16) Staged {
     }
   }
 
-  // The products of the strip's rows with kTiles * 16 of these, from row `top` on.
+  // Returns the dot products of the strip's rows with kTiles * 16 staged rows, from row `top` on.
   template <uint32_t kTiles>
   OPKILN_DEVICE Strip<float, kTiles> dot(const Strip<T, kDepth>& strip, uint32_t top) const {
     Strip<float, kTiles> sums = {};
@@ -68,7 +70,7 @@ struct alignas(16) Staged {
     return sums;
   }
 
-  // Adds those rows to `sums` with the given weights, from column `first` on.
+  // Adds weights * (the staged rows from `top` on) to `sums`, taking their columns from `first` on.
   template <uint32_t kSums, uint32_t kTiles>
   OPKILN_DEVICE void add_to(Strip<float, kSums>& sums, const Strip<float, kTiles>& weights,
                             uint32_t top, uint32_t first = 0) const {
@@ -88,7 +90,7 @@ struct alignas(16) Staged {
   }
 };
 
-// One float for each of kCount rows, likewise.
+// One float for each of kCount rows, staged in shared memory.
 template <uint32_t kCount>
 struct alignas(16) StagedFloats {
   float values[kCount];
@@ -98,7 +100,7 @@ struct alignas(16) StagedFloats {
     if (at < kCount) start_copy(values + at, padded_row + at, true);
   }
 
-  // Those of kTiles * 16 rows from `top` on, as columns: the same in each row of the strip.
+  // Returns the floats of kTiles * 16 rows from `top` on, broadcast to every row of a strip.
   template <uint32_t kTiles>
   OPKILN_DEVICE Strip<float, kTiles> as_columns(uint32_t top) const {
     Strip<float, kTiles> strip;

@@ -1,5 +1,6 @@
-// What all four passes share: a block's place in the problem, its walk along a panel of the scores,
-// and the scores themselves.
+// FlashAttention's main loop, and what else all four passes share: a block's head and panel, the
+// scores with their biases, and the pipeline that fills one stage of shared memory (LDS) while the
+// warps compute on the other.
 #pragma once
 
 #include "kernels/attention/strip.h"
@@ -41,7 +42,8 @@ struct Head {
   OPKILN_DEVICE float* deltas() const { return job.deltas + index() * padded(job.queries); }
 };
 
-// Neighbouring blocks take the panels of one head, and so find its other side in the cache.
+// Neighbouring blocks take the panels of one head, so the operands that they all stream stay
+// cached.
 template <typename T>
 OPKILN_DEVICE Head<T> head_of(const Attention& job, uint32_t index) {
   const uint32_t sequence = index / job.heads;
@@ -72,7 +74,8 @@ OPKILN_DEVICE OfRows reduce_rows(OfRows values, Combine combine) {
   return values;
 }
 
-// Some columns of the scores, and a bit for each of their tiles that this wave's rows attend to.
+// One iteration of the main loop: the first of its columns of the scores, and a bit for each of its
+// tiles that this warp's rows attend to.
 struct Step {
   uint32_t left, tiles;
 
@@ -81,7 +84,7 @@ struct Step {
   }
 };
 
-// A panel of rows of the scores.
+// A block's panel of 64 rows of the scores, as one of its warps sees it.
 template <typename T>
 class Panel {
  public:
@@ -93,7 +96,7 @@ class Panel {
         pairs_(head.template part_of<T>(job_.pair_bias) + uint64_t{top} * padded(columns) +
                lane_index() * kInLane) {}
 
-  const uint32_t top;  // This wave's first row.
+  const uint32_t top;  // This warp's first row.
 
   template <uint32_t kWidth>
   OPKILN_DEVICE uint32_t count_steps() const {
@@ -107,14 +110,15 @@ class Panel {
     return Step{visit.panel * kPanel, visit.tiles_of_wave()}.from(index * kWidth % kPanel);
   }
 
-  // Returns scores in units of ln 2. `mask_bias` is in those already.
+  // Returns the scores times log2(e), ready for exp2. `mask_bias` has that factor already.
   template <uint32_t kTiles, typename Other, typename Own>
   OPKILN_DEVICE Strip<float, kTiles> scores(const Own& own, const Other& other, uint32_t offset,
                                             Step step,
                                             const Strip<float, kTiles>& mask_bias) const {
     step = step.from(offset);
     const bool has_pairs = job_.pair_bias.address;
-    Vector<Vector<T, kInLane>, kTiles> pairs = {};  // They arrive during the product.
+    // The pair bias is loaded first, so that it arrives during the GEMM.
+    Vector<Vector<T, kInLane>, kTiles> pairs = {};
 #pragma unroll
     for (uint32_t t = 0; t < kTiles; ++t) {
       if (has_pairs) pairs[t] = load<kInLane>(pairs_ + step.left * tile::kSize + t * kTileElements);
@@ -156,7 +160,7 @@ template <typename Stage, typename Plan, typename Fetch, typename Work>
 OPKILN_DEVICE void pipeline(uint32_t count, Plan plan, Fetch fetch, Work work) {
   if (count == 0) return;
   Vector<Stage, 2>& stages = shared<Vector<Stage, 2>>();
-  // A plan may come from memory, and so is asked for one turn before its fetch.
+  // A plan may be loaded from memory, so it is asked for one iteration before its fetch.
   auto current = plan(0), next = plan(count > 1);
   fetch(stages[0], current);
 #pragma unroll 1
@@ -171,7 +175,8 @@ OPKILN_DEVICE void pipeline(uint32_t count, Plan plan, Fetch fetch, Work work) {
   }
 }
 
-// Calls `work(stage, step)` for each step of the panel in which this wave has something to do.
+// The main loop: calls `work(stage, step)` for each step of the panel in which this warp attends to
+// something.
 template <typename Stage, typename T, typename Work>
 OPKILN_DEVICE void walk(const Head<T>& head, const Panel<T>& panel, Work work) {
   constexpr uint32_t kWidth = Stage::kWidth;
@@ -184,8 +189,9 @@ OPKILN_DEVICE void walk(const Head<T>& head, const Panel<T>& panel, Work work) {
       });
 }
 
-// Two stages must fit in the 48 KiB that a kernel may declare on NVIDIA. And where a lane has 8
-// columns of each tile, a whole panel of scores would spill.
+// A stage has a whole panel of columns, or half of one. Two stages must fit in the 48 KiB that a
+// kernel may declare on NVIDIA, and where a lane has 8 columns of each tile, a whole panel of
+// scores would spill registers.
 constexpr uint32_t kLeastWidth = kPanel / 2;
 template <uint32_t kDepth>
 constexpr uint32_t kStageWidth = kDepth <= 4 && tile::kColumns < 8 ? kPanel : kLeastWidth;

@@ -1,11 +1,17 @@
-// Sums over rows, for the gradients of weights. The order is fixed, so the bits repeat.
+// Column sums, for the gradients of weights and biases: output[c][j] is the sum of input[i][j] over
+// the rows i of chunk c.
+//
+// A block takes 32 columns of one chunk. Four lanes lie across those columns with eight each, and
+// the block's 128 such sets stride down the rows. Warp shuffles and then shared memory (LDS)
+// combine their sums. The order is fixed and there are no atomics, so results are bitwise
+// deterministic.
 #include "kernels/column_sums/arguments.h"
 #include "kernels/rows/row.h"
 
 namespace opkiln {
 namespace {
 
-// Four lanes across make whole sectors of a row. The rest of the block goes down the rows.
+// Four lanes side by side read whole memory sectors of a row, which keeps the loads coalesced.
 constexpr uint32_t kThreads = 512, kAcross = 4, kDown = kThreads / kAcross, kWidth = 8;
 using Totals = rows::Floats<kWidth>;
 

@@ -1,3 +1,4 @@
+// Gives Python the layout of the decode kernel's argument struct.
 #include "kernels/decode/arguments.h"
 
 #include "kernels/runtime/struct_layout.h"

@@ -1,8 +1,13 @@
-// Attention for one new token in each sequence: rotates it, appends it to the cache, and attends.
+// Decode attention: for one new token in each sequence, applies RoPE to its query and key, appends
+// its key and value to the KV cache, and computes
 //
-// Generating is bound by launches and then by reading the cache, so this is one launch that reads
-// each key and value once. A block takes one head. Its groups of lanes take turns along the
-// positions, each with a softmax of its own, and are merged at the end.
+//   output = softmax(query * transpose(keys) * scale + mask) * values
+//
+// Decoding is bound by launches and then by reading the cache, so this is one launch, in which a
+// block reads each of its keys and values once. A block takes one query head of one sequence, and
+// under GQA several blocks read one KV head. The block is divided into groups of `lanes` threads,
+// which take turns along the positions with eight columns in each lane. Each group keeps an online
+// softmax of its own, and the groups are merged at the end: split-K within a block.
 #include "kernels/decode/arguments.h"
 #include "kernels/portable/floats.h"
 #include "kernels/portable/math.h"
@@ -12,11 +17,13 @@ namespace opkiln {
 namespace {
 
 constexpr uint32_t kThreads = 512, kWaves = kThreads / kWaveSize;
-constexpr uint32_t kWidth = 8, kMaxLanes = 32;  // ops/_decode.py is told the same.
+// A lane takes kWidth columns, and at most kMaxLanes share a key. Their product is MAX_HEAD_SIZE in
+// python/opkiln/ops/_decode/kernels.py.
+constexpr uint32_t kWidth = 8, kMaxLanes = 32;
 
 using Floats = Vector<float, kWidth>;
 
-// One head's row of a PerHeadArray.
+// Reads one head's row of a PerHeadArray as fp32. An absent array reads as zeros.
 class PerHeadReader {
  public:
   OPKILN_DEVICE PerHeadReader(const PerHeadArray& array, uint32_t sequence, uint32_t head)
@@ -40,7 +47,8 @@ class PerHeadReader {
   uint64_t start_;
 };
 
-// Each thread reads its column's partner itself. A shuffle would tie the head's size to the wave's.
+// Returns one column of a head after RoPE. Each thread loads its column's partner itself, because a
+// shuffle would tie the head size to the warp size.
 template <typename T>
 OPKILN_DEVICE float with_rope(const Decode& op, const T* head, uint32_t sequence, uint32_t column) {
   const float own = widen(load(head + column));
@@ -54,16 +62,18 @@ OPKILN_DEVICE float with_rope(const Decode& op, const T* head, uint32_t sequence
   return fma(own, PerHeadReader(op.cosines, sequence, 0)[pair], turned);
 }
 
-// What a lane has of one position.
+// A lane's eight columns of the key and value at one position, and the mask's bias there.
 template <typename T>
 struct CacheEntry {
   Vector<T, kWidth> key, value;
   float bias;
 };
 
-// A group's softmax over the positions that it has seen, and this lane's columns of their values.
+// A group's online softmax over the positions that it has seen. `accumulator` has this lane's
+// columns of the weighted sum of their values, not yet divided by `row_sum`.
 struct OnlineSoftmax {
-  float row_max = -kLargest;  // Finite, so that a hidden position has a weight of zero and not NaN.
+  // The maximum starts finite, so that a masked position gets the weight zero and not NaN.
+  float row_max = -kLargest;
   float row_sum = 0.0f;
   Floats accumulator = {};
 
@@ -104,7 +114,8 @@ struct OnlineSoftmax {
   }
 };
 
-// Merges the groups, and writes the head's output. If every position was hidden, that is zero.
+// Merges the groups' softmaxes, and writes the head's output. If every position was masked, the
+// output is zero.
 template <typename T>
 OPKILN_DEVICE void finish(const Decode& op, OnlineSoftmax softmax) {
   softmax.rescale_to(block_reduce<kThreads>(softmax.row_max, Max{}));
@@ -136,8 +147,9 @@ OPKILN_DEVICE void decode(const Decode& op) {
   T* const keys = static_cast<T*>(op.keys) + in_cache;
   T* const values = static_cast<T*>(op.values) + in_cache;
 
-  // Heads that share a key are different blocks, which cannot wait for each other. So one of them
-  // stores the new key and value, and each keeps its own copy.
+  // Under GQA, the query heads that share a KV head are in different blocks, which cannot wait for
+  // each other. So one of them stores the new key and value, and each uses its own copy in shared
+  // memory.
   struct Token {
     Floats query[kMaxLanes];
     Vector<T, kWidth> key[kMaxLanes], value[kMaxLanes];

@@ -1,3 +1,4 @@
+// Gives Python the layouts of the FP6 kernels' argument structs.
 #include "kernels/fp6/arguments.h"
 
 #include "kernels/runtime/struct_layout.h"

@@ -1,4 +1,13 @@
-// A linear layer with 6-bit weights. With few tokens, its time is that of reading them.
+// A linear layer with FP6 weights and 16-bit activations (weight-only quantization, W6A16):
+//
+//   output = input * transpose(codes * scales) + bias
+//
+// With few tokens, the layer's time is that of reading its weights, so fp6_linear is a GEMM that
+// dequantizes them in registers, straight into MMA fragments. A block takes 64 channels and 16
+// tokens. Its warps take turns along the features (split-K within a block), and their sums are
+// added in shared memory (LDS) in a fixed order, so results are bitwise deterministic.
+//
+// With many tokens, fp6_decode dequantizes the whole matrix, and torch does the GEMM.
 #include "kernels/fp6/arguments.h"
 #include "kernels/fp6/packing.h"
 #include "kernels/portable/tile.h"
@@ -11,11 +20,12 @@ constexpr uint32_t kQuarters = Codes::kQuarters;
 constexpr uint32_t kPanelTiles = kPanel / tile::kSize;
 constexpr uint32_t kPartsInLane = kParts / tile::kLanesPerRow;
 
-// Something for each of the parts of each of the rows that a lane holds.
+// One T for each part (see packing.h) of each of the rows that a lane holds.
 template <typename T>
 using InLane = Vector<Vector<T, kPartsInLane>, tile::kRows>;
 
-// Gives `function(r, i, part)` for them. `i` counts the lane's own parts.
+// Returns `function(r, i, part)` for each of the lane's rows r and each of its parts. `i` counts
+// the lane's own parts, and `part` is the index in the whole row.
 template <typename Function>
 OPKILN_DEVICE auto for_each_part(Function function) {
   InLane<decltype(function(0, 0, 0))> results;
@@ -27,8 +37,8 @@ OPKILN_DEVICE auto for_each_part(Function function) {
   return results;
 }
 
-// Cuts 16 rows of a panel into tiles. Their columns are features in no natural order, but weights
-// and inputs come in the same one.
+// Regroups 16 rows of a panel as MMA fragments. Their columns are the features in a permuted order,
+// which is harmless because the weights and the inputs come in the same one.
 template <typename T>
 OPKILN_DEVICE auto as_tiles(const InLane<Vector<Vector<T, 8>, 2>>& values) {
   const auto pieces =
@@ -46,12 +56,13 @@ OPKILN_DEVICE uint32_t panels_across(const Weights& weights) {
   return (weights.features + kPanel - 1) / kPanel;
 }
 
-// Adds up the waves' sums for 16 channels and 16 tokens, in a fixed order.
+// The epilogue for 16 channels and 16 tokens: adds up the warps' accumulators in a fixed order, and
+// applies the scale and the bias.
 template <typename T>
 OPKILN_DEVICE void finish(const Fp6Linear& job, const Tile<float>& sums, uint32_t top,
                           uint32_t first_token) {
   struct Partials {
-    float of_wave[kWaves][tile::kSize][tile::kSize + 4];  // The padding spreads them over banks.
+    float of_wave[kWaves][tile::kSize][tile::kSize + 4];  // The padding avoids bank conflicts.
   }& partials = shared<Partials>();
   block_barrier();
   tile::for_each([&](uint32_t r, uint32_t c) {
@@ -71,8 +82,8 @@ OPKILN_DEVICE void finish(const Fp6Linear& job, const Tile<float>& sums, uint32_
   store(output, Vector<T, 1>{round_to<T>(fma(total, scale, bias))});
 }
 
-// A block takes 64 channels and 16 tokens, and its waves take turns along the features. So nothing
-// in the loop waits for another wave, and no sum is shared between blocks.
+// The fused GEMM. Each warp takes whole panels along the features, so nothing in the main loop
+// waits for another warp, and no sum is shared between blocks.
 template <typename T>
 OPKILN_DEVICE void linear(const Fp6Linear& job) {
   const uint32_t token_tiles = (job.tokens + tile::kSize - 1) / tile::kSize;
@@ -122,7 +133,7 @@ OPKILN_DEVICE void linear(const Fp6Linear& job) {
   }
 }
 
-// For many tokens, where torch's product of the decoded matrix is quicker. A block takes a panel.
+// Dequantizes the matrix, for so many tokens that torch's GEMM is quicker. A block takes one panel.
 template <typename T>
 OPKILN_DEVICE void decode(const Fp6Decode& job) {
   const Weights& weights = job.weights;

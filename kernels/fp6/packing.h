@@ -1,5 +1,7 @@
-// Reads the stored codes. They come in panels of 64 channels by 64 features, laid out so that a
-// wave's loads are contiguous on every architecture.
+// The packed layout of FP6 weights, and their dequantization to fp16 or bf16 by bit operations.
+//
+// Codes are stored in panels of 64 channels by 64 features, laid out so that a warp's loads are
+// coalesced on every architecture.
 #pragma once
 
 #include "kernels/portable/floats.h"
@@ -9,11 +11,12 @@ namespace opkiln::fp6 {
 constexpr uint32_t kPanel = 64;
 constexpr uint32_t kPanelWords = kPanel * kPanel * 6 / 32;
 
-// A channel's features in a panel fall into parts, each two runs of eight.
+// A channel's 64 features in a panel fall into four parts, each of which is two runs of eight.
 constexpr uint32_t kParts = 4;
 OPKILN_DEVICE uint32_t start_of(uint32_t part, uint32_t run) { return 32 * run + 8 * part; }
 
-// One part, of each of the four channels `row` + 16 * quarter.
+// The codes of one part, for each of the four channels `row` + 16 * quarter. A channel's 16 codes
+// take three words, one in each plane.
 struct Codes {
   static constexpr uint32_t kQuarters = 4;
   Vector<Vector<uint32_t, kQuarters>, 3> planes;
@@ -28,8 +31,9 @@ struct Codes {
     return codes;
   }
 
-  // A byte has its sign on top and the rest in its low five bits, as the high byte of an fp16 has.
-  // The two bits between, of three words, make the fourth.
+  // Returns one channel's 16 values, without its scale. Each byte holds a code, with the sign on
+  // top and the rest in the low five bits, as in the high byte of an fp16. The two spare bits in
+  // each byte of the three words make up a fourth word of codes.
   template <typename T>
   OPKILN_DEVICE Vector<Vector<T, 8>, 2> decoded(uint32_t quarter) const {
     const uint32_t a = planes[0][quarter], b = planes[1][quarter], c = planes[2][quarter];
@@ -42,13 +46,14 @@ struct Codes {
   }
 
  private:
-  // One instruction on both vendors.
+  // A bitwise select, which is one instruction on both vendors.
   OPKILN_DEVICE static uint32_t blend(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
     return (where_set & mask) | (elsewhere & ~mask);
   }
 
-  // With its exponent in the low bits of T's, a code is its value over 2^(T's bias - 3). That holds
-  // for the subnormals too.
+  // Converts the codes in bytes 1 and 3 to a pair of T. With its exponent in the low bits of T's, a
+  // code reads as its value over 2^(T's bias - 3), subnormals included, so one multiply corrects
+  // it.
   template <typename T>
   OPKILN_DEVICE static uint32_t high_bytes(uint32_t word) {
     if constexpr (kIsSame<T, Half>) {

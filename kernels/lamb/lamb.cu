@@ -1,5 +1,13 @@
-// LAMB scales each parameter's step by the ratio of two norms, so it takes two passes. The second
-// works the direction out again: storing it would take a temporary as large as the model.
+// LAMB, as two multi-tensor rules. kernels/multi_tensor/elementwise.h divides the work. With Adam's
+// moments m and v, and its bias-corrected step size:
+//
+//   direction = m / (sqrt(v + eps_inside_root) + eps_outside_root) + weight_decay * param
+//   ratio = clamp(norm(param) / norm(direction), min_ratio, max_ratio)
+//   param -= step_size * ratio * direction
+//
+// The trust ratio needs norms over the whole parameter, so a step takes two passes. lamb_moments
+// updates the moments and sums the squares. lamb_apply works the direction out again, because
+// storing it would take a temporary as large as the model.
 #include "kernels/adam/rule.h"
 #include "kernels/lamb/options.h"
 #include "kernels/multi_tensor/elementwise.h"

@@ -1,3 +1,4 @@
+// Gives Python the layout of LAMB's options.
 #include "kernels/lamb/options.h"
 
 #include "kernels/runtime/struct_layout.h"

@@ -1,3 +1,7 @@
+// Lion, as a multi-tensor rule. kernels/multi_tensor/elementwise.h divides the work.
+//
+//   param = param * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * grad)
+//   m = beta2 * m + (1 - beta2) * grad
 #include "kernels/lion/options.h"
 #include "kernels/multi_tensor/elementwise.h"
 

@@ -1,3 +1,4 @@
+// Gives Python the layout of Lion's options.
 #include "kernels/lion/options.h"
 
 #include "kernels/runtime/struct_layout.h"

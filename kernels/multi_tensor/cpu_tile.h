@@ -1,4 +1,5 @@
-// A block's work on the CPU.
+// One block of a multi-tensor kernel on the CPU. A single thread takes a tile of kCpuTileSize
+// elements, in runs of kRunSize that the compiler vectorizes.
 #pragma once
 
 #include "kernels/multi_tensor/packet.h"
@@ -6,11 +7,12 @@
 
 namespace opkiln::multi_tensor {
 
-// Each position in a run has sums of its own, so their order is not the instruction set's to say.
+// Each position in a run has sums of its own, so the order of the additions does not depend on the
+// SIMD width, and every instruction set gives the same bits.
 constexpr uint32_t kRunSize = 64;
 
-// One core's bandwidth is set by its misses in flight, and the hardware's own prefetchers stop at
-// every 4 KB page.
+// Software prefetching helps because one core's bandwidth is set by its misses in flight, and the
+// hardware's own prefetchers stop at every 4 KB page.
 template <typename T>
 OPKILN_DEVICE void prefetch_ahead_of_run(const T* elements) {
   constexpr uint32_t kLeadBytes = 1024, kLineBytes = 64;
@@ -20,11 +22,11 @@ OPKILN_DEVICE void prefetch_ahead_of_run(const T* elements) {
   }
 }
 
-// Adds the tile's share to `sums`.
+// Applies the rule to this block's tile, and adds the tile's share to `sums`.
 template <typename Rule, typename Format>
 OPKILN_DEVICE void run_tile(const Arguments<typename Rule::Options>& arguments,
                             const TableRow& shared_row, float* sums) {
-  const TableRow row = shared_row;  // No store can change a copy, so it stays in registers.
+  const TableRow row = shared_row;  // No store can alias a copy, so it stays in registers.
   const uint32_t start = (block_index() - row.first_block) * kCpuTileSize;
   const uint64_t end = row.size - start < kCpuTileSize ? row.size : start + kCpuTileSize;
   const StepContext step(arguments.table, arguments.step, row, start);

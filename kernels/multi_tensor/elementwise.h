@@ -1,4 +1,9 @@
-// Makes kernels of a rule, for a GPU or the CPU. Each block takes one tile of one row of the table.
+// Multi-tensor apply: makes kernels, for a GPU or the CPU, in which one launch applies an
+// elementwise rule (rule.h) to many tensors.
+//
+// The launch's table (table.h) has a row for each parameter. Each block finds its row by binary
+// search, and takes one tile of that row's elements. gpu_tile.h and cpu_tile.h divide a tile
+// further. If the rule has sums, each block reduces its own and writes them as partials.
 #pragma once
 
 #include "kernels/portable/reduce.h"
@@ -11,8 +16,8 @@
 
 namespace opkiln::multi_tensor {
 
-// The search is the same for the whole block, so it runs in scalar registers, out of the cache
-// that holds the arguments.
+// The binary search is uniform across the block, so it runs in scalar registers, out of the cache
+// that holds the kernel's arguments.
 OPKILN_DEVICE const TableRow& row_of_block(const TensorTable& table) {
   uint32_t first = 0;
   for (uint32_t remaining = table.row_count; remaining > 1;) {
@@ -36,13 +41,13 @@ OPKILN_DEVICE void run_block(const Arguments<typename Rule::Options>& arguments)
 
 }  // namespace opkiln::multi_tensor
 
-// Python finds a kernel by its name: see `kernel_names` in opkiln/ops/_formats.py.
+// Python finds a kernel by its name: see `kernel_names` in python/opkiln/_multi_tensor/variants.py.
 #define OPKILN_RULE_KERNEL(name, Rule, ...)                                             \
   OPKILN_KERNEL(name, multi_tensor::kThreads, multi_tensor::Arguments<Rule::Options>) { \
     multi_tensor::run_block<Rule, multi_tensor::__VA_ARGS__>(arguments);                \
   }
 
-// The formats that every optimizer takes.
+// Defines a rule's kernels for the combinations of dtypes that every optimizer takes.
 #define OPKILN_RULE_KERNELS(name, Rule)                                                           \
   OPKILN_RULE_KERNEL(name##_float32, Rule, Format<float>)                                         \
   OPKILN_RULE_KERNEL(name##_float16, Rule, Format<Half>)                                          \

@@ -1,4 +1,6 @@
-// A block's work on a GPU.
+// One block of a multi-tensor kernel on a GPU. The block's threads take turns along its tile, a
+// vector each, so that accesses are coalesced. A tile that is misaligned, or that ends inside a
+// vector, is taken one element at a time.
 #pragma once
 
 #include "kernels/multi_tensor/packet.h"
@@ -37,7 +39,7 @@ OPKILN_DEVICE void run_packets(const Arguments<typename Rule::Options>& argument
   }
 }
 
-// Adds this thread's share to `sums`.
+// Applies the rule to this thread's part of the block's tile, and adds its share to `sums`.
 template <typename Rule, typename Format>
 OPKILN_DEVICE void run_tile(const Arguments<typename Rule::Options>& arguments, const TableRow& row,
                             float* sums) {

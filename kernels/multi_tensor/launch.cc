@@ -1,3 +1,4 @@
+// Launches multi-tensor kernels: fills a table for each launch, and reduces the partial sums.
 #include "kernels/multi_tensor/launch.h"
 
 #include <algorithm>

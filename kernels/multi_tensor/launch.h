@@ -1,4 +1,4 @@
-// The host's side of a multi-tensor update.
+// The host's side of multi-tensor apply.
 #pragma once
 
 #include <cstddef>
@@ -9,27 +9,29 @@
 
 namespace opkiln::multi_tensor {
 
-// The launches over one batch of tensors. `options` are a StepOptions and then the rule's own.
+// Launches kernels over one batch of tensors. `options` are the bytes of a StepOptions, followed by
+// those of the rule's own options.
 class OPKILN_EXPORT Launcher {
  public:
   using Bytes = std::span<const std::byte>;
 
   Launcher(const Queue& queue, const Tensors& tensors) : queue_(queue), tensors_(tensors) {}
 
-  // The floats of `partials` that measure() and add_grad_squares() need.
+  // The number of floats that measure() and add_grad_squares() need in `partials`.
   uint64_t partials_to_measure() const { return count_partials(kUpdateTileSize); }
   uint64_t partials_for_grad_squares() const { return count_partials(kNormTileSize); }
 
   Status advance_step_counts(const Kernel& kernel, const float* skip) const;
 
-  // `totals` may be null, unless the rule reads them.
+  // Runs a rule that has no sums. `totals` may be null, unless the rule reads them.
   Status update(const Kernel& kernel, Bytes options, Totals* totals) const;
 
-  // Runs a rule that has sums, and leaves each parameter's in its entry of `totals`.
+  // Runs a rule that has sums, and leaves each parameter's sums in its entry of `totals`.
   Status measure(const Kernel& kernel, const Kernel& add_partials, Bytes options, float* partials,
                  Totals* totals) const;
 
-  // Sets `total` to the sum for all the tensors or, unless this is the `first` batch, adds to it.
+  // Sums the squares of all the gradients. The `first` batch sets `total`, and later ones add to
+  // it.
   Status add_grad_squares(const Kernel& kernel, const Kernel& add_partials, Bytes step_options,
                           float* partials, Totals* total, bool first) const;
 

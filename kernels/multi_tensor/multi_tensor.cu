@@ -1,4 +1,10 @@
-// The kernels that serve every rule: step counts, the gradients' norm, and adding up partial sums.
+// The kernels that serve every optimizer.
+//
+//   advance_step_counts  adds 1 to each count, in one block.
+//   grad_squares         sums grad^2 for the global norm, with a partial sum for each block.
+//   add_partials         adds up partial sums, with one block for each total.
+//
+// The last two make a two-stage reduction with no atomics, so the norm is bitwise deterministic.
 #include "kernels/multi_tensor/elementwise.h"
 
 namespace opkiln {
@@ -33,8 +39,8 @@ OPKILN_RULE_KERNEL(grad_squares_float32, GradSquares, Format<float>)
 OPKILN_RULE_KERNEL(grad_squares_float16, GradSquares, Format<Half>)
 OPKILN_RULE_KERNEL(grad_squares_bfloat16, GradSquares, Format<BFloat16>)
 
-// In fp64, as a thread may add thousands of terms. There is one for every 2,048 elements at most,
-// so even a card with few fp64 units does not notice.
+// The sums are in fp64, as a thread may add thousands of terms. There is one term for each tile of
+// 2,048 elements or more, so even a card with few fp64 units does not notice.
 OPKILN_KERNEL(add_partials, kThreads, multi_tensor::Segments) {
   constexpr uint32_t kInFlight = 8;
   constexpr uint32_t kStride = kBlockSize<kThreads>;

@@ -1,5 +1,6 @@
-// Random bits for stochastic rounding. They are a hash of the seed, the step, the parameter and the
-// element's index, so there is no generator to save and every rank draws the same.
+// Counter-based random bits for stochastic rounding. They are a hash of the seed, the step, the
+// parameter and the element's index, so there is no generator to save and every rank draws the
+// same.
 #pragma once
 
 #include "kernels/multi_tensor/table.h"
@@ -20,7 +21,8 @@ class Noise {
     return mix(index + offset_, inner_key_);
   }
 
-  // An odd multiple of a uniform word is uniform too, and its top half depends on all of it.
+  // Derives 16 bits for each operand from an element's hash. An odd multiple of a uniform word is
+  // uniform too, and its top half depends on all of the word.
   static OPKILN_DEVICE uint32_t for_operand(uint32_t hash, uint32_t operand) {
     for (uint32_t power = 0; power < operand; ++power) hash *= kGolden;
     return hash >> 16;

@@ -1,3 +1,4 @@
+// Detects overlapping tensors, by sorting their extents by address and sweeping over them once.
 #include "kernels/multi_tensor/overlap.h"
 
 #include <algorithm>
@@ -34,7 +35,7 @@ std::vector<Extent> sorted_by_address(std::span<const Extent> unsorted) {
 }  // namespace
 
 bool has_overlap(std::span<const Extent> extents) {
-  // From one step to the next, tensors mostly stay where they are.
+  // Tensors mostly stay where they are from one step to the next, so the last good list is cached.
   thread_local std::vector<Extent> known_apart;
   if (std::ranges::equal(extents, known_apart)) return false;
 

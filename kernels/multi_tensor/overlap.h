@@ -10,7 +10,7 @@ namespace opkiln::multi_tensor {
 
 struct Extent {
   uintptr_t begin;
-  uint64_t bytes : 63;  // Not zero.
+  uint64_t bytes : 63;  // It is never zero.
   uint64_t written : 1;
 
   bool operator==(const Extent&) const = default;

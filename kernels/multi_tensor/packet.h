@@ -1,4 +1,5 @@
-// Carries neighbouring elements from memory, through a rule, and back.
+// One thread's vector of contiguous elements from each operand. A Packet loads them, converts them
+// to fp32, applies a rule, and rounds and stores the results.
 #pragma once
 
 #include "kernels/multi_tensor/noise.h"
@@ -8,7 +9,7 @@
 
 namespace opkiln::multi_tensor {
 
-// How a row's operands are stored. The variants below each change one thing.
+// The dtypes in which a parameter's operands are stored. Each variant below changes one thing.
 template <typename ParamType, typename StateType = ParamType>
 struct Format {
   using Param = ParamType;
@@ -19,17 +20,19 @@ struct Format {
   static constexpr bool kStochastic = false;
 };
 
+// This variant rounds to bf16 stochastically.
 template <typename ParamType, typename StateType = ParamType>
 struct Stochastic : Format<ParamType, StateType> {
   static constexpr bool kStochastic = true;
 };
 
-// Master weights in fp32, for a model whose gradients or weights have 16 bits.
+// This variant has master weights in fp32, and gradients in T.
 template <typename T>
 struct WithGrad : Format<float> {
   using Grad = T;
 };
 
+// This variant has master weights in fp32, and also writes the model's copy of them in T.
 template <typename T>
 struct WithCopy : Format<float> {
   using Copy = T;

@@ -25,7 +25,8 @@ struct Tensors {
 
 // HIP counts a launch's threads in 32 bits, and silently wraps in some releases.
 constexpr uint32_t kMaxBlocks = UINT32_MAX / kThreads;
-// Kernels index a row in 32 bits, with room to run past its end. Whole tiles keep the alignment.
+// Kernels index a row in 32 bits, with room to run past its end, so a larger tensor takes several
+// rows. Each cut falls between whole tiles, which keeps the alignment.
 constexpr uint64_t kMaxRowSize = uint64_t{1} << 31;
 static_assert(kMaxRowSize % kCpuTileSize == 0 && kMaxRowSize / kUpdateTileSize <= kMaxBlocks);
 

@@ -1,3 +1,4 @@
+// Gives Python the layouts of the norm kernels' argument structs.
 #include "kernels/norm/arguments.h"
 
 #include "kernels/runtime/struct_layout.h"

@@ -1,3 +1,4 @@
+// The arguments of the kernels in norm.cu.
 #pragma once
 
 #include "kernels/rows/arguments.h"
@@ -6,20 +7,26 @@ namespace opkiln {
 
 struct Norm {
   rows::Grid grid;
-  rows::Operand input, residual, output, sum;  // sum = input + residual, if that is wanted.
-  rows::Operand weight, bias;
-  float* statistics;  // For each row, its mean and 1 / its deviation. May be null.
+  // Only `norm_of_sum` reads `residual`. If `sum` is present, it receives input + residual.
+  rows::Operand input, residual, output, sum;
+  rows::Operand weight, bias;  // Each is one vector for all rows, and may be absent.
+  // Unless null, this receives each row's mean and 1 / sqrt(variance + eps) for the backward pass.
+  float* statistics;
   float eps;
-  float inverse_width;
-  uint32_t is_centered;  // LayerNorm is, and RMSNorm is not.
+  float inverse_width;   // 1 / grid.width.
+  uint32_t is_centered;  // The mean is subtracted in LayerNorm, and not in RMSNorm.
 };
 
 struct NormBackward {
   rows::Grid grid;
-  rows::Operand input, output_grad, sum_grad, input_grad;  // `input` is what was normalized.
-  rows::Operand weight, weight_totals, bias_totals;        // Totals have a row for each group.
-  const float* statistics;
-  float inverse_width;
+  // `input` is what was normalized: with a residual, that is the sum. `sum_grad` is the gradient of
+  // that sum, if any, and is added to `input_grad`.
+  rows::Operand input, output_grad, sum_grad, input_grad;
+  // The totals receive partial gradients of the weight and the bias in fp32, one row for each row
+  // group, which column_sums then adds up. Each of the three may be absent.
+  rows::Operand weight, weight_totals, bias_totals;
+  const float* statistics;  // What the forward pass stored.
+  float inverse_width;      // 1 / grid.width.
 };
 
 }  // namespace opkiln

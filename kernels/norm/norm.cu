@@ -1,4 +1,11 @@
-// RMSNorm and LayerNorm.
+// LayerNorm and RMSNorm, forward and backward, with an optional fused residual add.
+//
+//   y = (x - mean) / sqrt(variance + eps) * weight + bias
+//
+// RMSNorm takes the mean as zero, so its variance is mean(x^2). These are row kernels
+// (kernels/rows/row.h): one row group reduces one row, in fp32. The group is part of a warp for a
+// short row, and a whole block for a long one. The backward pass is persistent: each group loops
+// over many rows, and writes partial weight gradients in place of atomics, so it is deterministic.
 #include "kernels/norm/arguments.h"
 #include "kernels/rows/row.h"
 
@@ -10,7 +17,8 @@ struct Moments {
   float mean, variance;
 };
 
-// The variance is a second pass. As E[x^2] - mean^2, it would cancel in a row far from zero.
+// Returns a row's mean and variance by the two-pass algorithm. In one pass, as E[x^2] - mean^2, the
+// variance would cancel in a row that is far from zero.
 template <typename Row, typename Source>
 OPKILN_DEVICE Moments moments_of(Row& row, const Norm& norm, const Source& x) {
   float mean = 0.0f, squares = 0.0f, excess = 0.0f;
@@ -24,8 +32,9 @@ OPKILN_DEVICE Moments moments_of(Row& row, const Norm& norm, const Source& x) {
   };
   for_each_element(row, deviate, x);
 
-  // Sums of 16-bit values have digits to spare. In fp32, what rounding did to the mean would be all
-  // that is left of a constant row, so it is measured and taken out.
+  // fp32 sums of 16-bit values have digits to spare. With fp32 input, the mean's rounding error
+  // would be all that is left of a constant row, so that error is measured and taken out (the
+  // corrected two-pass algorithm).
   constexpr bool kIsWide = kIsSame<decltype(x(typename Row::At{})), Floats<Row::kWidth>>;
   if (!kIsWide || !norm.is_centered) return {mean, row.sum(squares) * norm.inverse_width};
   const Floats<2> sums = row.sum(Floats<2>{squares, excess});
@@ -57,7 +66,8 @@ OPKILN_DEVICE void norm_of_input(Row& row, const Norm& norm) {
   normalize(row, norm, row.keep(row.of(norm.input)));
 }
 
-// The sum is rounded first, as that is what the backward pass will have of it.
+// Normalizes input + residual. The sum is first rounded to the input's dtype, because the backward
+// pass will read the rounded sum.
 template <typename Row>
 OPKILN_DEVICE void norm_of_sum(Row& row, const Norm& norm) {
   const auto input = row.keep(row.of(norm.input)), residual = row.keep(row.of(norm.residual));
@@ -67,8 +77,9 @@ OPKILN_DEVICE void norm_of_sum(Row& row, const Norm& norm) {
 }
 
 // With n the normalized input and g the output's gradient times the weight, the input's gradient is
-// scale * (g - mean(g) - n * mean(g * n)). Each group takes many rows, and adds up its share of the
-// weights' gradients on the way, so the input and the gradient are read only once.
+// scale * (g - mean(g) - n * mean(g * n)). Each row group takes many rows, and adds up its share of
+// the weight's and the bias's gradients on the way, so the input and the gradient are read from
+// memory only once.
 template <bool kIsCentered, typename Row>
 OPKILN_DEVICE void norm_backward(Row& row, const NormBackward& norm) {
   using At = typename Row::At;

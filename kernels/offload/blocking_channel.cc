@@ -1,3 +1,4 @@
+// The Channel for systems without io_uring: one pread or pwrite at a time.
 #include <unistd.h>
 
 #include <cerrno>

@@ -1,4 +1,4 @@
-// One thread's way of handing reads and writes to the kernel.
+// A channel is how one worker thread hands reads and writes to the operating system.
 #pragma once
 
 #include <sys/uio.h>
@@ -8,6 +8,7 @@
 
 namespace opkiln::offload {
 
+// One read or write.
 struct Call {
   bool writes;
   int descriptor;
@@ -24,17 +25,17 @@ class Channel {
  public:
   virtual ~Channel() = default;
 
-  // Each slot below this holds one call at a time.
+  // The queue depth. Each slot below this number holds one call at a time.
   virtual uint32_t depth() const = 0;
   virtual void start(uint32_t slot, const Call& call) = 0;
-  // Waits for any call that has been started.
+  // Waits until any one of the started calls completes.
   virtual Completion next() = 0;
 };
 
-// pread and pwrite, at a depth of one.
+// Opens a channel that uses pread and pwrite, at a depth of one.
 std::unique_ptr<Channel> open_blocking_channel();
 
-// io_uring. Returns null and sets errno where the kernel lacks it or forbids it.
+// Opens a channel on io_uring. Returns null and sets errno where Linux lacks it or forbids it.
 std::unique_ptr<Channel> open_ring_channel(uint32_t depth);
 
 }  // namespace opkiln::offload

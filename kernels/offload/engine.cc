@@ -1,3 +1,5 @@
+// Starts and stops the I/O engine's threads, and splits each transfer into the part that direct I/O
+// (O_DIRECT) can take and the unaligned ends, which go through the page cache.
 #include "kernels/offload/engine.h"
 
 #include <pthread.h>
@@ -16,7 +18,8 @@ namespace {
 uint64_t down_to_page(uint64_t bytes) { return bytes / kPageBytes * kPageBytes; }
 uint64_t up_to_page(uint64_t bytes) { return down_to_page(bytes + kPageBytes - 1); }
 
-// Threads started meanwhile inherit this, which leaves signals to the threads that handle them.
+// Blocks all signals while it lives. Threads started meanwhile inherit the mask, which leaves
+// signals to the threads that handle them.
 class SignalsBlocked {
  public:
   SignalsBlocked() {

@@ -1,4 +1,5 @@
-// Moves bytes between memory and files, on threads of its own. Errors are errno values.
+// The asynchronous I/O engine behind NVMe offload. It moves bytes between memory and files, on
+// threads of its own. Errors are errno values.
 #pragma once
 
 #include <cstdint>
@@ -16,9 +17,11 @@ namespace opkiln::offload {
 class Engine {
  public:
   struct Shape {
+    // Transfers are cut into calls of at most this size, rounded up to a page.
     uint64_t block_bytes;
     uint32_t threads;
-    uint32_t ring_depth;  // Of each thread's io_uring. With 0, they use pread and pwrite.
+    // The queue depth of each thread's io_uring. With 0, the threads use pread and pwrite.
+    uint32_t ring_depth;
   };
   using OpenChannel = std::function<std::unique_ptr<Channel>()>;
 

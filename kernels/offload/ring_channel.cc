@@ -1,5 +1,6 @@
-// io_uring through its two system calls, using nothing newer than Linux 5.4. conda-forge has
-// liburing only as a shared library, which users would have to install.
+// The Channel on io_uring, through its two system calls, using nothing newer than Linux 5.4. It
+// does not use liburing, which conda-forge has only as a shared library that users would have to
+// install.
 #include <linux/io_uring.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -17,8 +18,8 @@
 namespace opkiln::offload {
 namespace {
 
-// Small calls share a system call. A large one goes at once, so that the drive is at work while
-// the next is prepared.
+// Small calls share a system call. A large one is submitted at once, so that the drive is at work
+// while the next is prepared.
 constexpr uint64_t kBatchBytes = 256 << 10;
 
 class RingChannel : public Channel {
@@ -70,7 +71,9 @@ class RingChannel : public Channel {
       const int error = enter(/*completions=*/1);
       if (error == 0 || error == EINTR) continue;
       if (unsubmitted() > 0) return withdraw_newest(error);
-      usleep(1000);  // What the kernel has taken, it may still write to. So that is waited out.
+      // Linux may still write to the buffers of calls that it has taken, so they must be waited
+      // for.
+      usleep(1000);
     }
     const uint32_t index = head.load(std::memory_order_relaxed);
     const io_uring_cqe done = at<io_uring_cqe>(layout_.cq_off.cqes)[index % layout_.cq_entries];

@@ -1,3 +1,4 @@
+// Orders the transfers that conflict in memory or in a file, and hands out the blocks of the rest.
 #include "kernels/offload/schedule.h"
 
 #include <fcntl.h>
@@ -8,7 +9,7 @@
 namespace opkiln::offload {
 namespace {
 
-// `a` is the earlier.
+// Returns whether `b` must wait for the earlier transfer `a`.
 bool must_keep_order(const Transfer& a, const Transfer& b) {
   const bool share_memory = a.memory < b.memory + b.bytes && b.memory < a.memory + a.bytes;
   if (share_memory && !(a.writes && b.writes)) return true;
@@ -21,7 +22,8 @@ bool must_keep_order(const Transfer& a, const Transfer& b) {
   return a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes;
 }
 
-// Left to itself, the kernel would write the pages later, and tell nobody if that failed.
+// Flushes a buffered write. Left to itself, Linux would write the pages later, and tell nobody if
+// that failed.
 int write_back(const Transfer& transfer) {
   const unsigned flags =
       SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;

@@ -1,5 +1,5 @@
-// Hands out transfers block by block, oldest first, so that the result is that of doing them one
-// after another. Any thread may call anything.
+// The I/O engine's queue. It hands out transfers block by block, oldest first, so that the result
+// is that of doing them one after another. Every method is thread-safe.
 #pragma once
 
 #include <chrono>
@@ -40,12 +40,12 @@ class Schedule {
   void add(const Transfer& transfer, Outcome& outcome);
   bool wait(const Outcome& outcome, std::chrono::milliseconds limit);
 
-  // If it may wait, it returns nothing only after `close`.
+  // Returns the next block that is ready. With `may_wait`, it returns nothing only after `close`.
   std::optional<Block> take(bool may_wait);
-  // `block.part` says how it went in the end: directly or not.
+  // Reports a block as done. `block.part` says whether it used direct I/O in the end.
   void finish(const Block& block, int error);
 
-  // Waits for every transfer, and dismisses those who wait in `take`.
+  // Waits for every transfer, and then releases the threads that wait in `take`.
   void close();
 
  private:

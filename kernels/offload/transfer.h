@@ -10,27 +10,28 @@ inline constexpr int kNoDescriptor = -1;
 inline constexpr uint64_t kPageBytes = 4096;
 
 struct File {
-  int buffered;
-  int direct;          // Opened with O_DIRECT, or kNoDescriptor.
-  uint32_t alignment;  // That `direct` needs of offsets, lengths and addresses. It divides a page.
-  uint64_t device, inode;
+  int buffered;  // A descriptor that goes through the page cache.
+  int direct;    // A descriptor opened with O_DIRECT, or kNoDescriptor.
+  // The alignment that `direct` needs of offsets, lengths and addresses. It divides a page.
+  uint32_t alignment;
+  uint64_t device, inode;  // They identify the file, whichever descriptors are used.
 };
 
 // Moves `bytes` between memory and a file.
 struct Transfer {
   File file;
-  bool writes;  // To the file.
+  bool writes;  // If set, bytes go to the file, and otherwise come from it.
   std::byte* memory;
   uint64_t offset, bytes;
-  // If so, its last block waits for every earlier write to the file. Should the process be killed,
-  // the file is then too short, and does not pass for whole.
+  // If this is set, the transfer's last block waits for every earlier write to the file. Should the
+  // process be killed, the file is then too short, and does not pass for whole.
   bool extends_file = false;
 
   bool is_direct() const { return file.direct != kNoDescriptor; }
 };
 
-// Of any number of transfers. It must outlive them, as must their memory and descriptors, and may
-// be read once the engine's `wait` has returned true.
+// The result of any number of transfers. It must outlive them, as must their memory and
+// descriptors, and may be read once the engine's `wait` has returned true.
 struct Outcome {
   uint32_t unfinished = 0;
   int error = 0;  // The first errno. ENODATA is a file that ends too soon.

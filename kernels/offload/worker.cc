@@ -1,3 +1,5 @@
+// A worker's loop: starts blocks, retries short and interrupted calls, and falls back from direct
+// to buffered I/O where Linux refuses it.
 #include "kernels/offload/worker.h"
 
 #include <unistd.h>
@@ -11,7 +13,8 @@ namespace {
 
 constexpr uint32_t kMostFruitlessCalls = 1000;
 
-// io_uring cancels a call for which it could not start a thread.
+// Returns whether an error is transient. ECANCELED is, because io_uring cancels a call for which it
+// could not start a thread.
 bool may_pass(int error) {
   return error == EINTR || error == EAGAIN || error == EBUSY || error == ECANCELED;
 }

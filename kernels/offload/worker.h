@@ -26,10 +26,11 @@ class Worker {
 
   struct Slot {
     Schedule::Block block;
-    std::byte* memory;  // The block's own, or `bounce`.
+    std::byte* memory;  // The block's own memory, or `bounce`.
     uint64_t moved;
     uint32_t fruitless_calls;
-    std::unique_ptr<std::byte, Free> bounce;  // For memory that direct I/O cannot take.
+    // A bounce buffer, for memory that is not aligned for direct I/O.
+    std::unique_ptr<std::byte, Free> bounce;
   };
 
   void begin(const Schedule::Block& block);

@@ -1,4 +1,5 @@
-// The 16-bit types. They only store: arithmetic is always in fp32.
+// fp16 and bf16, and their conversions to and from fp32. The 16-bit types are for storage only:
+// arithmetic is always in fp32.
 #pragma once
 
 #include "kernels/portable/vector.h"
@@ -13,17 +14,19 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+// widen() converts to fp32, which is exact.
 OPKILN_DEVICE float widen(float x) { return x; }
 OPKILN_DEVICE float widen(Half x) { return vendor::widen_fp16(x.bits); }
 OPKILN_DEVICE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 
-// Returns the top half of `rounded`. A NaN's payload could have carried all the way into the sign,
-// and left a zero. Setting every bit costs a CPU's vectors less than choosing would.
+// Returns the top half of `rounded`, or a NaN if `x` is one: rounding could have carried a NaN's
+// payload all the way into the sign, and left a zero. Setting every bit costs a CPU's vector unit
+// less than a select would.
 OPKILN_DEVICE BFloat16 truncate_keeping_nan(float x, uint32_t rounded) {
   return {static_cast<uint16_t>((rounded | (0u - (x != x))) >> 16)};
 }
 
-// Rounds to nearest, ties to even.
+// Converts fp32 to T, rounding to nearest with ties to even.
 template <typename T>
 OPKILN_DEVICE T round_to(float x);
 
@@ -74,7 +77,7 @@ template <typename T, uint32_t kWidth>
 OPKILN_DEVICE Vector<float, kWidth> widen(const Vector<T, kWidth>& vector) {
   Vector<float, kWidth> wide;
   if constexpr (kIsSame<T, BFloat16> && kWidth % 2 == 0) {
-    // The upper of a pair is in place already. nvcc would shift it down and up again.
+    // The upper bf16 of a pair only needs a mask. Left to itself, nvcc would shift it down and up.
     const auto pairs = bit_cast<Vector<uint32_t, kWidth / 2>>(vector);
 #pragma unroll
     for (uint32_t i = 0; i < kWidth / 2; ++i) {
@@ -88,7 +91,7 @@ OPKILN_DEVICE Vector<float, kWidth> widen(const Vector<T, kWidth>& vector) {
   return wide;
 }
 
-// Multiplies both halves of `pair` by 2^kExponent. The products must need no rounding.
+// Multiplies both 16-bit values in `pair` by 2^kExponent. The products must need no rounding.
 template <typename T, uint32_t kExponent>
 OPKILN_DEVICE uint32_t scale_pair(uint32_t pair) {
   if constexpr (kIsSame<T, Half>) {
@@ -105,7 +108,7 @@ OPKILN_DEVICE uint32_t scale_pair(uint32_t pair) {
   }
 }
 
-// Applies `function` to the vectors' elements, widened.
+// Applies `function` elementwise to the vectors, whose elements it receives in fp32.
 template <typename Function, uint32_t kWidth, typename... T>
 OPKILN_DEVICE auto map(Function function, const Vector<T, kWidth>&... vectors) {
   Vector<decltype(function(widen(T{})...)), kWidth> results;
@@ -116,7 +119,8 @@ OPKILN_DEVICE auto map(Function function, const Vector<T, kWidth>&... vectors) {
   return results;
 }
 
-// Rounds away from zero with the probability that makes the mean exact. `noise` is below 2^16.
+// Stochastic rounding to bf16: rounds away from zero with the probability that makes the expected
+// value exact. `noise` is uniform below 2^16.
 OPKILN_DEVICE BFloat16 round_stochastically(float x, uint32_t noise) {
   return truncate_keeping_nan(x, bit_cast<uint32_t>(x) + noise);
 }

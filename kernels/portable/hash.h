@@ -1,11 +1,11 @@
-// Random bits without a generator: a hash of whatever tells one draw from another.
+// A counter-based source of random bits. It hashes a counter with a key, and so keeps no state.
 #pragma once
 
 #include "kernels/portable/target.h"
 
 namespace opkiln {
 
-constexpr uint32_t kGolden = 0x9e3779b9;
+constexpr uint32_t kGolden = 0x9e3779b9;  // 2^32 divided by the golden ratio.
 
 // MurmurHash3's finalizer, with a key between its rounds so that no two keys share a sequence.
 OPKILN_DEVICE uint32_t mix(uint32_t x, uint32_t key) {

@@ -1,32 +1,32 @@
-// fp32 math. Denormals are kept, and nothing is fused unless it says fma().
+// fp32 math. Denormals are kept, and a multiply is fused with an add only by calling fma().
 #pragma once
 
 #include "kernels/portable/target.h"
 
 namespace opkiln {
 
-// These two are correctly rounded, as `/` is, and so give the same bits on every target.
+// fma and sqrt are correctly rounded, as `/` is, and so give the same bits on every target.
 using vendor::fma;
 using vendor::sqrt;
 
-// exp(x) - 1 without the cancellation near zero. Its last bit differs between vendors.
+// expm1 is exp(x) - 1 without the cancellation near zero. Its last bit differs between vendors.
 using vendor::expm1;
 
-// One instruction each, off by up to two units in the last place, and so differing between vendors.
-// The reciprocal's argument and result must both be normal.
+// exp2 and quick_reciprocal use the hardware's approximate instructions. They are off by up to 2
+// ulp, and so differ between vendors. The reciprocal's argument and result must both be normal.
 using vendor::exp2;
 using vendor::quick_reciprocal;
 
-// exp2 spends three more instructions on results that are not normal. This makes them zero.
+// quick_exp2 flushes denormal results to zero, which saves three of exp2's instructions.
 using vendor::quick_exp2;
 
-// Of a NaN and a number, these give the number.
+// Given a NaN and a number, max and min return the number.
 using vendor::max;
 using vendor::min;
 
 using vendor::floor;
 
-// The larger of each 16-bit half, as unsigned integers.
+// max_of_halves takes the maximum of each 16-bit half of two words, as unsigned integers.
 using vendor::max_of_halves;
 
 constexpr float kInfinity = __builtin_huge_valf();

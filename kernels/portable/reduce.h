@@ -1,4 +1,5 @@
-// Reductions whose result every thread receives, with the same bits on every run.
+// Warp and block all-reduce: every thread receives the result. The order of the operations is
+// fixed, so results are bitwise deterministic.
 #pragma once
 
 #include "kernels/portable/lanes.h"
@@ -24,7 +25,8 @@ struct Max {
   OPKILN_DEVICE float operator()(float a, float b) const { return vendor::max(a, b); }
 };
 
-// A butterfly: `combine` is commutative, so both lanes of each pair get the same bits.
+// Reduces over the warp with butterfly shuffles. `combine` must be commutative, so that both lanes
+// of each pair get the same bits.
 template <typename T, typename Combine>
 OPKILN_DEVICE T wave_reduce(T value, Combine combine) {
 #pragma unroll
@@ -34,6 +36,8 @@ OPKILN_DEVICE T wave_reduce(T value, Combine combine) {
   return value;
 }
 
+// Reduces over a block of kThreads: first in each warp, and then over the warps through shared
+// memory. Every thread of the block must call it.
 template <uint32_t kThreads, typename T, typename Combine>
 OPKILN_DEVICE T block_reduce(T value, Combine combine) {
   static_assert(kThreads % 64 == 0, "a block must be whole waves on every architecture");

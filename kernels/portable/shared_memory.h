@@ -1,11 +1,11 @@
-// Filling and reading shared memory.
+// Vectorized reads of shared memory (LDS), and asynchronous copies into it from global memory.
 #pragma once
 
 #include "kernels/portable/vector.h"
 
 namespace opkiln {
 
-// Like load(), with the same need for alignment.
+// Reads a vector from shared memory. The address must be aligned as load() needs it to be.
 template <uint32_t kWidth, typename T>
 OPKILN_DEVICE Vector<T, kWidth> load_shared(const T* address) {
   constexpr uint32_t kBytes = sizeof(T) * kWidth;
@@ -15,8 +15,10 @@ OPKILN_DEVICE Vector<T, kWidth> load_shared(const T* address) {
   return bit_cast<Vector<T, kWidth>>(words);
 }
 
-// start_copy() takes 16 aligned bytes from global to shared memory, or zeros unless `is_present`.
-// They are there once this thread has called finish_copies(), and for the others after a barrier.
+// start_copy() copies 16 aligned bytes from global to shared memory, or writes zeros unless
+// `is_present`. It is cp.async where the GPU has that, and a plain load and store elsewhere. The
+// bytes are visible to this thread once it has called finish_copies(), and to the block's other
+// threads after a barrier that follows that call.
 #if OPKILN_HAS_ASYNC_COPY
 using vendor::finish_copies;
 using vendor::start_copy;

@@ -1,7 +1,7 @@
 // Chooses the vendor header. Each defines the same few primitives in `opkiln::vendor`, and:
 //
-//   OPKILN_DEVICE                            marks a function that kernels call;
-//   OPKILN_OUTLINED                          likewise, if it is too long to repeat at each call;
+//   OPKILN_DEVICE                            marks an inlined function that kernels call;
+//   OPKILN_OUTLINED                          marks one that is too long to inline at each call;
 //   OPKILN_KERNEL(name, threads, Arguments)  opens a kernel that runs in blocks of `threads`, with
 //                                            one struct by value, named `arguments`.
 //

@@ -1,13 +1,16 @@
-// 16x16 tiles, and their products on the matrix cores. docs/kernels.md has a guide.
+// Warp-level matrix multiply-accumulate (MMA) on 16x16 tiles, on NVIDIA's tensor cores and AMD's
+// matrix cores (MFMA and WMMA). docs/kernels.md has a guide.
 //
-// A wave holds a tile, and all of its lanes must call what is here together.
+// A Tile is what CUDA calls a fragment: a warp holds the 16x16 matrix, and each lane has a part of
+// it in registers. All lanes of the warp must call the functions here together.
 #pragma once
 
 #include "kernels/portable/tile/product.h"
 
 namespace opkiln {
 
-// In global memory. Its rows are aligned to 16 bytes, and `columns` is a multiple of 8.
+// A row-major matrix in global memory. Its rows are aligned to 16 bytes, `stride` counts elements,
+// and `columns` is a multiple of 8.
 template <typename T>
 struct Matrix {
   T* address;
@@ -24,7 +27,7 @@ struct Matrix {
 
 namespace tile {
 
-// Combines one value from each of the lanes that share a row. All of them get the same bits.
+// Reduces one value from each of the lanes that hold a row. All of those lanes get the same bits.
 template <typename Combine>
 OPKILN_DEVICE float reduce_row(float value, Combine combine) {
 #pragma unroll
@@ -44,7 +47,7 @@ OPKILN_DEVICE Tile<float> widen(const Tile<T>& tile) {
   return bit_cast<Tile<float>>(opkiln::widen(bit_cast<Vector<T, kRows * kColumns>>(tile)));
 }
 
-// The tile that starts at this row and column. Outside the matrix it has zeros.
+// Loads the tile whose first element is at (top, left). Elements outside the matrix are zeros.
 template <typename T>
 OPKILN_DEVICE Tile<T> load(const Matrix<T>& matrix, uint32_t top, uint32_t left) {
   detail::Runs<T> runs = {};
@@ -56,7 +59,7 @@ OPKILN_DEVICE Tile<T> load(const Matrix<T>& matrix, uint32_t top, uint32_t left)
   return bit_cast<Tile<T>>(runs);
 }
 
-// Writes what falls inside the matrix.
+// Stores the tile at (top, left), leaving out the elements that fall outside the matrix.
 template <typename T>
 OPKILN_DEVICE void store(const Matrix<T>& matrix, uint32_t top, uint32_t left, Tile<T> tile) {
 #pragma unroll

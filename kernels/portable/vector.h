@@ -1,14 +1,15 @@
-// Access to global memory, up to 16 bytes at a time.
+// Vectorized loads and stores of global memory, up to 16 bytes in one instruction.
 #pragma once
 
 #include "kernels/portable/target.h"
 
 namespace opkiln {
 
-// The most that a lane moves in one instruction, on both vendors.
+// The most bytes that a lane moves in one instruction, on both vendors.
 constexpr uint32_t kWidestAccess = 16;
 
-// kWidth neighbouring elements. In memory they must be aligned to their whole size, or to 16 bytes.
+// kWidth contiguous elements. In memory they must be aligned to their whole size, or to 16 bytes if
+// that is less.
 template <typename T, uint32_t kWidth>
 struct Vector {
   T elements[kWidth];
@@ -19,7 +20,8 @@ struct Vector {
 
 namespace detail {
 
-// Moved as one machine word, a vector is one instruction whatever the optimizer makes of it.
+// The machine word of kBytes. Moved as such a word, a vector takes one instruction whatever the
+// optimizer makes of its elements.
 template <uint32_t kBytes>
 struct Word;
 template <>
@@ -45,7 +47,8 @@ struct Word<16> {
 
 }  // namespace detail
 
-// The same value, of which the optimizer knows nothing. It costs no instruction.
+// An optimization barrier: returns `value`, but hides from the compiler where it came from, so that
+// it cannot hoist or reuse what follows from it. It costs no instruction.
 template <typename T>
 OPKILN_DEVICE T opaque(const T& value) {
   auto words = bit_cast<Vector<uint32_t, sizeof(T) / 4>>(value);

@@ -1,3 +1,4 @@
+// Gives Python the layouts of the quantizers' argument structs.
 #include "kernels/quantize/arguments.h"
 
 #include "kernels/runtime/struct_layout.h"

@@ -1,4 +1,5 @@
-// The bit packer. Eight codes of kBits bits are kBits bytes of a little-endian stream.
+// Bit packing for quantized codes. One thread packs or unpacks a packet of eight codes of kBits
+// bits, which is kBits bytes of a little-endian stream.
 #pragma once
 
 #include "kernels/rows/span.h"
@@ -12,14 +13,15 @@ using CodesAt = rows::Packet<kCodesInPacket>;
 template <uint32_t kBytes>
 using Words = Vector<uint32_t, (kBytes + 3) / 4>;
 
-// Code i takes the place i ^ kSwap in the stream. Each must fit in its bits.
+// Packs code i at the place i ^ kSwap in the stream. Each code must fit in kBits.
 template <uint32_t kBits, uint32_t kSwap = 0>
 OPKILN_DEVICE Words<kBits> pack(const Codes& codes) {
   Words<kBits> words{};
 #pragma unroll
   for (uint32_t i = 0; i < kCodesInPacket; ++i) {
     const uint32_t word = (i ^ kSwap) * kBits / 32, shift = (i ^ kSwap) * kBits % 32;
-    words.elements[word] += codes.elements[i] << shift;  // With `+`, this is one instruction.
+    // A shift and an add are one instruction.
+    words.elements[word] += codes.elements[i] << shift;
     if (shift + kBits > 32) words.elements[word + 1] += codes.elements[i] >> (32 - shift);
   }
   return words;
@@ -38,7 +40,7 @@ OPKILN_DEVICE Codes unpack(const Words<kBits>& words) {
   return codes;
 }
 
-// Moves kBytes in pieces of kPiece, to which the address is aligned.
+// Moves kBytes in accesses of kPiece bytes. The address must be aligned to kPiece.
 template <uint32_t kBytes, uint32_t kPiece>
 class Bytes {
  public:
@@ -64,7 +66,8 @@ class Bytes {
   using Pieces = Vector<Piece, sizeof(Words<kBytes>) / kPiece>;
 };
 
-// Reads `count` bytes, and leaves the rest zero. With kIsAligned, they are all there and aligned.
+// Reads `count` bytes, and leaves the rest zero. kIsAligned promises that all kBytes are there, and
+// aligned.
 template <uint32_t kBytes, uint32_t kPiece, bool kIsAligned>
 OPKILN_DEVICE Words<kBytes> read_bytes(const uint8_t* address, uint32_t count = kBytes) {
   if (kIsAligned || (count == kBytes && reinterpret_cast<uintptr_t>(address) % kPiece == 0)) {

@@ -1,4 +1,9 @@
-// Quantization and its inverse at once, for training with weights of any number of bits.
+// Fake quantization: quantizes and dequantizes in place, for quantization-aware training with any
+// number of bits.
+//
+//   value = clamp(round((value - origin) / step), first, last) * step + origin
+//
+// A row group takes one quantization group in two passes: one finds its range, and one rounds.
 #pragma once
 
 #include "kernels/quantize/integers.h"
@@ -16,7 +21,7 @@ OPKILN_DEVICE void fake_quantize(rows::Streamed& row, const FakeQuantization& op
   if (!is_finite(high)) step = kNan;
 
   const float origin = op.has_offset ? low : 0.0f, first = op.has_offset ? 0.0f : -op.levels / 2;
-  // Rounding to the nearest from an offset may reach one level more, which is the group's maximum.
+  // Asymmetric rounding to nearest may reach one level more, which is the group's maximum.
   const float last = first + op.levels - (op.has_offset && op.seed == nullptr ? 0.0f : 1.0f);
 
   row.for_each([&](CodesAt at) {
@@ -32,7 +37,7 @@ OPKILN_DEVICE void fake_quantize(rows::Streamed& row, const FakeQuantization& op
     }
     const auto round = [&](float value, float threshold) {
       const float steps = (value - origin) * gain, below = floor(steps), excess = steps - below;
-      // Ties go up from an offset, and to the even code without one.
+      // Ties go up in asymmetric quantization, and to the even code in symmetric.
       const bool tie_goes_up = op.has_offset || floor(0.5f * below) != 0.5f * below;
       const bool goes_up =
           excess > threshold || (excess == 0.5f && threshold == 0.5f && tie_goes_up);

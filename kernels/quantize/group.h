@@ -1,4 +1,5 @@
-// What all quantizers do with a group: measure it, reach its bytes, and draw noise for it.
+// What every quantizer does with a quantization group: reduces it to its range (absmax, or min and
+// max), loads and stores its codes and scales, and draws random bits for stochastic rounding.
 #pragma once
 
 #include "kernels/portable/hash.h"
@@ -10,13 +11,13 @@ namespace opkiln {
 
 using rows::Floats;
 
-// Where a group has a NaN or an infinity, `high` is infinite.
+// The range of a group's values. If the group has a NaN or an infinity, `high` is infinite.
 struct Range {
   float low, high;
 };
 
-// Returns the largest magnitude in the thread's packets, or NaN or infinity if there is one.
-// Magnitudes are ordered as their bits are, with those two on top.
+// Returns the largest magnitude in the thread's packets, or NaN or infinity if there is one. It
+// compares bits as integers, which orders magnitudes and puts infinity and NaN on top.
 template <typename Row, typename Source>
 OPKILN_DEVICE float thread_absmax(const Row& row, const Source& x) {
   using Values = decltype(x(CodesAt{}));
@@ -40,14 +41,15 @@ OPKILN_DEVICE float thread_absmax(const Row& row, const Source& x) {
   }
 }
 
-// Without an offset, the range is symmetric about zero.
+// Reduces a group to its range. Without an offset, the range is symmetric about zero.
 template <typename Row, typename Source>
 OPKILN_DEVICE Range range_of(Row& row, const Source& x, bool has_offset) {
   if (!has_offset) {
     const float absmax = row.largest(min(thread_absmax(row, x), kInfinity));
     return {-absmax, absmax};
   }
-  // max() passes over a NaN. Times zero, a NaN or an infinity leaves a NaN in a sum.
+  // max() ignores a NaN, so `poison` looks for one: a NaN or an infinity times zero leaves a NaN in
+  // the sum.
   float poison = 0.0f, high = -kInfinity, depth = -kInfinity;
   const auto see = [&](float value) {
     poison = fma(value, 0.0f, poison);
@@ -63,7 +65,7 @@ OPKILN_DEVICE Range range_of(Row& row, const Source& x, bool has_offset) {
 template <typename Row, uint32_t kBits, uint32_t kPiece>
 class StoredGroup {
  public:
-  // Were it not opaque, nvcc would multiply the address out again for each packet.
+  // Without opaque(), nvcc would multiply the address out again for each packet.
   OPKILN_DEVICE StoredGroup(const Groups& groups, uint64_t index)
       : codes_(opaque(groups.codes + index * groups.code_stride)),
         scales_(groups.scales + index * groups.scale_stride) {}
@@ -95,7 +97,7 @@ class StoredGroup {
   uint8_t* scales_;
 };
 
-// Sets the codes past the end of the row.
+// Replaces the codes past the end of the row with `padding`.
 OPKILN_DEVICE Codes padded(Codes codes, CodesAt at, uint32_t padding) {
 #pragma unroll
   for (uint32_t i = 0; i < kCodesInPacket; ++i) {
@@ -104,7 +106,7 @@ OPKILN_DEVICE Codes padded(Codes codes, CodesAt at, uint32_t padding) {
   return codes;
 }
 
-// 32 random bits for each column of a group.
+// 32 random bits for each column of a group, as a hash of the seed, the group and the column.
 class GroupNoise {
  public:
   OPKILN_DEVICE GroupNoise(const uint64_t* seed, uint32_t group) {
@@ -117,7 +119,7 @@ class GroupNoise {
     return mix(static_cast<uint32_t>(column) + offset_, key_);
   }
 
-  // In [0, 1).
+  // Returns a uniform number in [0, 1).
   OPKILN_DEVICE float uniform(uint64_t column) const {
     return static_cast<float>((*this)(column) >> 8) * 0x1p-24f;
   }

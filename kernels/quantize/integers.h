@@ -1,12 +1,19 @@
-// Codes of 4 or 8 bits in two's complement: value = code * step + offset.
+// Group-wise integer quantization, to codes of 4 or 8 bits in two's complement:
+//
+//   value = code * step + offset
+//
+// Symmetric quantization scales by the group's absmax, and has no offset. Asymmetric quantization
+// scales by its min and max, and the offset is their midpoint. To encode, a row group takes one
+// quantization group, reduces it to its range, and then packs eight codes a thread at a time.
+// Decoding is elementwise.
 #pragma once
 
 #include "kernels/quantize/group.h"
 
 namespace opkiln {
 
-// Added to a small number, this rounds it to an integer, ties to even, and leaves that in the low
-// bits. Conversion instructions run at an eighth of the rate of additions.
+// Adding 2^23 to a small number rounds it to an integer, ties to even, and leaves that integer in
+// the low bits. Conversion instructions would run at an eighth of the rate of additions.
 constexpr float kIntegerShift = 0x1p23f;
 constexpr uint32_t kIntegerShiftBits = 0x4b000000;
 
@@ -20,7 +27,8 @@ OPKILN_DEVICE float reciprocal(float x, bool quickly) {
 
 template <uint32_t kBits>
 struct IntegerScale {
-  // Codes are worked with as code + kMiddle, which is never negative and differs in its top bit.
+  // Arithmetic uses code + kMiddle, which is never negative, and differs from the two's complement
+  // code only in its top bit.
   static constexpr float kMiddle = 1 << (kBits - 1);
   static constexpr uint32_t kTopBits = kBits == 4 ? 0x88888888 : 0x80808080;
 
@@ -104,7 +112,8 @@ OPKILN_DEVICE void encode_integers(Row& row, const IntegerEncoding& op) {
   row.for_each([&](CodesAt at) { group.write(at, encoder.encode(at, x(at))); });
 }
 
-// Encodes input + error, and moves the error towards what that encoding loses.
+// Quantization with error feedback (LoCo): encodes input + error, and updates the error as a moving
+// average of what the encoding loses.
 template <uint32_t kBits>
 OPKILN_DEVICE void encode_with_feedback(rows::Streamed& row, const IntegerEncoding& op) {
   const uint32_t destination = shuffled(op.shuffle, row.index());
@@ -139,7 +148,8 @@ OPKILN_DEVICE void decode_integers(Row& row, const IntegerDecoding& op) {
   row.for_each([&](CodesAt at) { row.of(op.output).write(at, scale.decode(words(at))); });
 }
 
-// Each term and each partial sum is rounded to the output's dtype.
+// Dequantizes and sums `op.parts` tensors, for ZeRO++'s quantized reduction. Each term and each
+// partial sum is rounded to the output's dtype.
 template <uint32_t kBits>
 OPKILN_DEVICE void add_decoded(rows::Streamed& row, const IntegerDecoding& op) {
   const rows::AnySpan output = row.of(op.output);

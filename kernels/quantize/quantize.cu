@@ -1,4 +1,9 @@
-// The quantizers' kernels. fp32 is streamed, as a packet of eight would take two accesses.
+// The kernels of group-wise quantization: to int4 and int8 (integers.h), to FP4, FP6, FP8 and FP12
+// (small_floats.h), and fake quantization (fake.h). Those headers have the formulas.
+//
+// All are row kernels (kernels/rows/row.h) in which a row is one quantization group, and a thread
+// takes packets of eight values. fp32 has no resident kernels, because such a packet would take two
+// accesses.
 #include "kernels/quantize/fake.h"
 #include "kernels/quantize/integers.h"
 #include "kernels/quantize/small_floats.h"

@@ -1,8 +1,12 @@
-// Codes of a sign, an exponent and a mantissa, with no infinity or NaN: value = code * scale.
+// Group-wise quantization to FP4, FP6, FP8 and FP12, with absmax scaling: value = code * scale. A
+// code has a sign, an exponent and a mantissa, and is never an infinity or a NaN.
+//
+// To encode, a row group takes one quantization group, reduces it to its absmax, and then packs
+// eight codes a thread at a time. Decoding is elementwise.
 //
 // Multiplied by a power of two, a code's value is an fp32 number with the code's own exponent
 // field. Encoding is then rounding and a shift, and subnormals need no case of their own. Formats
-// without them sit one binade higher.
+// without subnormals sit one binade higher.
 #pragma once
 
 #include "kernels/quantize/group.h"
@@ -19,7 +23,7 @@ class SmallFloat {
     up_ = bit_cast<float>(((254 - bias) << 23) - lowest_);
   }
 
-  // `value` is in range. Ties go away from zero.
+  // Rounds to the nearest code, with ties away from zero. `value` must be in the format's range.
   OPKILN_DEVICE uint32_t nearest(float value) const {
     return code(value, abs(value), 1 << (shift_ - 1));
   }
@@ -27,7 +31,7 @@ class SmallFloat {
   OPKILN_DEVICE uint32_t stochastic(float value, float largest, uint32_t noise) const {
     const float lowest = bit_cast<float>(lowest_) * up_;
     const float uniform = static_cast<float>(noise >> 8) * 0x1p-23f - 1.0f;
-    // Where nothing means zero, a value below the lowest lies between that and its negative.
+    // In a format with no zero, a value below the lowest lies between the lowest and its negative.
     const float sign = abs(value) < lowest ? value - uniform * lowest : value;
     return code(sign, min(abs(value), largest), noise >> (32 - shift_));
   }
@@ -62,7 +66,8 @@ OPKILN_DEVICE void encode_floats(Row& row, const FloatEncoding& op) {
   const FloatGroup<Row, kBits> group(op.groups, row.index());
   const SmallFloat<kBits> format(op.format);
 
-  // A scale of zero makes a group of zeros exact in any format. Others stay normal, and so precise.
+  // A group of zeros gets a scale of zero, which is exact in any format. Every other scale is kept
+  // normal, because a denormal would lose precision.
   const float reach = clamp(absmax, largest * 0x1p-126f, 0x1.fffffep127f);
   const float gain = is_finite(absmax) ? largest / reach : kNan;
   if (row.is_leader()) {

@@ -1,27 +1,33 @@
-// What the arguments of every row kernel are made of. ops/_rows.py fills them in, in this order.
+// The parts from which every row kernel's arguments are made. python/opkiln/_core/row_launch.py
+// fills in their fields, in this order.
 #pragma once
 
 #include <stdint.h>
 
 namespace opkiln::rows {
 
-// Who works on what. A group of neighbouring threads takes one segment of one row.
+// How a [rows, width] matrix is divided among threads. A row group is a run of neighbouring threads
+// that takes one segment of one row.
 struct Grid {
-  uint64_t width;
-  uint64_t segment_width;
-  uint32_t segments;  // In a row. A kernel that reduces has one.
+  uint64_t width;          // The number of columns.
+  uint64_t segment_width;  // The columns in a segment. A row's last may have fewer.
+  uint32_t segments;       // The segments in a row. A kernel that reduces has one.
   uint32_t rows;
-  uint32_t lanes;        // In a group: a power of two within a wave, or else the whole block.
-  uint32_t group_shift;  // Takes a thread's index to that of its group in the block.
+  // The threads in a row group: a power of two up to the warp size, or else the whole block.
+  uint32_t lanes;
+  // thread_index() >> group_shift is the index of a thread's group in its block.
+  uint32_t group_shift;
   uint32_t groups_in_block;
-  uint32_t groups;  // Where they are fewer than the rows, the kernel calls next_row().
+  // The groups in the whole launch. If they are fewer than the rows, the kernel calls next_row().
+  uint32_t groups;
 };
 
+// The values of Operand::dtype.
 enum : uint32_t { kFloat32, kFloat16, kBFloat16 };
 
-// A matrix whose rows are dense. With a stride of zero, it is one vector for all rows.
+// A matrix whose rows are each contiguous. With a stride of zero, it is one vector for all rows.
 struct Operand {
-  void* address;        // Null, if it is absent.
+  void* address;        // It is null if the operand is absent.
   uint64_t row_stride;  // In bytes.
   uint32_t dtype;
 };

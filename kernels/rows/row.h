@@ -1,9 +1,19 @@
-// A thread's share of a row, in two forms with one interface. An op is written once, for both.
+// The framework for row kernels: elementwise maps and reductions along the rows of a matrix.
 //
-//   of(operand)       the span of this row in an operand.
-//   keep(source)      a source that gives the same packets, and is cheap to read in several passes.
-//   for_each(visit)   calls `visit` with each of the thread's packets.
-//   ColumnTotals      adds packets up over all the rows that the group visits.
+// A row group (row_group.h) takes one row, or one segment of it. The group's threads take turns
+// along the row, a packet each, so that their accesses are coalesced. A packet is a vector of
+// contiguous columns, and its type is `Row::At`.
+//
+// An op is one function template of a `Row`, which is a thread's share of the row. It is compiled
+// for two classes with one interface: Resident, which keeps the row in registers, and Streamed,
+// which takes any length, alignment and dtype. Each has RowGroup's methods, and:
+//
+//   of(operand)          returns this row of an operand, as a span. `span(at)` loads a packet's
+//                        values, and `span.write(at, values)` rounds and stores them.
+//   of_weights(operand)  returns a source of fp32 values from a vector that all rows share.
+//   keep(source)         returns a source of the same values that is cheap to read in many passes.
+//   for_each(visit)      calls `visit(at)` with each of the thread's packets.
+//   ColumnTotals         sums packets over all the rows that the group visits.
 //
 // A source is anything that takes a packet to its values: a span, or a lambda over other sources.
 #pragma once
@@ -13,21 +23,26 @@
 
 namespace opkiln::rows {
 
-// How a tuned kernel is laid out: the most threads in a block, and the packets that each holds.
-// ops/_rows.py is told the same.
+// The layout of a resident kernel that reduces along the row: the most threads in a block, and the
+// 16-byte vectors that each thread holds of each operand. The op's RowKernels
+// (python/opkiln/_core/row_launch.py) must be given the same two numbers.
 template <uint32_t kMaxBlockThreads, uint32_t kVectors>
 struct Reducing {
   static constexpr uint32_t kThreads = kMaxBlockThreads, kVectorsPerThread = kVectors;
   static constexpr bool kSplitsRows = false;
 };
 
+// The layout of a resident elementwise kernel, in which each thread takes kVectors 16-byte vectors.
+// With no reduction, a long row can be split among several row groups. The op's RowKernels must be
+// given 256 threads and the same kVectors.
 template <uint32_t kVectors>
 struct Mapping {
   static constexpr uint32_t kThreads = 256, kVectorsPerThread = kVectors;
   static constexpr bool kSplitsRows = true;
 };
 
-// The tuned form. Every operand has the dtype T and is aligned, and the row fits in registers.
+// The fast form of a Row. Every matrix has the dtype T and is aligned to 16 bytes, and the group's
+// segment fits in its registers.
 template <typename T, typename Layout>
 class Resident : public RowGroup {
   static constexpr uint32_t kVectorsPerThread = Layout::kVectorsPerThread;
@@ -43,7 +58,7 @@ class Resident : public RowGroup {
     return Span<T>(address_of(operand, index()));
   }
 
-  // Weights may also be in fp32.
+  // Weights and biases may be in fp32 as well as in T.
   OPKILN_DEVICE auto of_weights(const Operand& operand) const {
     return [&operand](At at) {
       if (operand.dtype == kFloat32) return Span<float>(operand.address)(at);
@@ -61,7 +76,8 @@ class Resident : public RowGroup {
     }
   }
 
-  // Bandwidth comes from bytes in flight. Keeping a span issues its loads, and waits for none.
+  // Loads the source into registers. Bandwidth comes from bytes in flight, so for a span this
+  // issues every load and waits for none.
   template <typename Source>
   OPKILN_DEVICE auto keep(const Source& source) const {
     Registers<decltype(source(At{}))> kept{};
@@ -83,7 +99,7 @@ class Resident : public RowGroup {
       vectors_[at.vector] = map(add, vectors_[at.vector], terms...);
     }
 
-    // Call this when the group is back at its first row.
+    // Stores the sums. Call this once next_row() has taken the group back to its first row.
     OPKILN_DEVICE void finish() const {
       if (totals_.address == nullptr) return;
       const Span<float> span(address_of(totals_, row_.index()));
@@ -105,7 +121,8 @@ class Resident : public RowGroup {
     return {start_ + offset_of(vector), kWidth, vector};
   }
 
-  // They are whole words, as compilers would take 16-bit values apart and put them together again.
+  // Kept values are stored as 32-bit words, because compilers would otherwise unpack 16-bit values
+  // and pack them again.
   template <typename Values>
   struct Registers {
     using Words = Vector<uint32_t, sizeof(Values) / 4>;
@@ -117,7 +134,8 @@ class Resident : public RowGroup {
       vectors[at.vector] = bit_cast<Words>(source(at));
     }
 
-    // Opaque, or one pass's widened values would be kept for the next, in twice the registers.
+    // Without opaque(), the compiler would keep one pass's fp32 values for the next, in twice the
+    // registers.
     OPKILN_DEVICE Values operator()(At at) const {
       return bit_cast<Values>(opaque(vectors[at.vector]));
     }
@@ -126,8 +144,9 @@ class Resident : public RowGroup {
   };
 };
 
-// The form for everything else. It keeps nothing: each pass reads the row again, from the cache.
-// An op that may work in place therefore writes only in its last pass.
+// The general form of a Row, for any length, alignment and mix of dtypes. It keeps nothing in
+// registers: each pass reads the row again, from the cache. An op that may work in place must
+// therefore write only in its last pass.
 class Streamed : public RowGroup {
  public:
   static constexpr bool kIsAligned = false;
@@ -177,7 +196,7 @@ class Streamed : public RowGroup {
   };
 };
 
-// Calls `visit` with the elements of each column that the packet really has, widened.
+// Calls `visit` once for each column that the packet has, with the vectors' elements in fp32.
 template <typename Visit, uint32_t kWidth, typename... T>
 OPKILN_DEVICE void for_each_column(Packet<kWidth> at, Visit visit,
                                    const Vector<T, kWidth>&... vectors) {
@@ -187,13 +206,13 @@ OPKILN_DEVICE void for_each_column(Packet<kWidth> at, Visit visit,
   }
 }
 
-// Likewise for all of the thread's packets.
+// Calls `visit` once for each of the thread's columns, with the sources' elements in fp32.
 template <typename Row, typename Visit, typename... Sources>
 OPKILN_DEVICE void for_each_element(const Row& row, Visit visit, const Sources&... sources) {
   row.for_each([&](typename Row::At at) { for_each_column(at, visit, sources(at)...); });
 }
 
-// A source of the vector `weights`, or of `otherwise` if there is none.
+// Returns a source of the vector `weights`, or of the constant `otherwise` if that is absent.
 template <typename Row>
 OPKILN_DEVICE auto weights_or(float otherwise, const Row& row, const Operand& weights) {
   return [&row, &weights, otherwise](typename Row::At at) {
@@ -202,7 +221,7 @@ OPKILN_DEVICE auto weights_or(float otherwise, const Row& row, const Operand& we
   };
 }
 
-// `values`, plus the vector `bias` if there is one.
+// Returns `values` in fp32, plus the vector `bias` if that is present.
 template <typename Row, typename T>
 OPKILN_DEVICE Floats<Row::kWidth> with_bias(const Row& row, const Operand& bias,
                                             typename Row::At at,
@@ -213,7 +232,10 @@ OPKILN_DEVICE Floats<Row::kWidth> with_bias(const Row& row, const Operand& bias,
 
 }  // namespace opkiln::rows
 
-// Each defines kernels that call `function(row, arguments)`. ops/_rows.py knows their suffixes.
+// Each macro below defines kernels that make a Row and call `function(row, arguments)`. Most ops
+// want OPKILN_ROW_KERNELS, which defines <name>_streamed and the resident <name>_float16,
+// <name>_bfloat16 and <name>_float32. Its Layout is a Mapping or a Reducing, and its Arguments has
+// a field `grid`. python/opkiln/_core/row_launch.py chooses among the kernels by those suffixes.
 #define OPKILN_ROW_KERNEL(name, threads, Arguments, function, ...) \
   OPKILN_KERNEL(name, threads, Arguments) {                        \
     __VA_ARGS__ row(arguments.grid);                               \

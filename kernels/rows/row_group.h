@@ -1,4 +1,8 @@
-// The threads that share a row, and how they reduce across it.
+// A row group: the threads that share one row, and their reductions across it.
+//
+// For a short row, the group is a power of two of a warp's lanes, and reduces with butterfly
+// shuffles. For a long row it is the whole block, whose warps combine their results in shared
+// memory (LDS). The order is fixed in both cases, so results are bitwise deterministic.
 #pragma once
 
 #include "kernels/portable/math.h"
@@ -23,24 +27,28 @@ class RowGroup {
     }
   }
 
+  // The index of the group's row.
   OPKILN_DEVICE uint32_t index() const { return row_; }
 
-  // A group past the last row has no columns. It still takes part in its wave's shuffles.
+  // A group past the last row has no columns, but still takes part in its warp's shuffles.
   OPKILN_DEVICE bool exists() const { return row_ < grid_.rows; }
 
-  // The one thread that writes what there is one of in a row.
+  // True in one thread of each row, which writes per-row results such as a mean or a scale.
   OPKILN_DEVICE bool is_leader() const { return lane_ == 0 && exists(); }
 
-  // Returns false once the whole block has run out of rows, and goes back to the group's first.
+  // Advances a grid-stride loop over the rows. Once the whole block has run out of rows, it returns
+  // false and goes back to the group's first row.
   OPKILN_DEVICE bool next_row() {
     const uint32_t first_of_block = row_ - (thread_index() >> grid_.group_shift);
     const bool more = grid_.rows - first_of_block > grid_.groups;
     row_ = more ? row_ + grid_.groups : first_row_;
-    lane_ = opaque(lane_);  // Or every address that follows from it would hold registers for good.
+    // opaque() stops the compiler hoisting lane addresses out of the row loop, which spills.
+    lane_ = opaque(lane_);
     return more;
   }
 
-  // Every thread of the block calls these, and receives the result for its own group.
+  // sum() and largest() reduce over the row. Every thread of the block must call them, and each
+  // receives the result for its own group.
   template <typename T>
   OPKILN_DEVICE T sum(T value) {
     return reduce(value, Sum{}, T{});
@@ -51,7 +59,7 @@ class RowGroup {
   }
 
  protected:
-  // Of the group's segment.
+  // The number of columns in the group's segment.
   OPKILN_DEVICE uint64_t columns() const {
     if (!exists()) return 0;
     const uint64_t rest = grid_.width - start_;
@@ -63,8 +71,8 @@ class RowGroup {
   }
 
   const Grid& grid_;
-  uint32_t lane_;
-  uint64_t start_ = 0;
+  uint32_t lane_;       // This thread's index in its group.
+  uint64_t start_ = 0;  // The segment's first column.
 
  private:
   template <typename T>
@@ -84,7 +92,7 @@ class RowGroup {
     value = wave_reduce(value, combine);
     if (grid_.lanes == kWaveSize) return value;
 
-    // Two buffers take turns, so that this one barrier also protects the last call's readers.
+    // The partials are double-buffered, so this one barrier also protects the last call's readers.
     T* const partials = shared<Partials<T>>().of_wave[turn_ ^= 1];
     if (lane_index() == 0) partials[wave_index()] = value;
     block_barrier();

@@ -1,4 +1,5 @@
-// One row of an operand. Called with a packet, a span reads the elements there.
+// Spans, which load and store packets in one row of an operand. `span(at)` loads the packet `at`,
+// and `span.write(at, values)` stores it.
 #pragma once
 
 #include "kernels/portable/floats.h"
@@ -6,21 +7,21 @@
 
 namespace opkiln::rows {
 
-// Neighbouring columns that one thread handles together.
+// The position of kWidth contiguous columns, which one thread loads or stores as a vector.
 template <uint32_t kWidth>
 struct Packet {
-  uint64_t column;
-  uint32_t count;   // Under kWidth only at the end of a streamed row.
-  uint32_t vector;  // Of a resident row's registers.
+  uint64_t column;  // The first of the columns.
+  uint32_t count;   // The columns that exist: kWidth, except at the end of a streamed row.
+  uint32_t vector;  // Which of the thread's vectors this is, in a resident row.
 
-  // Where its results go, if each pair of columns gives one.
+  // Where the packet's results go, if each pair of columns gives one result.
   OPKILN_DEVICE Packet<kWidth / 2> halved() const { return {column / 2, count / 2, vector}; }
 };
 
 template <uint32_t kWidth>
 using Floats = Vector<float, kWidth>;
 
-// Its packets are whole and aligned.
+// A row of dtype T whose packets are all whole and aligned, so that no access needs a check.
 template <typename T>
 class Span {
  public:
@@ -31,7 +32,7 @@ class Span {
     return load<kWidth>(elements_ + at.column);
   }
 
-  // The same bytes, as whole words.
+  // Loads the packet's bytes as 32-bit words.
   template <uint32_t kWidth>
   OPKILN_DEVICE auto words(Packet<kWidth> at) const {
     return load<kWidth * sizeof(T) / 4>(reinterpret_cast<const uint32_t*>(elements_ + at.column));
@@ -48,7 +49,7 @@ class Span {
     write(at, rounded(values));
   }
 
-  // The values as this span would hold them.
+  // Returns the values as this span would store them.
   template <uint32_t kWidth>
   OPKILN_DEVICE Vector<T, kWidth> rounded(const Floats<kWidth>& values) const {
     return round_to<T>(values);
@@ -65,7 +66,7 @@ OPKILN_DEVICE bool is_one_access(const T* first, Packet<kWidth> at) {
   return at.count == kWidth && reinterpret_cast<uintptr_t>(first) % kAlignment == 0;
 }
 
-// Past the end of the row, it repeats the last element.
+// Loads a packet at any alignment. Past the end of the row, it repeats the last element.
 template <uint32_t kWidth, typename T>
 OPKILN_DEVICE Vector<T, kWidth> load_anywhere(const T* row, Packet<kWidth> at) {
   const T* first = row + at.column;
@@ -88,7 +89,8 @@ OPKILN_DEVICE void store_anywhere(T* row, Packet<kWidth> at, const Vector<T, kWi
   }
 }
 
-// Of any dtype, alignment and length. All lanes take the same side of its branches on the dtype.
+// A row of any dtype, alignment and length, read and written as fp32. Its branches on the dtype are
+// uniform, so a warp does not diverge on them.
 class AnySpan {
  public:
   OPKILN_DEVICE AnySpan(void* address, uint32_t dtype) : address_(address), dtype_(dtype) {}
@@ -111,7 +113,7 @@ class AnySpan {
   }
 
  private:
-  // Both 16-bit types travel as Half.
+  // fp16 and bf16 are both moved as Half, and told apart only when they are converted.
   template <uint32_t kWidth>
   OPKILN_DEVICE Floats<kWidth> widened(const Vector<Half, kWidth>& bits) const {
     return dtype_ == kFloat16 ? widen(bits) : widen(bit_cast<Vector<BFloat16, kWidth>>(bits));

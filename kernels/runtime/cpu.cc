@@ -1,3 +1,4 @@
+// Finds the CPU kernels of an instruction set, and runs their blocks on the thread pool.
 #include "kernels/runtime/cpu.h"
 
 #include <dlfcn.h>
@@ -11,8 +12,9 @@
 namespace opkiln::cpu {
 namespace {
 
-// torch.set_flush_denormal() sets only its caller's thread, and some libraries set it on loading.
-// Left alone, that would make the bits depend on which thread takes which block.
+// Turns off flush-to-zero while it lives. torch.set_flush_denormal() sets that mode only in its
+// caller's thread, and some libraries set it on loading. Left alone, it would make results depend
+// on which thread takes which block.
 class IeeeArithmetic {
  public:
   IeeeArithmetic() { _mm_setcsr(_MM_MASK_MASK); }

@@ -5,13 +5,13 @@
 
 namespace opkiln::cpu {
 
-// Best first. toolchains/host/instruction_sets.bzl has the compiler's flags for each.
+// The best comes first. toolchains/host/cpu_kernel.bzl has the compiler's flags for each.
 inline constexpr const char* kInstructionSets[] = {"avx512", "avx2", "baseline"};
 
-// Whether both the processor and the operating system have it.
+// Returns whether both the processor and the operating system support the instruction set.
 OPKILN_EXPORT bool supports(const char* instruction_set);
 
-// The kernel has no driver.
+// Looks up a CPU kernel by name. Its `driver` is null.
 OPKILN_EXPORT Status find_kernel(const char* instruction_set, const char* name, Kernel* kernel);
 
 OPKILN_EXPORT void launch(const Kernel& kernel, uint32_t threads, uint32_t blocks,

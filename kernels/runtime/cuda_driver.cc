@@ -1,3 +1,4 @@
+// The Driver for NVIDIA GPUs, over the CUDA driver API in the libcuda that torch has loaded.
 #include <cstdio>
 #include <map>
 #include <memory>

@@ -1,3 +1,5 @@
+// What the HIP and CUDA drivers share: loading code objects, launching kernels, and switching to
+// the right device around each call.
 #include "kernels/runtime/driver.h"
 
 namespace opkiln {
@@ -58,7 +60,7 @@ Status Driver::load_module(int device, const void* image, Module* module) {
   });
 }
 
-// Under another device than the module's, some HIP releases abort the process here.
+// Some HIP releases abort the process here if the current device is not the module's.
 Status Driver::find_kernel(const Module& module, const char* name, Kernel* kernel) {
   *kernel = {this, module.device, nullptr};
   return on_device(module.device, [&] {
@@ -69,7 +71,7 @@ Status Driver::find_kernel(const Module& module, const char* name, Kernel* kerne
 
 Status Driver::launch(const Kernel& kernel, Stream stream, uint32_t blocks, uint32_t threads,
                       std::span<const std::byte> arguments) {
-  // Unlike a list of pointers, this form carries a size that the driver can check.
+  // Unlike a list of pointers to arguments, one buffer carries a size that the driver can check.
   size_t size = arguments.size();
   void* extras[] = {reinterpret_cast<void*>(kExtraBuffer), const_cast<std::byte*>(arguments.data()),
                     reinterpret_cast<void*>(kExtraBufferSize), &size,

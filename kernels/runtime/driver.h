@@ -28,7 +28,7 @@ struct Kernel {
   void* handle;
 };
 
-// `gfx90a:sramecc+:xnack-` or `sm_90`.
+// A name such as `gfx90a:sramecc+:xnack-` or `sm_90`.
 using ArchitectureName = std::array<char, 256>;
 
 class OPKILN_EXPORT Driver {
@@ -38,7 +38,7 @@ class OPKILN_EXPORT Driver {
   const char* library_path() const;
   Status count_devices(int* count);
   virtual Status get_architecture(int device, ArchitectureName* name) = 0;
-  // NVIDIA's multiprocessors, or AMD's compute units.
+  // Counts NVIDIA's streaming multiprocessors (SMs), or AMD's compute units (CUs).
   virtual Status count_processors(int device, int* count) = 0;
 
   // The runtime takes the image's length on trust and keeps pointing into it, so the caller
@@ -54,7 +54,7 @@ class OPKILN_EXPORT Driver {
   Status ignore_captures();
 
  protected:
-  // What the two interfaces have in common but for the names.
+  // The functions that HIP and CUDA both have, under different names.
   struct Common {
     Entry<unsigned> init;
     Entry<int*> count_devices;
@@ -94,7 +94,7 @@ class OPKILN_EXPORT Driver {
   Common common_;
 };
 
-// Each returns a new driver, to keep for good, over the library that torch has already mapped.
+// Each returns a new driver over the library that torch has already mapped. It is never freed.
 OPKILN_EXPORT Status open_hip(Driver** driver);
 OPKILN_EXPORT Status open_cuda(Driver** driver);
 

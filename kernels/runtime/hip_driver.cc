@@ -1,3 +1,4 @@
+// The Driver for AMD GPUs, over the HIP runtime that torch has loaded.
 #include <cstring>
 #include <memory>
 
@@ -46,7 +47,8 @@ class HipDriver final : public Driver {
     return library.resolve(get_properties_, get_attribute_, get_device_, set_device_, clear_error_);
   }
 
-  // This is the name under HSA_OVERRIDE_GFX_VERSION, and so that of the code the runtime accepts.
+  // HSA_OVERRIDE_GFX_VERSION changes the name that this returns, so it is always the architecture
+  // whose code the runtime accepts.
   Status get_architecture(int device, ArchitectureName* name) override {
     alignas(16) char properties[8192] = {};  // Five times what ROCm 6 writes.
     OPKILN_RETURN_IF_FAILED(call(get_properties_, properties, device));

@@ -1,3 +1,4 @@
+// Finds libraries that are already loaded, by walking the dynamic linker's list.
 #include "kernels/runtime/mapped_library.h"
 
 #include <dlfcn.h>

@@ -1,7 +1,7 @@
 // How the core library reports failure.
 //
-// It and each Python module have their own static libstdc++, so no exception and no object that
-// owns memory passes between them.
+// The core library and each Python module have their own static libstdc++, so no exception and no
+// object that owns memory passes between them.
 #pragma once
 
 #define OPKILN_EXPORT __attribute__((visibility("default")))
@@ -15,7 +15,7 @@ namespace opkiln {
 struct [[nodiscard]] Status {
   const char* subject = nullptr;  // The function or library at fault.
   const char* problem = nullptr;
-  int code = 0;  // The driver's own, if it was the driver that failed.
+  int code = 0;  // The driver's error code, if it was the driver that failed.
 
   bool failed() const { return subject != nullptr; }
 };

@@ -1,3 +1,4 @@
+// The registry of the struct layouts that OPKILN_SHARE_WITH_PYTHON declares.
 #include "kernels/runtime/struct_layout.h"
 
 #include <cstring>

@@ -18,7 +18,7 @@ class OPKILN_EXPORT StructLayout {
  public:
   struct Field {
     const char* name;
-    char format;  // As in Python's `struct` module.
+    char format;  // A format character of Python's `struct` module.
     size_t offset;
   };
 

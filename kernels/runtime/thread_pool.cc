@@ -1,3 +1,4 @@
+// The thread pool behind parallel_for(), with guided scheduling.
 #include "kernels/runtime/thread_pool.h"
 
 #include <pthread.h>
@@ -21,8 +22,8 @@ class Job {
   Job(uint32_t threads, uint32_t count, const RangeFunction& function)
       : threads_(threads), count_(count), function_(function) {}
 
-  // Long ranges first, for the prefetchers, and short ones last, so that all finish together even
-  // if one thread starts late or shares its core.
+  // Threads take long ranges first, for the prefetchers, and short ones last, so that all finish
+  // together even if one starts late or shares its core.
   void work() {
     uint32_t begin = next_.load();
     while (begin < count_) {
@@ -75,7 +76,7 @@ class Pool {
     for (uint32_t i = 0; i < helpers; ++i) offered_.notify_one();
     job.work();
 
-    // Only those that did join are waited for.
+    // The caller waits only for the threads that did join the job.
     std::unique_lock lock(mutex_);
     vacancies_ = 0;
     finished_.wait(lock, [&] { return working_ == 0; });
@@ -112,14 +113,14 @@ class Pool {
   std::mutex turn_;
   uint32_t size_ = 0;
 
-  std::mutex mutex_;  // For all below.
+  std::mutex mutex_;  // It guards all the members below.
   std::condition_variable offered_, finished_;
   Job* job_ = nullptr;
   uint32_t vacancies_ = 0, working_ = 0;
 };
 
-// Never destroyed, as its threads outlive main(). A forked child has none of those threads, and
-// may have inherited a held lock, so it starts again.
+// The pool is never destroyed, as its threads outlive main(). A forked child has none of those
+// threads, and may have inherited a held lock, so it starts a new pool.
 Pool* pool = [] {
   pthread_atfork(/*prepare=*/nullptr, /*parent=*/nullptr, /*child=*/[] { pool = new Pool; });
   return new Pool;

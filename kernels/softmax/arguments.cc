@@ -1,3 +1,4 @@
+// Gives Python the layouts of the softmax kernels' argument structs.
 #include "kernels/softmax/arguments.h"
 
 #include "kernels/runtime/struct_layout.h"

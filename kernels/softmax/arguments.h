@@ -1,3 +1,4 @@
+// The arguments of the kernels in softmax.cu.
 #pragma once
 
 #include "kernels/rows/arguments.h"
@@ -11,7 +12,7 @@ struct Softmax {
 
 struct SoftmaxBackward {
   rows::Grid grid;
-  rows::Operand output, output_grad, input_grad;
+  rows::Operand output, output_grad, input_grad;  // `output` is the forward pass's result.
 };
 
 }  // namespace opkiln

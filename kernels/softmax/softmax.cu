@@ -1,3 +1,11 @@
+// Softmax along each row, forward and backward.
+//
+//   y = exp(x - max(x)) / sum(exp(x - max(x)))
+//   dx = y * (dy - sum(y * dy))
+//
+// The forward pass is the three-pass safe softmax: maximum, sum, then scale. These are row kernels
+// (kernels/rows/row.h): one row group reduces one row, in fp32. The group is part of a warp for a
+// short row, and a whole block for a long one.
 #include "kernels/rows/row.h"
 #include "kernels/softmax/arguments.h"
 
@@ -11,7 +19,7 @@ OPKILN_DEVICE void softmax(Row& row, const Softmax& operands) {
   for_each_element(row, [&](float value) { row_max = max(row_max, value); }, x);
   row_max = row.largest(row_max);
 
-  // Subtracting comes first. Fused with the product, a large peak would not cancel exactly.
+  // The subtraction comes before the product. In one FMA, a large maximum would not cancel exactly.
   const auto exponentials = row.keep([&](At at) {
     return map([&](float value) { return exp2((value - row_max) * kLog2E); }, x(at));
   });

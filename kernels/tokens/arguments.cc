@@ -1,3 +1,4 @@
+// Gives Python the layout of the token kernel's argument struct.
 #include "kernels/tokens/arguments.h"
 
 #include "kernels/runtime/struct_layout.h"

@@ -1,4 +1,10 @@
-// Gathers and scatters whole tokens, of any dtype.
+// Gathers or scatters whole tokens of any dtype, for random layerwise token dropping (random-LTD).
+//
+//   gather   chosen[b][i] = all[b][positions[b][i]]
+//   scatter  all[b][positions[b][i]] = chosen[b][i]
+//
+// A row group (kernels/rows/row_group.h) takes one segment of one chosen token, and copies its
+// bytes with the widest access that their alignment allows.
 #include "kernels/rows/row.h"
 #include "kernels/tokens/arguments.h"
 
@@ -9,7 +15,7 @@ class TokenGroup : public rows::RowGroup {
   OPKILN_DEVICE explicit TokenGroup(const rows::Grid& grid)
       : RowGroup(grid, /*splits_rows=*/true) {}
 
-  // With no source, it writes zeros.
+  // Copies the group's segment, kBytes a thread at a time. With a null source, it writes zeros.
   template <uint32_t kBytes>
   OPKILN_DEVICE void copy(uint8_t* destination, const uint8_t* source) const {
     const uint64_t end = start_ + columns();
@@ -19,7 +25,7 @@ class TokenGroup : public rows::RowGroup {
   }
 };
 
-// A position out of range, which a negative one is too, gathers zeros and scatters nothing.
+// A position that is out of range, as every negative one is, gathers zeros and scatters nothing.
 OPKILN_DEVICE void move_tokens(const TokenGroup& group, const TokenMove& op) {
   if (!group.exists()) return;
   const uint32_t sequence = group.index() / op.chosen_length;

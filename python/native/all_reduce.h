@@ -1,4 +1,4 @@
-// Binds kernels/all_reduce.
+// The Python bindings of the shared-memory all-reduce in kernels/all_reduce.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -12,7 +12,7 @@ namespace opkiln::all_reduce {
 
 namespace py = pybind11;
 
-// Lasts until a signal's handler raises, as on Ctrl-C, or the time is up.
+// A Patience that lasts until the time is up, or a signal's handler raises, as on Ctrl-C.
 struct Deadline {
   using Clock = std::chrono::steady_clock;
 

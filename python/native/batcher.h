@@ -1,7 +1,8 @@
-// Sorts the parameters of an update into batches that one kernel can take.
+// Sorts the parameters of an optimizer's update into batches that one kernel can take.
 //
-// This loop only tells regular rows from the rest. Python looks at the rest, and either says what
-// is wrong with them or makes regular copies.
+// A row is one parameter's operands. It is regular if they are dense, of one layout, and on one
+// device. This loop only tells regular rows from the rest. Python looks at the rest, and either
+// says what is wrong with them or makes regular copies.
 #pragma once
 
 #include <algorithm>
@@ -96,7 +97,7 @@ class Batcher {
     return {std::move(batches), std::move(irregular)};
   }
 
-  // For memory that the update uses other than through a batch.
+  // Adds memory to the overlap check that the update uses other than through a batch.
   void add_extent(uintptr_t begin, uint64_t bytes, bool written) {
     if (bytes > 0) extents_.emplace_back(begin, bytes, written);
   }
@@ -134,9 +135,9 @@ class Batcher {
 
   static bool same(py::handle a, py::handle b) { return a.is(b) || a.equal(b); }
 
-  // Returns the placement that the whole row shares, or null. All tensors of a GPU have the same,
-  // so Python is asked once for each GPU. Of host memory it is asked about every tensor, as the
-  // mock device keeps many GPUs there.
+  // Returns the placement that the whole row shares, or null. All tensors on a GPU have the same
+  // placement, so Python is asked once for each GPU. For host memory it is asked about every
+  // tensor, because the mock device keeps many GPUs there.
   py::object place_of_row(bool host_only) {
     const int64_t device = views_[0].device;
     for (size_t i = 1; i < width_; ++i) {

@@ -1,4 +1,5 @@
-// opkiln._native. Its types are in python/opkiln/_native.pyi.
+// The extension module opkiln._native, which binds the core library. Its Python types are in
+// python/opkiln/_native.pyi.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -22,8 +23,8 @@ namespace {
 
 using namespace py::literals;
 
-// A driver may block: on a full queue, on another thread's capture, or on loading code.
-// On the CPU, a launch lasts as long as its work.
+// Calls release the GIL because a driver may block: on a full queue, on another thread's graph
+// capture, or on loading code. On the CPU, a launch lasts as long as its work.
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
 struct DriverError : std::runtime_error {

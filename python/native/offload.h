@@ -1,4 +1,4 @@
-// Binds kernels/offload.
+// The Python bindings of the I/O engine in kernels/offload.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -29,7 +29,7 @@ inline void bind(py::module_& module) {
 
   py::class_<Outcome>(module, "Outcome").def(py::init()).def_readonly("error", &Outcome::error);
 
-  // Dropping one does not close it, as in a forked child that would never end.
+  // Dropping an engine does not close it, because in a forked child close() would never return.
   py::class_<Engine, std::unique_ptr<Engine, py::nodelete>>(module, "Engine")
       .def_static(
           "open",

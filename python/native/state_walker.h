@@ -18,10 +18,11 @@ class StateWalker {
   StateWalker(const TensorReader& reader, py::dict state)
       : reader_(reader), state_(std::move(state)) {}
 
-  // Of those `params` that have a gradient, returns the lists [params, grads, state[key]...], or
+  // For those `params` that have a gradient, returns the lists [params, grads, state[key]...], or
   // nothing if any of that state is missing.
   //
-  // The time goes on cache misses, so the work is split into loops that keep several in flight.
+  // Most of the time goes on cache misses, so the work is split into loops that keep several in
+  // flight.
   std::optional<std::vector<py::list>> columns(const py::list& params,
                                                const std::vector<py::str>& keys) {
     std::vector<py::list> columns(2);
@@ -39,7 +40,7 @@ class StateWalker {
       states.push_back(std::move(state));
     }
 
-    // Taking a reference touches the tensor, so that waits for the last and shortest loop.
+    // Taking a reference touches the tensor's memory, so it is left to the last and shortest loop.
     for (size_t key = 0; key < keys.size(); ++key) columns.emplace_back(states.size());
     std::vector<py::handle> values(keys.size() * states.size());
     for (size_t row = 0; row < states.size(); ++row) {

@@ -18,7 +18,8 @@ namespace opkiln {
 
 class TensorReader {
  public:
-  // `example` is a plain torch.Tensor. `describe` is the slow way: see ops/_tensor_reader.py.
+  // `example` is a plain torch.Tensor. `describe` reads a tensor through Python, which is slower:
+  // see python/opkiln/_core/tensor_reader.py.
   TensorReader(py::handle example, py::function describe, bool use_c_functions)
       : tensor_type_(py::type::of(example)), describe_(std::move(describe)) {
     if (use_c_functions) torch_ = TorchFunctions::find(example);
@@ -26,15 +27,17 @@ class TensorReader {
 
   bool has_c_functions() const { return torch_.has_value(); }
 
-  // Returns false for all but a strided tensor that has memory, and one of kDTypes.
+  // Fills `view`. Returns false unless `object` is a strided tensor that has memory and one of
+  // kDTypes.
   bool read(py::handle object, TensorView& view) const {
     return is_tensor(object) && (torch_ ? torch_->read(object, view) : describe(object, view));
   }
 
-  // For a loop that has reached tensors[index], and will need `part` of each. A tensor is three
-  // dependent cache misses away: object, TensorImpl, part. They are most of a step's host time.
+  // Prefetches for a loop that has reached tensors[index], and will need `part` of each tensor.
+  // That part is three dependent cache misses away: the object, its TensorImpl, and the part. Those
+  // misses are most of a step's host time.
   void prefetch_ahead_of(const py::list& tensors, size_t index, TorchFunctions::Part part) const {
-    constexpr size_t kLead = 4;  // Rows between one of those and the next.
+    constexpr size_t kLead = 4;  // The rows between the prefetches of one miss and the next.
     if (!torch_ || index + 3 * kLead >= size_t(PyList_GET_SIZE(tensors.ptr()))) return;
     const auto ahead = [&](size_t rows) { return PyList_GET_ITEM(tensors.ptr(), index + rows); };
     __builtin_prefetch(ahead(3 * kLead));
@@ -42,7 +45,7 @@ class TensorReader {
     if (is_tensor(ahead(kLead))) torch_->prefetch_part(ahead(kLead), part);
   }
 
-  // Needs the C functions, and inference mode.
+  // Bumps each tensor's version counter. It needs the C functions, and must run in inference mode.
   void bump_versions(const py::list& tensors) const {
     size_t index = 0;
     for (const py::handle tensor : tensors) {

@@ -8,11 +8,11 @@
 namespace opkiln {
 
 struct DType {
-  std::string_view name;  // torch's.
+  std::string_view name;  // The name that torch gives it.
   uint32_t bytes;
 };
 
-// Those that kernels take.
+// The dtypes that kernels take.
 inline constexpr DType kDTypes[] = {{"float32", 4}, {"float16", 2}, {"bfloat16", 2}};
 inline constexpr const DType* kFloat32 = &kDTypes[0];
 
@@ -34,7 +34,7 @@ struct TensorView {
     return size;
   }
 
-  // Whether the elements fill one stretch of memory, in any order of the axes.
+  // Returns whether the elements fill one stretch of memory, in any order of the axes.
   bool is_dense() const {
     const auto total = static_cast<int64_t>(size());
     for (int64_t covered = 1; covered < total;) {
@@ -46,7 +46,7 @@ struct TensorView {
     return true;
   }
 
-  // Whether the two have one shape, and each element at the same offset.
+  // Returns whether the two have one shape, and each element at the same offset.
   bool has_layout_of(const TensorView& other) const {
     if (rank != other.rank) return false;
     for (int64_t axis = 0; axis < rank; ++axis) {

@@ -36,7 +36,7 @@ class TorchFunctions {
     int32_t layout = strided_, dtype, device_type, device_index;
     int64_t offset;
     void* address;
-    // torch 2.4 lacks this one. A sparse tensor then fails below, and torch logs that it did.
+    // torch 2.4 lacks this getter. A sparse tensor then fails below, and torch logs that it did.
     if (get_layout_.function != nullptr) get_layout_.function(tensor, &layout);
     if (layout != strided_ || get_dtype_.function(tensor, &dtype) ||
         get_device_type_.function(tensor, &device_type) ||
@@ -52,7 +52,7 @@ class TorchFunctions {
     view.address = static_cast<char*>(address);
     view.device = device_type == cpu_ ? TensorView::kHostMemory
                                       : int64_t{device_type} << 32 | uint32_t(device_index);
-    // Of a tensor with no memory, torch gives the offset from null.
+    // For a tensor with no memory, torch gives its storage offset as an address from null.
     return reinterpret_cast<int64_t>(address) > offset * view.dtype->bytes || view.size() == 0;
   }
 
@@ -65,7 +65,7 @@ class TorchFunctions {
 
   void prefetch_implementation(py::handle object, Part part) const {
     const char* const* words = implementation_of(object);
-    const int lines = part == kStorage ? 4 : 2;  // Shape and dtype are at its far end.
+    const int lines = part == kStorage ? 4 : 2;  // Shape and dtype are at a TensorImpl's far end.
     for (int line = 0; line < lines; ++line) __builtin_prefetch(words + 8 * line);
   }
 

@@ -20,8 +20,8 @@
 
 namespace opkiln {
 
-// The real pool serves one caller at a time, and so one rank of a process. Like it, this may come
-// with fewer threads than it is asked for.
+// A stand-in for the real pool, which serves one caller at a time, and so only one rank of a
+// process. Like the real one, it may use fewer threads than it is asked for.
 void parallel_for(uint32_t threads, uint32_t count, const RangeFunction& function) {
   static std::atomic<uint32_t> calls = 0;
   std::atomic<uint32_t> next = 0;
@@ -33,7 +33,7 @@ void parallel_for(uint32_t threads, uint32_t count, const RangeFunction& functio
   }
 }
 
-// Sums integers, with accesses that the sanitizer sees.
+// A stand-in for the sum_ranks kernel. It sums integers, with accesses that the sanitizer sees.
 void cpu::launch(const Kernel&, uint32_t, uint32_t, const void* bytes) {
   const auto& arguments = *static_cast<const SumRanksArguments*>(bytes);
   auto* own = static_cast<uint64_t*>(arguments.own);
@@ -85,8 +85,8 @@ void run(uint32_t ranks) {
   CHECK(ftruncate(descriptor, bytes) == 0 && lockf(descriptor, F_TLOCK, ranks) == 0);
   auto* mailboxes = static_cast<Mailbox*>(
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0));
-  for (uint32_t rank = 0; rank < ranks; ++rank)
-    mailboxes[rank].arrivals = UINT32_MAX - 20;  // To wrap.
+  // The counters start near their limit, so that they wrap during the test.
+  for (uint32_t rank = 0; rank < ranks; ++rank) mailboxes[rank].arrivals = UINT32_MAX - 20;
   std::vector<std::jthread> threads;
   for (uint32_t rank = 0; rank < ranks; ++rank) {
     threads.emplace_back(run_rank, Segment{mailboxes, descriptor, rank, ranks, rank % 2 == 0});

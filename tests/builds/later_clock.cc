@@ -1,5 +1,5 @@
-// Preloaded, this puts a program 400 days ahead. libfaketime would allocate while it starts, which
-// crashes nvcc's cicc, whose own allocator asks for the time.
+// A library to preload, which puts a program's clock 400 days ahead. libfaketime would allocate
+// while it starts, which crashes nvcc's cicc, whose own allocator asks for the time.
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <time.h>

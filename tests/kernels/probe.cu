@@ -1,4 +1,5 @@
-// Exposes each primitive of kernels/portable to portable_test.py.
+// Exposes each primitive of kernels/portable to portable_test.py, as a kernel in which each thread
+// takes one element.
 #include "kernels/portable/floats.h"
 #include "kernels/portable/math.h"
 #include "kernels/portable/reduce.h"

@@ -1,4 +1,5 @@
-// Each function of the tile layer, once.
+// Exercises each function of the tile layer once: a single warp chains two 16x16 MMAs, as attention
+// does, and reduces the result's rows.
 #include "kernels/portable/reduce.h"
 #include "kernels/portable/tile.h"
 
@@ -10,7 +11,7 @@ struct Operands {
   uint32_t rows;
 };
 
-// (a * b^T) * c, less the largest of each row.
+// Computes (a * transpose(b)) * c, and subtracts each row's maximum.
 template <typename T>
 OPKILN_DEVICE void chain(const Operands& operands) {
   struct alignas(16) Staged {

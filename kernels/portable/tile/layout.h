@@ -1,7 +1,7 @@
-// Which lane holds which element of a tile.
+// The fragment layout: which lane of a warp holds which element of a 16x16 tile.
 //
-// It is the layout in which the matrix cores leave their sums, so that the result of one product is
-// the input of the next once it is rounded. Where there are none, it is that of their successors.
+// It is the layout of the MMA instruction's accumulator, so the result of one MMA, once rounded to
+// 16 bits, is an operand of the next. A GPU without matrix cores uses the layout of its successors.
 #pragma once
 
 #include "kernels/portable/lanes.h"
@@ -11,28 +11,31 @@ namespace opkiln::tile {
 
 constexpr uint32_t kSize = 16;
 
-// A lane holds the same kColumns columns of kRows rows. They come in runs of kRun neighbours.
+// A lane holds the same kColumns columns of each of kRows rows. Those columns come in runs of kRun
+// contiguous elements.
 constexpr uint32_t kRows = OPKILN_HAS_MMA || OPKILN_HAS_MMA_VOLTA ? 2 : 1;
 constexpr uint32_t kColumns = kSize * kSize / kWaveSize / kRows;
 constexpr uint32_t kRun = kColumns / kRows;
 
-// The lanes that share a row are its mates. Their indices are kLaneStride apart.
+// kLanesPerRow lanes share each row. Their indices in the warp are kLaneStride apart.
 constexpr uint32_t kLanesPerRow = kSize / kColumns;
 constexpr uint32_t kLaneStride = OPKILN_HAS_MMA ? 1 : OPKILN_HAS_MMA_VOLTA ? 2 : kSize;
 
+// This lane's position among the lanes that share its rows.
 OPKILN_DEVICE uint32_t lane_in_row() { return lane_index() / kLaneStride % kLanesPerRow; }
 
-// Of this lane's r-th row. The bits of the lane's index that are not its mate's number give it.
+// The tile row of this lane's r-th row. It comes from the bits of the lane's index that
+// lane_in_row() does not use.
 OPKILN_DEVICE uint32_t row(uint32_t r) {
-  const uint32_t low = lane_index() % kLaneStride,
-                 high = lane_index() / (kLaneStride * kLanesPerRow);
-  // gfx11 deals the sums to the two halves of a wave in turn. With the rows in this order, each
-  // half gets neighbours.
+  const uint32_t low = lane_index() % kLaneStride;
+  const uint32_t high = lane_index() / (kLaneStride * kLanesPerRow);
+  // gfx11's WMMA gives alternate results to the two halves of a warp. With the rows in this order,
+  // each half gets contiguous ones.
   if (OPKILN_HAS_WMMA_GFX11) return low % 2 * 8 + low / 2;
   return r * kSize / kRows + high * kLaneStride + low;
 }
 
-// Of this lane's c-th column.
+// The tile column of this lane's c-th column.
 OPKILN_DEVICE uint32_t column(uint32_t c) {
   return (c / kRun * kLanesPerRow + lane_in_row()) * kRun + c % kRun;
 }
@@ -49,7 +52,8 @@ namespace detail {
 template <typename T>
 using Runs = Vector<Vector<T, kRun>, kRows * kColumns / kRun>;
 
-// What to give shuffle_xor, to reach the given mate of row y. It is not for gfx11.
+// The mask with which shuffle_xor reads from the lane that holds row y, and whose lane_in_row() is
+// `position`. It is not valid on gfx11, where row() permutes the rows.
 OPKILN_DEVICE uint32_t xor_mask_to(uint32_t y, uint32_t position) {
   y %= kSize / kRows;
   return lane_index() ^
@@ -61,7 +65,8 @@ OPKILN_DEVICE uint32_t xor_mask_to(uint32_t y, uint32_t position) {
 
 namespace opkiln {
 
-// This lane's part of a 16x16 matrix that a wave holds. [r][c] is at row(r) and column(c).
+// An MMA fragment: this lane's part of a 16x16 matrix that a warp holds. Element [r][c] is at
+// tile::row(r) and tile::column(c).
 template <typename T>
 using Tile = Vector<Vector<T, tile::kColumns>, tile::kRows>;
 

@@ -1,4 +1,5 @@
-// Tiles as the product takes them, from registers or from shared memory.
+// The A and B fragments of an MMA, here called Left and Right, made from a Tile in registers or
+// loaded from shared memory (LDS).
 #pragma once
 
 #include "kernels/portable/floats.h"
@@ -19,7 +20,8 @@ namespace detail {
 template <typename T>
 constexpr bool kUsesVolta = OPKILN_HAS_MMA_VOLTA && kIsSame<T, Half>;
 
-// These two want each lane to have a whole row. The others take a Tile as it is.
+// Volta's MMA and gfx11's WMMA want a whole row of an operand in each lane. The other instructions
+// take a Tile as it is.
 template <typename T>
 constexpr bool kHasWholeRows = kUsesVolta<T> || OPKILN_HAS_WMMA_GFX11;
 
@@ -27,7 +29,8 @@ template <typename T, bool kIsLeft>
 struct Operand {
   Vector<uint32_t, (kHasWholeRows<T> ? kSize : kRows * kColumns) / 2> words;
 
-  // Which row that is. On Volta, each eight lanes multiply 8 rows of one side by 8 of the other.
+  // The row that this lane holds, where kHasWholeRows. On Volta, each set of eight lanes (a quad
+  // pair) multiplies 8 rows of one operand by 8 of the other.
   OPKILN_DEVICE static uint32_t whole_row() {
     if (!OPKILN_HAS_MMA_VOLTA) return row(0);
     return kIsLeft ? row(lane_in_row() % 2) : lane_index() / 16 * 8 + lane_index() % 8;
@@ -61,7 +64,8 @@ struct Operand {
 
 }  // namespace detail
 
-// Either may take twice a Tile's registers, so keep a Tile for what lives long.
+// The A and B fragments. Either may take twice a Tile's registers, so keep long-lived data in a
+// Tile.
 template <typename T>
 using Left = detail::Operand<T, true>;
 template <typename T>
@@ -77,8 +81,8 @@ OPKILN_DEVICE Right<T> right(const Tile<T>& tile) {
   return Right<T>::from(tile);
 }
 
-// The tile at `corner` in shared memory, whose rows are aligned to 16 bytes. If `stride` is an odd
-// multiple of 8, any eight neighbouring rows lie in different banks.
+// Loads the tile at `corner` in shared memory, whose rows are aligned to 16 bytes. If `stride` is
+// an odd multiple of 8, any eight neighbouring rows are free of bank conflicts.
 template <typename T>
 OPKILN_DEVICE Tile<T> load_shared(const T* corner, uint32_t stride) {
   detail::Runs<T> runs;
@@ -90,7 +94,7 @@ OPKILN_DEVICE Tile<T> load_shared(const T* corner, uint32_t stride) {
   return bit_cast<Tile<T>>(runs);
 }
 
-// right(load_shared()), in fewer instructions.
+// Gives right(load_shared(corner, stride)) in fewer instructions: one ldmatrix, from Turing on.
 template <typename T>
 OPKILN_DEVICE Right<T> right_at(const T* corner, uint32_t stride) {
 #if OPKILN_HAS_MMA
@@ -108,7 +112,8 @@ OPKILN_DEVICE Right<T> right_at(const T* corner, uint32_t stride) {
 #endif
 }
 
-// The transpose of that. With no instruction for it, the lanes gather one element at a time.
+// Loads the transpose of the tile at `corner` in shared memory, as a B fragment. Without
+// ldmatrix.trans, the lanes gather one element at a time.
 template <typename T>
 OPKILN_DEVICE Right<T> transposed_right_at(const T* corner, uint32_t stride) {
 #if OPKILN_HAS_MMA

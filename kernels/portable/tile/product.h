@@ -1,4 +1,7 @@
-// The product of two tiles, with each family's instructions.
+// The 16x16x16 MMA, sums += a * transpose(b), with 16-bit operands and an fp32 accumulator.
+//
+// One warp computes it, with mma.sync on NVIDIA, MFMA on CDNA, and WMMA from RDNA 3 on. Where the
+// GPU has no instruction for the dtype, the warp uses shuffles and fp32 FMAs.
 #pragma once
 
 #include "kernels/portable/math.h"
@@ -9,7 +12,8 @@ namespace detail {
 
 using enum vendor::MatrixInstruction;
 
-// From Turing on, NVIDIA's product is 8 columns wide. A's registers go down the rows first.
+// From Turing on, NVIDIA's MMA is 8 columns wide, so a tile takes two. The registers of the A
+// fragment go down the rows first.
 template <typename T>
 OPKILN_DEVICE void with_mma(Tile<float>& sums, const Left<T>& a, const Right<T>& b) {
   const uint32_t left[] = {a.words[0], a.words[2], a.words[1], a.words[3]};
@@ -27,7 +31,8 @@ OPKILN_DEVICE void with_mma(Tile<float>& sums, const Left<T>& a, const Right<T>&
   }
 }
 
-// Volta's is 4 deep. A lane's sums go by pairs of columns, then rows, then pairs again.
+// Volta's MMA has k = 4, so a tile takes four. A lane's accumulators are ordered by pairs of
+// columns, then by rows, then within the pair.
 template <typename T>
 OPKILN_DEVICE void with_volta(Tile<float>& sums, const Left<T>& a, const Right<T>& b) {
   float eight[8];
@@ -40,8 +45,9 @@ OPKILN_DEVICE void with_volta(Tile<float>& sums, const Left<T>& a, const Right<T
   for_each([&](uint32_t r, uint32_t c) { sums[r][c] = eight[place(r, c)]; });
 }
 
-// AMD's products leave a lane with part of a column, so this asks for the transpose. Which k a
-// register stands for is of no account, as it is the same in both operands.
+// AMD's MFMA and WMMA leave each lane with part of a column, and a Tile holds parts of rows, so the
+// operands are swapped to get the transpose. Which k a register stands for does not matter, as it
+// is the same in both operands.
 template <typename T>
 OPKILN_DEVICE void with_mfma_or_wmma(Tile<float>& sums, const Left<T>& a, const Right<T>& b) {
   constexpr bool kIsBFloat16 = kIsSame<T, BFloat16>;
@@ -55,8 +61,8 @@ OPKILN_DEVICE void with_mfma_or_wmma(Tile<float>& sums, const Left<T>& a, const 
   }
 }
 
-// The rows that a lane needs of b are those with the numbers of its columns. It fetches their parts
-// from one mate after another.
+// The MMA without matrix cores. For its column j, a lane needs all of row j of b and all of its own
+// rows of a. It fetches them by shuffles, from each of the lanes that share a row in turn.
 template <typename T>
 OPKILN_OUTLINED Tile<float> with_arithmetic(Tile<float> sums, Tile<T> a, Tile<T> b) {
 #pragma unroll 1
@@ -79,7 +85,8 @@ OPKILN_OUTLINED Tile<float> with_arithmetic(Tile<float> sums, Tile<T> a, Tile<T>
 
 }  // namespace detail
 
-// sums[i][j] += a[i][k] * b[j][k], over k. T is Half or BFloat16. The whole wave must call it.
+// The MMA: sums[i][j] += a[i][k] * b[j][k], summed over k. T is Half or BFloat16. The whole warp
+// must call it.
 template <typename T>
 OPKILN_DEVICE void multiply_add(Tile<float>& sums, const Left<T>& a, const Right<T>& b) {
   if constexpr (OPKILN_HAS_MMA_K16 || (OPKILN_HAS_MMA && kIsSame<T, Half>)) {

@@ -1,7 +1,9 @@
-// Runs a kernel that was compiled for the host, more strictly than a GPU would.
+// The mock device's executor. It runs a kernel that was compiled for the host, more strictly than a
+// GPU would.
 //
-// Blocks run one at a time, and so do the waves of a block, each until it reaches a barrier. Their
-// order is shuffled, so code that counts on an order that it has not enforced reads poison.
+// Blocks run one at a time, and so do the warps (waves) of a block, each until it reaches a
+// barrier. Their order is shuffled, so code that counts on an order that it has not enforced reads
+// poison.
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -33,9 +35,9 @@ enum class State { kAtShuffle, kAtBarrier, kDone, kMisaligned };
 
 struct Lane {
   State state = State::kDone;
-  Context context = nullptr;              // Null until the lane first stops.
-  uint32_t line = 0;                      // Of the barrier or shuffle at which it waits.
-  WaveInstruction instruction = nullptr;  // At which it waits.
+  Context context = nullptr;  // Null until the lane first stops.
+  uint32_t line = 0;          // The source line of the barrier or shuffle at which it waits.
+  WaveInstruction instruction = nullptr;  // The warp-wide instruction at which it waits.
   void* registers = nullptr;
   std::vector<std::pair<void*, std::array<char, 16>>> copies;
 };
@@ -171,7 +173,8 @@ class Launch {
   std::mt19937_64 random_;
   Context scheduler_ = nullptr;
   uint32_t end_of_wave_ = 0;
-  static inline std::deque<Fiber> fibers_;  // Mapping them takes longer than most launches.
+  // They are reused, as mapping them takes longer than most launches.
+  static inline std::deque<Fiber> fibers_;
   std::map<const void*, std::unique_ptr<void, Free>> shared_;
 };
 
@@ -212,7 +215,7 @@ void* shared(const void* variable, size_t bytes, size_t alignment) {
   return Launch::running->shared(variable, bytes, alignment);
 }
 
-// What -fsanitize=alignment calls. The lane is never resumed.
+// -fsanitize=alignment calls this on a misaligned access. The lane is never resumed.
 extern "C" void __ubsan_handle_type_mismatch_minimal() {
   Launch::running->stop(State::kMisaligned);
 }
@@ -222,7 +225,7 @@ extern "C" __attribute__((visibility("default"))) const char* opkiln_mock_archit
   return kernel->architectures;
 }
 
-// Returns null, or what went wrong. One call at a time.
+// Runs a launch, and returns null or what went wrong. Only one call may run at a time.
 extern "C" __attribute__((visibility("default"))) const char* opkiln_mock_run(
     const Kernel* kernel, const void* arguments, uint32_t blocks, uint32_t threads, uint64_t seed) {
   static std::string problem;

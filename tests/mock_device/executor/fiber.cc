@@ -1,3 +1,4 @@
+// Fibers for x86-64: the context switch, and stacks with a guard page.
 #include "tests/mock_device/executor/fiber.h"
 
 #include <sys/mman.h>

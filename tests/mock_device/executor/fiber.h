@@ -1,6 +1,7 @@
-// A stack of its own, to run a lane on until it must wait for the others.
+// A fiber is a stack on which one lane runs until it must wait for the others.
 //
-// swapcontext() makes a system call at each switch, and a model's step has tens of millions.
+// The switch is written here because swapcontext() makes a system call each time, and a model's
+// step has tens of millions of switches.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +16,8 @@ void switch_context(Context* own, Context next);
 
 class Fiber {
  public:
-  // Stacks that all began at the same place in a page would compete for the same lines of cache.
+  // `index` staggers the stacks. If all began at the same place in a page, they would compete for
+  // the same cache sets.
   explicit Fiber(size_t index);
   Fiber(const Fiber&) = delete;
   Fiber& operator=(const Fiber&) = delete;

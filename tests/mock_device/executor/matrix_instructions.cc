@@ -1,5 +1,6 @@
-// The matrix instructions, with each element in the lane and the register where AMD's ISA guides
-// and NVIDIA's PTX manual put it. Nothing here knows how kernels/portable uses them.
+// Models of the MMA instructions and of ldmatrix. Each element of a fragment is in the lane and the
+// register where AMD's ISA guides and NVIDIA's PTX manual put it. Nothing here knows how
+// kernels/portable uses the instructions.
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -18,7 +19,7 @@ struct Place {
 };
 
 struct Layout {
-  uint32_t lanes, n, k;  // There are always 16 of m.
+  uint32_t lanes, n, k;  // m is always 16.
   Place (*a)(uint32_t m, uint32_t k);
   Place (*b)(uint32_t n, uint32_t k);
   Place (*d)(uint32_t m, uint32_t n);
@@ -108,8 +109,8 @@ void multiply(std::span<void* const> lanes) {
   }
 }
 
-// Product q has the lanes from 4 * q and from 16 + 4 * q, four of each. Each gives one line of A
-// and B.
+// Volta's m8n8k4, which computes four independent products. Product q has four lanes from 4 * q on,
+// and four from 16 + 4 * q on. Each of those lanes gives one row of A and one column of B.
 void multiply_by_eights(std::span<void* const> lanes) {
   if (lanes.size() != 32) fail("a matrix instruction needs a whole wave");
   for (uint32_t lane = 0; lane < 32; ++lane) {
@@ -132,7 +133,8 @@ struct MatrixLoad {
   uint32_t* words;
 };
 
-// Lane 8 * i + j points at row j of matrix i, of which each lane gets two elements in word i.
+// ldmatrix: lane 8 * i + j points at row j of matrix i, and each lane gets two elements of that
+// matrix in word i.
 template <bool kTransposes>
 void load(std::span<void* const> lanes) {
   if (lanes.size() != 32) fail("ldmatrix needs a whole wave");
