@@ -18,7 +18,8 @@ def test_a_peer_that_cannot_be_built_is_named_and_the_rest_compared(tiny, settin
     ]
     assert comparison.limit == 7 * 2 * 1000 * 1e3
     assert notes[1].startswith("DeepSpeed could not build its own fused_adam")
-    assert [launch.kernel for launch in tiny.launches].count("adam_bfloat16") == 2 * 3 * 3
+    # Both of opkiln's contenders take a step to be verified, and three in each of three rounds.
+    assert [launch.kernel for launch in tiny.launches].count("adam_bfloat16") == 2 * (1 + 3 * 3)
 
 
 def test_clip(check_benchmark):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import opkiln.optim
-from opkiln.bench import _gpu, _results, _table, _workloads
+from opkiln.bench import _gpu, _harness, _results, _table, _workloads
 from opkiln.bench._families import adam, softmax
 from opkiln.cli._main import main
 from tests.bench import conftest
@@ -66,6 +66,22 @@ def test_a_peer_with_a_wrong_result_costs_only_its_own_row(tiny, settings, monke
     note, comparison = adam.stochastic(settings("bfloat16"))
     assert note.startswith("stochastic tiny bfloat16: torch fused, nearest took a wrong step")
     assert [timing.contender for timing in comparison.timings] == ["opkiln.optim"]
+
+
+@pytest.mark.parametrize(("alternates", "order"), [(False, "ababab"), (True, "baabba")])
+def test_contenders_take_turns_and_each_gets_the_median_of_all_rounds(alternates, order):
+    turns, seconds = [], {"a": [[1, 2], [9], [3, 4]], "b": [[5], [7], [6]]}
+
+    def sample(name):
+        turns.append(name)
+        return _harness.Samples(seconds[name].pop(), on_host=[0.5] if name == "b" else [])
+
+    comparison = _harness.compare("work", {"a": "a", "b": "b"}, sample, alternates=alternates)
+    assert "".join(turns) == order
+    assert comparison.timings == [
+        _results.Timing("a", 3000, None),
+        _results.Timing("b", 6000, None, on_host=500),
+    ]
 
 
 def bench(monkeypatch, capfd, *arguments):

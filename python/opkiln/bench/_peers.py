@@ -20,7 +20,7 @@ from opkiln.deepspeed._hook import serving
 from opkiln.deepspeed._hook.serving import ServedOp
 from opkiln.diagnosis._privacy import anonymous
 
-Contender = Callable[..., torch.optim.Optimizer]
+OptimizerFactory = Callable[..., torch.optim.Optimizer]
 
 _OPS = {op.deepspeed_name: op for op in _catalog.OPS}
 
@@ -93,7 +93,7 @@ def _on_module(op: _catalog.Op, class_name: str, module: Any, *args: Any, **kwar
 
 def optimizers(
     settings: Settings, name: str, class_name: str, notes: list[str]
-) -> dict[str, Contender]:
+) -> dict[str, OptimizerFactory]:
     """Returns DeepSpeed's class on each of those builds."""
     return {
         title: functools.partial(_on_module, _OPS[name], class_name, module)

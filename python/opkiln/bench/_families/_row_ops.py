@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkiln.bench import _contest, _peers
-from opkiln.bench._contest import Contest, Entry
+from opkiln.bench import _op_benchmark, _peers
+from opkiln.bench._op_benchmark import Contender, OpBenchmark
 from opkiln.bench._workloads import Shape
 
 DTYPES = "bfloat16", "float16", "float32"
@@ -22,35 +22,35 @@ def input_shapes(matrices: int, vectors: int) -> Callable[[Shape], Sequence[Shap
 
 def beside_torch(
     name: str, matrices: int, vectors: int, passes: int, formula: Function, ours: Function
-) -> Contest:
-    """`formula` is also torch's entry."""
-    entries = {
-        "opkiln.ops": Entry(ours),
-        "torch": Entry(formula),
-        "torch.compile": _contest.compiled(formula),
+) -> OpBenchmark:
+    """`formula` is also torch's contender."""
+    contenders = {
+        "opkiln.ops": Contender(ours),
+        "torch": Contender(formula),
+        "torch.compile": _op_benchmark.compiled(formula),
     }
-    return Contest(
-        name, input_shapes(matrices, vectors), formula, lambda size: passes * size, entries
+    return OpBenchmark(
+        name, input_shapes(matrices, vectors), formula, lambda size: passes * size, contenders
     )
 
 
 def with_liger(
-    contest: Contest, notes: list[str], module: str, name: str, *rest: object
-) -> Contest:
+    benchmark: OpBenchmark, notes: list[str], module: str, name: str, *rest: object
+) -> OpBenchmark:
     """`rest` follows the inputs in the call of Liger's function."""
     if _peers.is_importable("liger_kernel", "Liger", notes):
         function = getattr(importlib.import_module(f"liger_kernel.ops.{module}"), name).apply
-        contest.entries["Liger"] = Entry(lambda *inputs: function(*inputs, *rest))
-    return contest
+        benchmark.contenders["Liger"] = Contender(lambda *inputs: function(*inputs, *rest))
+    return benchmark
 
 
-def into_new_tensors(function: Function, outputs: int, *rest: object) -> Entry:
+def into_new_tensors(function: Function, outputs: int, *rest: object) -> Contender:
     """For a function of DeepSpeed's, which writes its first arguments."""
 
     def call(*tensors: Tensor) -> Sequence[Tensor]:
         function(*tensors, *rest)
         return tensors[:outputs]
 
-    return Entry(
+    return Contender(
         call, lambda x, *others: [*(torch.empty_like(x) for _ in range(outputs)), x, *others]
     )

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from opkiln import ops
-from opkiln.bench import _contest, _peers
-from opkiln.bench._contest import Contest, Entry, Results
+from opkiln.bench import _op_benchmark, _peers
 from opkiln.bench._families._row_ops import (
     DTYPES,
     beside_torch,
@@ -17,6 +16,8 @@ from opkiln.bench._families._row_ops import (
     into_new_tensors,
     with_liger,
 )
+from opkiln.bench._harness import Outcomes
+from opkiln.bench._op_benchmark import Contender, OpBenchmark
 from opkiln.bench._settings import Settings
 
 ON_GPU = ["activations", "spatial"]
@@ -24,7 +25,7 @@ ON_GPU = ["activations", "spatial"]
 _GELU_TANH, _GEGLU, _SWIGLU = 0, 3, 5  # DeepSpeed's codes.
 
 
-def bias_gelu_benchmark(activation: str) -> Contest:
+def bias_gelu_benchmark(activation: str) -> OpBenchmark:
     approximate = "tanh" if activation == "gelu_tanh" else "none"
     return beside_torch(
         f"bias+{activation}",
@@ -34,37 +35,37 @@ def bias_gelu_benchmark(activation: str) -> Contest:
     )
 
 
-def swiglu_benchmark(notes: list[str]) -> Contest:
-    contest = beside_torch("SwiGLU", 2, 0, 3, lambda g, up: functional.silu(g) * up, ops.swiglu)
-    return with_liger(contest, notes, "swiglu", "LigerSiLUMulFunction")
+def swiglu_benchmark(notes: list[str]) -> OpBenchmark:
+    benchmark = beside_torch("SwiGLU", 2, 0, 3, lambda g, up: functional.silu(g) * up, ops.swiglu)
+    return with_liger(benchmark, notes, "swiglu", "LigerSiLUMulFunction")
 
 
-def _geglu(notes: list[str]) -> Contest:
-    contest = beside_torch(
+def _geglu(notes: list[str]) -> OpBenchmark:
+    benchmark = beside_torch(
         "GeGLU",
         *(2, 0, 3),
         lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
         lambda gate, up: ops.geglu(gate, up, "tanh"),
     )
-    return with_liger(contest, notes, "geglu", "LigerGELUMulFunction")
+    return with_liger(benchmark, notes, "geglu", "LigerGELUMulFunction")
 
 
-def _in_place(module: Any) -> Entry:
+def _in_place(module: Any) -> Contender:
     def call(x: Tensor, bias: Tensor) -> Tensor:
         module.bias_activation(x, bias, _GELU_TANH)
         return x
 
-    return Entry(call, lambda x, bias: (x.clone(), bias))
+    return Contender(call, lambda x, bias: (x.clone(), bias))
 
 
-def _interleaved(module: Any, code: int) -> Entry:
+def _interleaved(module: Any, code: int) -> Contender:
     def prepare(gate: Tensor, up: Tensor) -> Sequence[Tensor]:
         return torch.empty_like(gate), torch.stack([gate, up], dim=-1).flatten(-2)
 
     return into_new_tensors(module.gated_activation, 1, None, code)._replace(prepare=prepare)
 
 
-def activations(settings: Settings) -> Results:
+def activations(settings: Settings) -> Outcomes:
     notes: list[str] = []
     with_tanh, swiglu, geglu = (
         bias_gelu_benchmark("gelu_tanh"),
@@ -72,25 +73,29 @@ def activations(settings: Settings) -> Results:
         _geglu(notes),
     )
     for name, module in _peers.modules(settings, "inference_core_ops", notes).items():
-        with_tanh.entries[name] = _in_place(module)
-        swiglu.entries[name] = _interleaved(module, _SWIGLU)
-        geglu.entries[name] = _interleaved(module, _GEGLU)
-    for contest in (bias_gelu_benchmark("gelu"), with_tanh, swiglu, geglu):
-        yield from _contest.on_each_matrix(settings, contest, *DTYPES)
+        with_tanh.contenders[name] = _in_place(module)
+        swiglu.contenders[name] = _interleaved(module, _SWIGLU)
+        geglu.contenders[name] = _interleaved(module, _GEGLU)
+    for benchmark in (bias_gelu_benchmark("gelu"), with_tanh, swiglu, geglu):
+        yield from _op_benchmark.on_each_matrix(settings, benchmark, *DTYPES)
     yield from notes
 
 
-def spatial(settings: Settings) -> Results:
+def spatial(settings: Settings) -> Outcomes:
     notes: list[str] = []
 
     def formula(x: Tensor, other: Tensor, bias: Tensor) -> Tensor:
         return x + bias + other
 
-    entries = {
-        name: Entry(module.nhwc_bias_add_add, lambda x, other, bias: (x[None], bias, other[None]))
+    contenders = {
+        name: Contender(
+            module.nhwc_bias_add_add, lambda x, other, bias: (x[None], bias, other[None])
+        )
         for name, module in _peers.modules(settings, "spatial_inference", notes).items()
     }
-    entries["torch"] = Entry(formula)
-    contest = Contest("bias+add", input_shapes(2, 1), formula, lambda size: 3 * size, entries)
-    yield from _contest.on_each_matrix(settings, contest, "float16")
+    contenders["torch"] = Contender(formula)
+    benchmark = OpBenchmark(
+        "bias+add", input_shapes(2, 1), formula, lambda size: 3 * size, contenders
+    )
+    yield from _op_benchmark.on_each_matrix(settings, benchmark, "float16")
     yield from notes

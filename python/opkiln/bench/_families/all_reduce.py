@@ -1,10 +1,10 @@
 """The all-reduce of two processes, beside gloo's and DeepSpeed's own op."""
 
+import functools
 import importlib
 import json
 import os
 import secrets
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,9 +16,9 @@ import torch
 from torch import distributed
 
 from opkiln import _child
-from opkiln.bench import _peers
-from opkiln.bench._contest import Results
-from opkiln.bench._results import BenchmarkError, Comparison, Timing, is_peer, milliseconds
+from opkiln.bench import _harness, _peers
+from opkiln.bench._harness import Outcomes, Samples
+from opkiln.bench._results import BenchmarkError, Comparison, Timing
 from opkiln.bench._settings import Settings
 from opkiln.deepspeed._ops import deepspeed_shm_comm
 
@@ -26,7 +26,6 @@ ON_CPU = ["all-reduce"]
 
 _RANKS = 2
 _SIZES = [16 << 10, 16 << 20]
-_ROUNDS = 3
 _SECONDS = 1800
 _SAMPLE_SECONDS = 0.002  # Enough calls are timed together to last about this long.
 
@@ -49,6 +48,7 @@ def _deepspeeds_op(rank: int, notes: list[str]) -> dict[str, Reduce]:
 
 
 def _slowest(value: float) -> float:
+    """Returns the largest of the ranks' values."""
     values = torch.tensor([value], dtype=torch.float64)
     distributed.all_reduce(values, distributed.ReduceOp.MAX)
     return values.item()
@@ -63,20 +63,17 @@ def _is_right(reduce: Reduce, count: int, dtype: torch.dtype) -> bool:
 
 
 def _seconds(reduce: Reduce, tensor: torch.Tensor, calls: int) -> float:
-    reduce(tensor)  # The ranks leave this together.
+    reduce(tensor)  # The ranks leave this call together, and so start the clock together.
     start = time.perf_counter()
     for _ in range(calls):
         reduce(tensor)
     return (time.perf_counter() - start) / calls
 
 
-def _medians(contenders: dict[str, Reduce], tensor: torch.Tensor, repeats: int) -> dict[str, float]:
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for name, reduce in [*contenders.items()] * _ROUNDS:
-        time.sleep(0.05)  # The last contender's threads stop spinning.
-        calls = int(_SAMPLE_SECONDS / _slowest(_seconds(reduce, tensor, 3))) + 1
-        samples[name] += [_seconds(reduce, tensor, calls) for _ in range(repeats)]
-    return {name: _slowest(statistics.median(each)) for name, each in samples.items()}
+def _sample(tensor: torch.Tensor, repeats: int, reduce: Reduce) -> Samples:
+    time.sleep(0.05)  # This lets the last contender's threads stop spinning.
+    calls = int(_SAMPLE_SECONDS / _slowest(_seconds(reduce, tensor, 3))) + 1
+    return Samples([_seconds(reduce, tensor, calls) for _ in range(repeats)])
 
 
 def run_rank(tell: _child.Tell, rank: str, plan_text: str) -> None:
@@ -92,18 +89,15 @@ def run_rank(tell: _child.Tell, rank: str, plan_text: str) -> None:
     }
     for work, (threads, size, name) in plan["works"].items():
         torch.set_num_threads(threads)
-        dtype, contenders = getattr(torch, name), {}
-        for contender, reduce in everyone.items():
-            if _is_right(reduce, size // dtype.itemsize, dtype):
-                contenders[contender] = reduce
-            elif is_peer(contender):
-                notes.append(f"{work}: {contender} gave a wrong sum, and is left out.")
-            else:
-                raise BenchmarkError(
-                    f"{contender} gave a wrong sum, so its time would mean nothing."
-                )
-        zeros = torch.zeros(size // dtype.itemsize, dtype=dtype)  # Others would overflow.
-        times[work] = _medians(contenders, zeros, plan["repeats"])
+        dtype = getattr(torch, name)
+        count = size // dtype.itemsize
+        is_right = functools.partial(_is_right, count=count, dtype=dtype)
+        verified, left_out = _harness.verify(work, everyone.items(), is_right, "gave a wrong sum")
+        notes += left_out
+        zeros = torch.zeros(count, dtype=dtype)  # Repeated sums of other values would overflow.
+        sample = functools.partial(_sample, zeros, plan["repeats"])
+        timings = _harness.compare(work, verified, sample).timings
+        times[work] = {timing.contender: _slowest(timing.in_a_loop) for timing in timings}
     tell(times=times, notes=notes)
 
 
@@ -132,7 +126,7 @@ def _run_ranks(plan: dict[str, Any]) -> dict[str, Any]:
     return first.told
 
 
-def all_reduce(settings: Settings) -> Results:
+def all_reduce(settings: Settings) -> Outcomes:
     """The thread counts are those of both ranks together."""
     sizes = [4 * settings.own_elements] if settings.own_elements else _SIZES
     works = {
@@ -144,8 +138,7 @@ def all_reduce(settings: Settings) -> Results:
     settings.show_progress("all-reduce, for which DeepSpeed may first build its own op")
     with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
         told = _run_ranks({"store": f"{folder}/store", "works": works, "repeats": settings.repeats})
-    for work, medians in told["times"].items():
-        times = {name: milliseconds(seconds) for name, seconds in medians.items()}
+    for work, times in told["times"].items():
         yield Comparison(
             work, None, [Timing(name, ms, None, None, ms) for name, ms in times.items()]
         )

@@ -11,8 +11,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from opkiln import ops
-from opkiln.bench import _contest, _peers, _workloads
-from opkiln.bench._contest import Contest, Entry, Results
+from opkiln.bench import _op_benchmark, _peers, _workloads
+from opkiln.bench._harness import Outcomes
+from opkiln.bench._op_benchmark import Contender, OpBenchmark
 from opkiln.bench._settings import Settings
 from opkiln.bench._workloads import Shape
 from opkiln.deepspeed._hook import serving
@@ -68,7 +69,7 @@ def _evoformer_inputs(shape: Shape) -> list[Shape]:
     return [*[(1, *shape)] * 3, (1, sequences, 1, 1, length), (1, 1, heads, length, length)]
 
 
-def evoformer(settings: Settings) -> Results:
+def evoformer(settings: Settings) -> Outcomes:
     def formula(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, pair: Tensor) -> Tensor:
         return _head_by_head(query, key, value, lambda head: (mask[:, 0], pair[:, head]))
 
@@ -86,12 +87,14 @@ def evoformer(settings: Settings) -> Results:
     }
     for name, module in _peers.modules(settings, "evoformer_attn", notes).items():
         functions[name] = _deepspeeds(module)
-    entries = {name: Entry(function) for name, function in functions.items()}
-    forward = Contest("Evoformer", _evoformer_inputs, _by_sequence(formula), None, entries)
-    contest = _contest.with_backward(forward, None)._replace(is_short=False, notes_memory=True)
-    for dtype in _contest.first_chosen(settings, *_DTYPES):
+    contenders = {name: Contender(function) for name, function in functions.items()}
+    forward = OpBenchmark("Evoformer", _evoformer_inputs, _by_sequence(formula), None, contenders)
+    benchmark = _op_benchmark.with_backward(forward, None)._replace(
+        is_short=False, notes_memory=True
+    )
+    for dtype in _op_benchmark.first_chosen(settings, *_DTYPES):
         for shape in _workloads.EVOFORMER:
-            yield from _contest.run(settings, contest, shape, dtype)
+            yield from _op_benchmark.run(settings, benchmark, shape, dtype)
     yield from notes
 
 
@@ -102,10 +105,10 @@ def _random_layout(heads: int, blocks: int, device: torch.device) -> Tensor:
     return torch.zeros(ranks.shape, dtype=torch.bool).scatter_(-1, chosen, True).to(device)
 
 
-def _flex(layout: Tensor) -> Entry:
+def _flex(layout: Tensor) -> Contender:
     @functools.cache
     def prepared() -> Callable[..., Any]:
-        """It is called within the contest, which notes a failure and goes on."""
+        """It is called within the benchmark, which notes a failure and goes on."""
         flex = importlib.import_module("torch.nn.attention.flex_attention")
         counts = layout.sum(-1, dtype=torch.int32)[None]
         indices = layout.int().argsort(descending=True, stable=True).int()[None]
@@ -117,33 +120,35 @@ def _flex(layout: Tensor) -> Entry:
         )
         return functools.partial(compiled, block_mask=mask)
 
-    return Entry(lambda *inputs: prepared()(*inputs))
+    return Contender(lambda *inputs: prepared()(*inputs))
 
 
-def _block_sparse(shape: Shape, device: torch.device) -> Contest:
+def _block_sparse(shape: Shape, device: torch.device) -> OpBenchmark:
     layout = _random_layout(shape[1], shape[2] // _BLOCK, device)
 
     def left_out(head: int) -> list[Tensor]:
         bias = torch.where(layout[head], 0.0, -torch.inf)
         return [bias.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)]
 
-    entries = {
-        "opkiln.ops": Entry(
+    contenders = {
+        "opkiln.ops": Contender(
             functools.partial(ops.block_sparse_attention, layout=layout, block_size=_BLOCK)
         ),
         "FlexAttention": _flex(layout),
-        "torch, dense": Entry(
+        "torch, dense": Contender(
             functional.scaled_dot_product_attention,
             formula=functools.partial(_head_by_head, biases=lambda head: []),
         ),
     }
     formula = functools.partial(_head_by_head, biases=left_out)
-    return Contest("sparse", lambda shape: [shape] * 3, formula, None, entries, is_short=False)
+    return OpBenchmark(
+        "sparse", lambda shape: [shape] * 3, formula, None, contenders, is_short=False
+    )
 
 
-def block_sparse(settings: Settings) -> Results:
-    for dtype in _contest.first_chosen(settings, *_DTYPES):
+def block_sparse(settings: Settings) -> Outcomes:
+    for dtype in _op_benchmark.first_chosen(settings, *_DTYPES):
         for shape in _workloads.BLOCK_SPARSE:
             forward = _block_sparse(shape, settings.gpu.device)
-            for contest in (forward, _contest.with_backward(forward, None)):
-                yield from _contest.run(settings, contest, shape, dtype)
+            for benchmark in (forward, _op_benchmark.with_backward(forward, None)):
+                yield from _op_benchmark.run(settings, benchmark, shape, dtype)

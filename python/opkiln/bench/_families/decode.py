@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import importlib
-import statistics
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -12,9 +11,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from opkiln.bench import _contest, _peers, _workloads
-from opkiln.bench._contest import Results
-from opkiln.bench._results import Comparison, Timing, milliseconds
+from opkiln.bench import _harness, _op_benchmark, _peers, _workloads
+from opkiln.bench._harness import Outcomes, Samples
 from opkiln.bench._settings import Settings
 from opkiln.deepspeed._hook import serving
 
@@ -61,29 +59,31 @@ def _is_greedy(exact: Any, prompt: Tensor, generate: Callable[[Tensor], Tensor])
 
 def _generations(
     settings: Settings, exact: Any, modules: dict[str, Any], batch: int, dtype: torch.dtype
-) -> Results:
+) -> Outcomes:
     work = f"generate {batch}x{_workloads.NEW_TOKENS} {str(dtype).removeprefix('torch.')}"
     settings.show_progress(work)
     shape = batch, _workloads.PROMPT_TOKENS
     prompt = torch.randint(exact.config.vocab_size, shape, device=settings.gpu.device)
-    calls = {}
-    # DeepSpeed's own op comes last, as each new engine would take its workspace away.
-    for name, module in ({_OURS: modules[_OURS], "transformers": None} | modules).items():
-        generate = _generator(exact, module, dtype)
-        note = _contest.judge(work, name, functools.partial(_is_greedy, exact, prompt, generate))
-        if note is None:
-            calls[name] = functools.partial(generate, prompt)
-        else:
-            yield note
-    rounds = range(min(settings.repeats, _MOST_GENERATIONS))
-    samples = [[settings.gpu.seconds_once(call) for call in calls.values()] for _ in rounds]
-    medians = (milliseconds(statistics.median(each)) for each in zip(*samples, strict=True))
-    yield Comparison(work, None, [Timing(*pair, None) for pair in zip(calls, medians, strict=True)])
+    # DeepSpeed's own op comes last, because each new engine would take its workspace away.
+    ordered = {_OURS: modules[_OURS], "transformers": None} | modules
+    verified, notes = _harness.verify(
+        work,
+        ((name, _generator(exact, module, dtype)) for name, module in ordered.items()),
+        functools.partial(_is_greedy, exact, prompt),
+        peers_may_raise=True,
+    )
+    yield from notes
+    yield _harness.compare(
+        work,
+        {name: functools.partial(generator, prompt) for name, generator in verified.items()},
+        lambda call: Samples([settings.gpu.seconds_once(call)]),
+        rounds=min(settings.repeats, _MOST_GENERATIONS),
+    )
 
 
-def generate(settings: Settings) -> Results:
+def generate(settings: Settings) -> Outcomes:
     notes: list[str] = []
-    for dtype in _contest.first_chosen(settings, "float16", "bfloat16"):
+    for dtype in _op_benchmark.first_chosen(settings, "float16", "bfloat16"):
         if _peers.is_importable("transformers", "transformers", notes) and (
             modules := _peers.required_modules(settings, "transformer_inference", notes)
         ):

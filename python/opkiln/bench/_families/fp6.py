@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import opkiln.nn
-from opkiln.bench import _contest, _workloads
-from opkiln.bench._contest import Contest, Entry, Results
+from opkiln.bench import _op_benchmark, _workloads
+from opkiln.bench._harness import Outcomes
+from opkiln.bench._op_benchmark import Contender, OpBenchmark
 from opkiln.bench._settings import Settings
 
 ON_GPU = ["fp6"]
@@ -28,22 +29,22 @@ def _packed(input: Tensor, weight: Tensor) -> Sequence[Any]:
     return opkiln.nn.FP6Linear.from_linear(_layer(input, weight)[0]), input
 
 
-def _contest_of(tokens: int) -> Contest:
-    return Contest(
+def _benchmark_of(tokens: int) -> OpBenchmark:
+    return OpBenchmark(
         f"FP6, {tokens} by",
         lambda shape: [(tokens, shape[1]), shape],
         functional.linear,
         (lambda size: 6 / 8) if tokens in _FEW_TOKENS else None,
         {
-            name: Entry(lambda layer, input: layer(input), prepare)
+            name: Contender(lambda layer, input: layer(input), prepare)
             for name, prepare in (("opkiln.nn", _packed), ("torch", _layer))
         },
         _TOLERANCE,
     )
 
 
-def fp6(settings: Settings) -> Results:
-    for dtype in _contest.first_chosen(settings, "float16", "bfloat16"):
+def fp6(settings: Settings) -> Outcomes:
+    for dtype in _op_benchmark.first_chosen(settings, "float16", "bfloat16"):
         for shape in _workloads.WEIGHTS:
             for tokens in (*_FEW_TOKENS, _MANY_TOKENS):
-                yield from _contest.run(settings, _contest_of(tokens), shape, dtype)
+                yield from _op_benchmark.run(settings, _benchmark_of(tokens), shape, dtype)

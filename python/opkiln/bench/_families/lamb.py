@@ -4,9 +4,9 @@ import torch
 
 import opkiln.optim
 from opkiln.bench import _peers
-from opkiln.bench._contest import Results
 from opkiln.bench._families._optimizers import ADAMW, on_gpu
-from opkiln.bench._race import Race
+from opkiln.bench._harness import Outcomes
+from opkiln.bench._optimizer_benchmark import OptimizerBenchmark
 from opkiln.bench._settings import Settings
 
 ON_GPU = ["lamb"]
@@ -22,11 +22,11 @@ def _lamb_change(p: torch.Tensor, g: torch.Tensor, norm: float) -> torch.Tensor:
     return change
 
 
-def lamb(settings: Settings) -> Results:
+def lamb(settings: Settings) -> Outcomes:
     notes: list[str] = []
-    ours: dict[str, _peers.Contender] = {"opkiln.optim": opkiln.optim.Lamb}
-    race = Race("LAMB", 10, _LAMB, _lamb_change, ours)
+    ours: dict[str, _peers.OptimizerFactory] = {"opkiln.optim": opkiln.optim.Lamb}
+    benchmark = OptimizerBenchmark("LAMB", 10, _LAMB, _lamb_change, ours)
     peers = _peers.optimizers(settings, "fused_lamb", "FusedLamb", notes)
-    yield from on_gpu(settings, race._replace(contenders=ours | peers), "float32")
-    yield from on_gpu(settings, race, "bfloat16")  # DeepSpeed's own op has no such kernel.
+    yield from on_gpu(settings, benchmark._replace(contenders=ours | peers), "float32")
+    yield from on_gpu(settings, benchmark, "bfloat16")  # DeepSpeed's own op has no such kernel.
     yield from notes

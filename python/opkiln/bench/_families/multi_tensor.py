@@ -1,21 +1,17 @@
 """How an optimizer step's time and its temporary memory grow with the model."""
 
 import functools
-import statistics
 
 import opkiln.optim
-from opkiln.bench import _peers, _race, _workloads
-from opkiln.bench._contest import Results
+from opkiln.bench import _harness, _optimizer_benchmark, _peers, _workloads
+from opkiln.bench._harness import Outcomes, Samples
 from opkiln.bench._settings import Settings
 
 ON_GPU = ["scaling"]
 
 
-_ROUNDS = 3
-
-
-def scaling(settings: Settings) -> Results:
-    contenders: dict[str, _peers.Contender] = {
+def scaling(settings: Settings) -> Outcomes:
+    contenders: dict[str, _peers.OptimizerFactory] = {
         "AdamW": opkiln.optim.AdamW,
         "clip+AdamW": functools.partial(opkiln.optim.AdamW, max_grad_norm=1.0),
         "Adagrad": opkiln.optim.Adagrad,
@@ -25,16 +21,16 @@ def scaling(settings: Settings) -> Results:
     gpu = settings.gpu
     for growth, pair in _workloads.TENFOLD.items():
         settings.show_progress(growth)
-        models = [_race.random_parameters(shapes, "float32", gpu.device) for shapes in pair]
+        models = [
+            _optimizer_benchmark.random_parameters(shapes, "float32", gpu.device) for shapes in pair
+        ]
         for name, make in contenders.items():
-            steps = [make(params).step for params in models]
-            samples: list[list[float]] = [[], []]
-            for index in [0, 1] * _ROUNDS:
-                samples[index] += gpu.seconds_in_a_loop(steps[index])
-            small, large = map(statistics.median, samples)
-            less, more = map(gpu.peak_bytes, steps)
+            steps = {"small": make(models[0]).step, "large": make(models[1]).step}
+            both = _harness.compare(name, steps, lambda step: Samples(gpu.seconds_in_a_loop(step)))
+            small, large = (timing.in_a_loop for timing in both.timings)
+            less, more = map(gpu.peak_bytes, steps.values())
             yield (
-                f"{name}, {growth}: {small * 1e3:.2f} to {large * 1e3:.2f} ms, "
+                f"{name}, {growth}: {small:.2f} to {large:.2f} ms, "
                 f"{large / small:.1f}x; temporaries of {less:,} to {more:,} bytes"
             )
             del steps

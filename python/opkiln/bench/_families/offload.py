@@ -5,7 +5,6 @@ import functools
 import os
 import re
 import shutil
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -15,9 +14,8 @@ from unittest import mock
 
 import torch
 
-from opkiln.bench import _fio, _peers
-from opkiln.bench._contest import Results
-from opkiln.bench._results import BenchmarkError, Comparison, Timing, is_peer, milliseconds
+from opkiln.bench import _fio, _harness, _peers
+from opkiln.bench._harness import Outcomes, Samples
 from opkiln.bench._settings import Settings
 from opkiln.deepspeed._ops.async_io import aio_handle
 from opkiln.offload import _engines
@@ -27,7 +25,7 @@ from opkiln.offload._open_file import OpenFile
 ON_CPU = ["disk", "disk-memory"]
 
 _BYTES = 2**30
-# The defaults of DeepSpeed's config, and those of its handle.
+# The first has the defaults of DeepSpeed's config, and the second those of its handle.
 _SHAPES = [Shape(2**20, 8, 1), Shape(2**20, 128, 1)]
 
 
@@ -36,7 +34,7 @@ def _size_name(size: int) -> str:
 
 
 def _size(settings: Settings) -> int:
-    """Own shapes count as float32, up to a whole number of pages, as fio needs."""
+    """Returns the file's bytes. `--shapes` counts as float32, and fio needs whole pages."""
     return -(-settings.own_elements // 1024) * 4096 if settings.own_elements else _BYTES
 
 
@@ -56,19 +54,23 @@ def _describe(path: Path) -> str:
 
 
 class _Handle:
-    """With a buffer that its own op has locked, as DeepSpeed's swappers have."""
+    """An I/O handle with a buffer that its own op has locked, as DeepSpeed's swappers have."""
 
-    def __init__(self, kind: Any, shape: Shape, path: Path, values: torch.Tensor) -> None:
+    def __init__(
+        self, kind: Any, shape: Shape, path: Path, values: torch.Tensor, *, on_threads: bool
+    ) -> None:
         self._handle = kind(shape.block_bytes, shape.queue_depth, False, True, shape.threads)
         self._buffer = self._handle.new_cpu_locked_tensor(len(values), values)
         self._path, self._values = str(path), values
+        self._environment = {"OPKILN_IO_URING": "0"} if on_threads else {}
 
     def is_right(self) -> bool:
-        """This also starts its threads."""
-        self._handle.sync_pwrite(self._buffer.copy_(self._values), self._path)
-        stored = torch.from_file(self._path, size=len(self._values), dtype=self._values.dtype)
-        is_stored = torch.equal(stored, self._values)
-        self._handle.sync_pread(self._buffer.zero_(), self._path)
+        """Writes the values and reads them back. The first transfer also starts the engine."""
+        with mock.patch.dict(os.environ, self._environment):
+            self._handle.sync_pwrite(self._buffer.copy_(self._values), self._path)
+            stored = torch.from_file(self._path, size=len(self._values), dtype=self._values.dtype)
+            is_stored = torch.equal(stored, self._values)
+            self._handle.sync_pread(self._buffer.zero_(), self._path)
         return is_stored and torch.equal(self._buffer, self._values)
 
     def seconds(self, *, writes: bool) -> float:
@@ -81,21 +83,25 @@ class _Handle:
         self._handle.free_cpu_locked_tensor(self._buffer)
 
 
+def _sample(transfer: Callable[..., float], *, writes: bool) -> Samples:
+    return Samples([transfer(writes=writes)])
+
+
 def _compare(
     settings: Settings, kinds: dict[str, Any], shape: Shape, path: Path, values: torch.Tensor
-) -> Results:
-    contenders: dict[str, Callable[..., float]] = {}
+) -> Outcomes:
     with contextlib.ExitStack() as closing:
-        for name, kind in kinds.items():
-            handle = closing.enter_context(contextlib.closing(_Handle(kind, shape, path, values)))
-            with mock.patch.dict(os.environ, {"OPKILN_IO_URING": "0"} if "threads" in name else {}):
-                is_right = handle.is_right()
-            if is_right:
-                contenders[name] = handle.seconds
-            elif is_peer(name):
-                yield f"{name} gave wrong bytes, and is left out."
-            else:
-                raise BenchmarkError(f"{name} gave wrong bytes, so its time would mean nothing.")
+
+        def new_handle(name: str) -> _Handle:
+            handle = _Handle(kinds[name], shape, path, values, on_threads="threads" in name)
+            return closing.enter_context(contextlib.closing(handle))
+
+        handles = ((name, new_handle(name)) for name in kinds)
+        verified, notes = _harness.verify(None, handles, _Handle.is_right, "gave wrong bytes")
+        yield from notes
+        contenders: dict[str, Callable[..., float]] = {
+            name: handle.seconds for name, handle in verified.items()
+        }
         engine = "libaio" if _engines.why_no_io_uring() else "io_uring"
         fio = functools.partial(_fio.seconds, path, values.nbytes, shape, engine)
         try:
@@ -108,17 +114,16 @@ def _compare(
         for verb in ("write", "read"):
             work = f"{verb} {_size_name(values.nbytes)}, depth {shape.queue_depth}"
             settings.show_progress(work)
-            samples: dict[str, list[float]] = {name: [] for name in contenders}
-            names = list(contenders)
-            for turn in range(settings.repeats):  # Nobody always follows the same one.
-                for name in names if turn % 2 else reversed(names):
-                    samples[name].append(contenders[name](writes=verb == "write"))
-            times = {name: milliseconds(statistics.median(each)) for name, each in samples.items()}
-            timings = [Timing(name, median, None) for name, median in times.items()]
-            yield Comparison(work, times.get("fio"), timings)
+            sample = functools.partial(_sample, writes=verb == "write")
+            comparison = _harness.compare(
+                work, contenders, sample, rounds=settings.repeats, alternates=True
+            )
+            times = {timing.contender: timing.in_a_loop for timing in comparison.timings}
+            comparison.limit = times.get("fio")
+            yield comparison
 
 
-def disk(settings: Settings) -> Results:
+def disk(settings: Settings) -> Outcomes:
     notes: list[str] = []
     kinds: dict[str, Any] = {"opkiln": aio_handle, "opkiln on threads": aio_handle}
     if own := _peers.modules(settings, "async_io", notes).get("DeepSpeed"):
@@ -136,7 +141,7 @@ def _kibibytes(file: str, name: str) -> int:
 
 
 def _extra_mebibytes(shape: Shape, path: Path, buffer: torch.Tensor) -> float:
-    """Of the hardest case: memory that is neither pinned nor aligned, at an unaligned offset."""
+    """Measures the hardest case: memory that is neither pinned nor aligned, at an odd offset."""
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
     before = _kibibytes("/proc/self/status", "VmRSS")
     handle = aio_handle(shape.block_bytes, shape.queue_depth, intra_op_parallelism=shape.threads)
@@ -146,7 +151,7 @@ def _extra_mebibytes(shape: Shape, path: Path, buffer: torch.Tensor) -> float:
     return (_kibibytes("/proc/self/status", "VmHWM") - before) / 1024
 
 
-def disk_memory(settings: Settings) -> Results:
+def disk_memory(settings: Settings) -> Outcomes:
     with _scratch_file(settings) as path:
         for size in (_size(settings), 10 * _size(settings)):
             settings.show_progress(f"memory for {_size_name(size)}")

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from opkiln import ops
-from opkiln.bench import _contest, _peers
-from opkiln.bench._contest import Contest, Entry, Results
+from opkiln.bench import _op_benchmark, _peers
+from opkiln.bench._harness import Outcomes
+from opkiln.bench._op_benchmark import Contender, OpBenchmark
 from opkiln.bench._settings import Settings
 from opkiln.ops._quantize import FLOAT_FORMATS
 
@@ -23,24 +24,24 @@ Codec = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 def _both_ways(
     settings: Settings, format: str, bits: int, codecs: dict[str, Codec], *dtypes: str
-) -> Results:
+) -> Outcomes:
     """Each contender's decoder checks its encoder, and is given that encoder's codes."""
     codecs = {"opkiln.ops": (lambda x: ops.quantize(x, format), ops.dequantize)} | codecs
-    encoders = {name: Entry(encode, finish=decode) for name, (encode, decode) in codecs.items()}
+    encoders = {name: Contender(encode, finish=decode) for name, (encode, decode) in codecs.items()}
     decoders = {
-        name: Entry(decode, lambda x, encode=encode: [encode(x)])
+        name: Contender(decode, lambda x, encode=encode: [encode(x)])
         for name, (encode, decode) in codecs.items()
     }
-    for verb, entries in (("quantize", encoders), ("dequantize", decoders)):
-        contest = Contest(
+    for verb, contenders in (("quantize", encoders), ("dequantize", decoders)):
+        benchmark = OpBenchmark(
             f"{verb} {format}",
             lambda shape: [shape],
             lambda x: x,
             lambda size: size + bits / 8,
-            entries,
+            contenders,
             _TOLERANCES[format],
         )
-        yield from _contest.on_each_matrix(settings, contest, *dtypes)
+        yield from _op_benchmark.on_each_matrix(settings, benchmark, *dtypes)
 
 
 def _integer_codec(module: Any, bits: int) -> Codec:
@@ -50,7 +51,7 @@ def _integer_codec(module: Any, bits: int) -> Codec:
     return lambda x: module.quantize(x, x.size(0), bits, module.Symmetric), decode
 
 
-def integers(settings: Settings) -> Results:
+def integers(settings: Settings) -> Outcomes:
     notes: list[str] = []
     modules = _peers.modules(settings, "quantizer", notes)
     for bits in (8, 4):
@@ -77,7 +78,7 @@ def _float_codec(module: Any, name: str) -> Codec:
     return encode, decode
 
 
-def floats(settings: Settings) -> Results:
+def floats(settings: Settings) -> Outcomes:
     notes: list[str] = []
     modules = _peers.modules(settings, "fp_quantizer", notes)
     for format in ("e4m7", "e4m3", "e3m2", "e2m1"):  # e5m2 runs the kernels of e4m3.

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from opkiln.bench import _contest, _peers
-from opkiln.bench._contest import Contest, Entry, Results
+from opkiln.bench import _op_benchmark, _peers
+from opkiln.bench._harness import Outcomes
+from opkiln.bench._op_benchmark import Contender, OpBenchmark
 from opkiln.bench._settings import Settings
 
 ON_GPU = ["tokens"]
@@ -14,13 +15,17 @@ def _with_positions(x: Tensor) -> tuple[Tensor, Tensor, bool]:
     return x[None], torch.arange(0, len(x), 2, dtype=torch.int32, device=x.device)[None], True
 
 
-def tokens(settings: Settings) -> Results:
+def tokens(settings: Settings) -> Outcomes:
     notes: list[str] = []
-    entries = {
-        name: Entry(module.token_gather, _with_positions)
+    contenders = {
+        name: Contender(module.token_gather, _with_positions)
         for name, module in _peers.modules(settings, "random_ltd", notes).items()
     }
-    entries["torch"] = Entry(lambda x, kept, _: x[0].index_select(0, kept[0]), _with_positions)
-    contest = Contest("gather", lambda shape: [shape], lambda x: x[::2], lambda size: size, entries)
-    yield from _contest.on_each_matrix(settings, contest, "bfloat16", "float16", "float32")
+    contenders["torch"] = Contender(
+        lambda x, kept, _: x[0].index_select(0, kept[0]), _with_positions
+    )
+    benchmark = OpBenchmark(
+        "gather", lambda shape: [shape], lambda x: x[::2], lambda size: size, contenders
+    )
+    yield from _op_benchmark.on_each_matrix(settings, benchmark, "bfloat16", "float16", "float32")
     yield from notes

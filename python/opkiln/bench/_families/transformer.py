@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opkiln.bench import _contest, _peers, _workloads
-from opkiln.bench._contest import Contest, Entry, Results
+from opkiln.bench import _op_benchmark, _peers, _workloads
+from opkiln.bench._harness import Outcomes
+from opkiln.bench._op_benchmark import Contender, OpBenchmark
 from opkiln.bench._settings import Settings
 from opkiln.bench._workloads import Shape
 
@@ -67,9 +68,9 @@ def _deepspeeds_step(
     return _step(forward, layer)
 
 
-def _bert_contest(
+def _bert_benchmark(
     modules: dict[str, Any], shape: Shape, dtype: torch.dtype, device: torch.device
-) -> Contest:
+) -> OpBenchmark:
     torch.manual_seed(0)
     start = torch.nn.TransformerEncoderLayer(shape[2], 1, 4 * shape[2]).to(device, dtype)
     weights, mask = (
@@ -79,20 +80,22 @@ def _bert_contest(
     makers: dict[str, Callable[..., Callable[..., Tensor]]] = {
         name: functools.partial(_deepspeeds_step, module) for name, module in modules.items()
     }
-    entries = {
-        name: Entry(make(weights, mask, 0.0), timed=make(weights, mask, _DROPOUT))
+    contenders = {
+        name: Contender(make(weights, mask, 0.0), timed=make(weights, mask, _DROPOUT))
         for name, make in (makers | {"torch": _torchs_step}).items()
     }
     formula = _torchs_step([each.double() for each in weights], mask, 0.0)
     options = {"is_short": False, "notes_memory": True}
-    return Contest("BERT layer", lambda shape: [shape] * 2, formula, None, entries, **options)
+    return OpBenchmark(
+        "BERT layer", lambda shape: [shape] * 2, formula, None, contenders, **options
+    )
 
 
-def bert_layer(settings: Settings) -> Results:
+def bert_layer(settings: Settings) -> Outcomes:
     notes: list[str] = []
-    for dtype in _contest.first_chosen(settings, "float16", "float32"):
+    for dtype in _op_benchmark.first_chosen(settings, "float16", "float32"):
         if modules := _peers.required_modules(settings, "transformer", notes):
             for shape in _workloads.BERT_LARGE:
-                contest = _bert_contest(modules, shape, dtype, settings.gpu.device)
-                yield from _contest.run(settings, contest, shape, dtype)
+                benchmark = _bert_benchmark(modules, shape, dtype, settings.gpu.device)
+                yield from _op_benchmark.run(settings, benchmark, shape, dtype)
     yield from notes
