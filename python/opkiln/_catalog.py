@@ -19,7 +19,7 @@ class Op(NamedTuple):
 
     @property
     def adapter(self) -> str:
-        """The module whose `__all__` stands in for DeepSpeed's compiled one."""
+        """Names the module whose `__all__` stands in for DeepSpeed's compiled one."""
         return f"opkiln.deepspeed._ops.{self.deepspeed_name}"
 
 

@@ -10,7 +10,7 @@ from opkiln import _requirements
 from opkiln.bench._results import BenchmarkError, Results, Timing
 
 FORMATS = (".svg", ".png", ".pdf")
-# With these an SVG's text stays text, and the same results give the same file.
+# With these settings an SVG's text stays text, and the same results give the same file.
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "opkiln",
@@ -20,7 +20,7 @@ _STYLE = {
 
 
 def check(path: Path) -> None:
-    """Comes before the benchmarks, which take minutes."""
+    """Raises if no chart could be written, before the benchmarks spend minutes."""
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise BenchmarkError(f"--chart cannot be written to {path}.")
     if importlib.util.find_spec("matplotlib") is None:
@@ -51,7 +51,7 @@ def _draw(results: Results, kind: str) -> bytes:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type, unused-ignore]
         figure = Figure(figsize=(9, 1.3 + 0.24 * len(bars)), layout="constrained")
         axes = figure.subplots()
-        # From 1, on a log scale, so that half as fast is as long a bar as twice as fast.
+        # Bars start at 1 on a log scale, so that half as fast is as long a bar as twice as fast.
         drawn = axes.barh(
             range(len(bars)), [each - 1 for each in speedups], left=1, color="#c8551b"
         )

@@ -1,4 +1,4 @@
-"""fio, whose speed stands for the drive's."""
+"""Runs fio, whose speed is taken as the drive's limit."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ from opkiln.offload._engines import Shape
 
 
 class Failure(RuntimeError):
-    """It is not installed, or cannot run here."""
+    """fio is not installed, or cannot run here."""
 
 
 def _run(*arguments: str, folder: Path | None = None) -> str:
@@ -32,11 +32,12 @@ def version() -> str:
 
 
 def seconds(path: Path, size: int, shape: Shape, engine: str, *, writes: bool) -> float:
-    """By its own clock, which leaves out its start. `path` has a plain name."""
+    """Returns one transfer's time by fio's own clock, which leaves out its start-up."""
     verb = "write" if writes else "read"
     options = {
         "name": "peer",
-        "filename": path.name,  # In a folder's name, it would take a colon for a separator.
+        # fio splits a path at each colon, so it runs in the folder and gets only the name.
+        "filename": path.name,
         "rw": verb,
         "size": size,
         "bs": min(shape.block_bytes, size),

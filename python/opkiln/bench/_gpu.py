@@ -71,8 +71,9 @@ class Gpu:
         return [a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise(ends[_WARM_UPS:])]
 
     def seconds_of_short_calls(self, work: Callable[[], object]) -> list[tuple[float, float]]:
-        """Returns the time of a call in a loop, and the host's part of it. Each is the mean of
-        several, as an event takes about as long as a launch.
+        """Returns pairs of a call's time in a loop and the host's part of that time.
+
+        Each is the mean of several calls, because recording an event costs about a launch.
         """
         on_host = []
 
@@ -87,7 +88,10 @@ class Gpu:
         return [(a / _CALLS_IN_SAMPLE, b / _CALLS_IN_SAMPLE) for a, b in pairs]
 
     def seconds_replayed(self, work: Callable[[], object], period: int) -> list[float]:
-        """The time of a call in a graph, and so without the host's. Inputs recur by `period`."""
+        """Times a call in a replayed graph, which leaves out the host.
+
+        `work` goes through `period` sets of inputs, and the graph holds whole cycles of them.
+        """
         calls = period * -(-_CALLS_IN_SAMPLE // period)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capturing_stream):

@@ -16,7 +16,7 @@ class Host:
 
     def __init__(self, threads: int, repeats: int) -> None:
         self._threads, self._previous = threads, torch.get_num_threads()
-        self._repeats = max(repeats // 2, 1)  # A step here takes as long as many on a GPU.
+        self._repeats = max(repeats // 2, 1)  # A CPU step takes as long as many on a GPU.
 
     def __enter__(self) -> "Host":
         torch.set_num_threads(self._threads)
@@ -38,7 +38,7 @@ class Host:
         return samples
 
     def seconds_from_idle(self, work: Callable[[], object]) -> list[float]:
-        return []  # Nothing is queued, so it would be the same.
+        return []  # The CPU queues nothing, so this would equal the time in a loop.
 
     def copy_bandwidth(self) -> None:
-        """torch's copy is no limit here: an update moves its bytes faster."""
+        """Gives no limit, because on the CPU an update moves bytes faster than torch's copy."""

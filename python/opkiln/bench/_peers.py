@@ -26,7 +26,7 @@ _OPS = {op.deepspeed_name: op for op in _catalog.OPS}
 
 
 def is_importable(package: str, title: str, notes: list[str]) -> bool:
-    """Says in `notes` which release it is, or why it is not among the peers."""
+    """Says in `notes` which release the package is, or why it is not among the peers."""
     if importlib.util.find_spec(package) is None:
         notes.append(f"{title} is not installed, so it is not among the peers.")
         return False
@@ -41,15 +41,15 @@ def is_importable(package: str, title: str, notes: list[str]) -> bool:
 
 
 def own_build(builder: Any) -> Any:
-    """Returns the module, or a note."""
+    """Has DeepSpeed compile its own op. Returns the module, or a note on why it could not."""
     print(f"DeepSpeed is building its own {builder.name}, which can take minutes.", file=sys.stderr)
     try:
         with serving.left_to_deepspeed(builder.name):
-            if builder.name == "async_io":  # This first builds the pin_memory that it links to.
+            if builder.name == "async_io":  # `load` first builds pin_memory, which it links to.
                 own = builder.load(verbose=False)
             else:
                 own = builder.jit_load(verbose=False)
-    except Exception as error:  # The very thing that opkiln is for.
+    except Exception as error:  # DeepSpeed's builds fail in many ways.
         reason = anonymous(_child.describe(error))
         return f"DeepSpeed could not build its own {builder.name}: {reason}"
     if not getattr(own, "__file__", "").endswith(".so"):
@@ -58,7 +58,7 @@ def own_build(builder: Any) -> Any:
 
 
 def modules(settings: Settings, name: str, notes: list[str]) -> dict[str, Any]:
-    """Returns what can be had of the op's two builds, and says in `notes` why not the rest."""
+    """Returns opkiln's and DeepSpeed's builds of an op. `notes` says why either is missing."""
     opkiln.deepspeed.enable()
     if not is_importable("deepspeed", "DeepSpeed", notes):
         return {}
@@ -94,7 +94,7 @@ def _on_module(op: _catalog.Op, class_name: str, module: Any, *args: Any, **kwar
 def optimizers(
     settings: Settings, name: str, class_name: str, notes: list[str]
 ) -> dict[str, OptimizerFactory]:
-    """Returns DeepSpeed's class on each of those builds."""
+    """Returns DeepSpeed's optimizer class, bound to each build that `modules` finds."""
     return {
         title: functools.partial(_on_module, _OPS[name], class_name, module)
         for title, module in modules(settings, name, notes).items()

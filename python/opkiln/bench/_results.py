@@ -25,8 +25,8 @@ class Timing:
 
     contender: str
     in_a_loop: float
-    from_idle: float | None  # None where nothing is queued, and so the two are one.
-    # Only for short calls: the time in a replayed graph, and that which the host takes.
+    from_idle: float | None  # Starting and ending with an idle GPU. None if not measured.
+    # Only short calls have these two: the time in a replayed graph, and the host's time.
     replayed: float | None = None
     on_host: float | None = None
 

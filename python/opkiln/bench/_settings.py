@@ -19,8 +19,8 @@ class Settings:
     threads: Sequence[int]
     repeats: int
     matrices: Sequence[Shape] = ()
-    own_elements: int | None = None  # Of all the user's own shapes.
-    folder: str | None = None  # For files.
+    own_elements: int | None = None  # The elements in all of `--shapes`, if it was given.
+    folder: str | None = None  # Where the disk benchmarks write.
     # By op, DeepSpeed's own module or why there is none.
     deepspeed_builds: dict[str, Any] = dataclasses.field(default_factory=dict)
     stage: str = ""  # Which of the chosen benchmarks is running.

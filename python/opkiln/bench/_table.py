@@ -10,7 +10,7 @@ _STEP_COLUMNS = {
     "Vs best peer": ">12",
     "Idle ms": ">7",
 }
-# For calls that take well under a millisecond.
+# These columns are for calls that take well under a millisecond.
 _CALL_COLUMNS = {
     "Work": "<39",
     "Contender": "<19",
@@ -53,7 +53,7 @@ def header(results: Results) -> str:
 
 
 def rows(results: Results, index: int) -> str:
-    """Returns one comparison, under the names of its columns if those above were others."""
+    """Returns one comparison, under a new heading if the one before had other columns."""
     comparison = results.comparisons[index]
     columns = _columns(comparison)
     goes_on = index > 0 and _columns(results.comparisons[index - 1]) is columns

@@ -28,7 +28,7 @@ _PROTEIN_MODEL_BLOCK: list[Shape] = [
 
 PARAMETERS = {"large": _gpt2_large(), "many-small": _PROTEIN_MODEL_BLOCK * 500}
 
-# For the ops over rows. All have the bytes of the first, or a row less.
+# The ops over rows are timed on these matrices. Each has 2^27 elements, to within a row.
 MATRICES: dict[str, Shape] = {"rows": (32768, 4096)} | {
     f"rows-{width}": (2**27 // width, width) for width in (768, 1024, 2048, 16384)
 }
@@ -47,7 +47,7 @@ TENFOLD: dict[str, tuple[list[Shape], list[Shape]]] = {
 
 
 def parse(texts: Sequence[str]) -> list[Shape]:
-    """Each is sizes with `x` between them, and perhaps `:` and a number of copies."""
+    """Reads `--shapes`: sizes with `x` between them, then perhaps `:` and a number of copies."""
     counted: list[tuple[Shape, int]] = []
     for text in texts:
         number = r"\s*[1-9][0-9]{0,11}\s*"

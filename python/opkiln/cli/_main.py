@@ -68,7 +68,7 @@ def main() -> None:
         sys.stdout.flush()
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
-    except BrokenPipeError:  # Such as `| head`. Python would flush again on its way out.
+    except BrokenPipeError:  # After `| head`, Python's flush at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 128 + signal.SIGPIPE
     sys.exit(status)

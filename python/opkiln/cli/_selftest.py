@@ -42,7 +42,7 @@ def run() -> int:
     print(summary, file=output)
     if _JSON.value:
         machine = _report.as_json(facts)
-        del machine["deepspeed"], machine["ops"]  # It was not asked about.
+        del machine["deepspeed"], machine["ops"]  # The self-test does not probe DeepSpeed.
         ordered = sorted(rows, key=lambda row: (row.device, row.family))
         results = {"format": 1, "passed": passed, "rows": [*map(dataclasses.asdict, ordered)]}
         print(json.dumps(results | {"machine": machine}, indent=1))

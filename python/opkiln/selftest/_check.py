@@ -1,4 +1,4 @@
-"""One comparison with float64, and the child process that runs a family's."""
+"""One comparison with float64, and the child process that runs one family's checks."""
 
 import importlib
 import math

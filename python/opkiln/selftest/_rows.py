@@ -17,7 +17,7 @@ class Row:
     family: str
     device: str
     seconds: float
-    # By check, the worst error as a share of its tolerance, or None for a NaN.
+    # Each check's worst error as a share of its tolerance, or None if that is not finite.
     errors: dict[str, float | None]
     failure: str | None  # None, if it passed.
 

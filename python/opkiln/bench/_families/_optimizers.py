@@ -23,7 +23,7 @@ def adamw_change(options: dict[str, float], p: torch.Tensor, g: torch.Tensor) ->
 def like_adamw(
     name: str, passes: int, options: dict[str, float], **contenders: Any
 ) -> OptimizerBenchmark:
-    """Lion's first step and Adagrad's are AdamW's too, with no eps and with no decay."""
+    """Lion's first step equals AdamW's with no eps, and Adagrad's equals it with no decay."""
     return OptimizerBenchmark(
         name, passes, options, lambda p, g, _: adamw_change(options, p, g), contenders
     )
@@ -37,7 +37,7 @@ def on_gpu(settings: Settings, benchmark: OptimizerBenchmark, *dtypes: str) -> O
 
 
 def on_cpu(settings: Settings, benchmark: OptimizerBenchmark, op: str, class_name: str) -> Outcomes:
-    """Adds DeepSpeed's class to the benchmark."""
+    """Runs the benchmark at each thread count, with DeepSpeed's class among the contenders."""
     dtypes = [each for each in settings.dtypes if each != "float16"]
     if not dtypes:
         return

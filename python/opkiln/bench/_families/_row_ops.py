@@ -23,7 +23,7 @@ def input_shapes(matrices: int, vectors: int) -> Callable[[Shape], Sequence[Shap
 def beside_torch(
     name: str, matrices: int, vectors: int, passes: int, formula: Function, ours: Function
 ) -> OpBenchmark:
-    """`formula` is also torch's contender."""
+    """Returns a benchmark of `ours` beside `formula`, both eager and under torch.compile."""
     contenders = {
         "opkiln.ops": Contender(ours),
         "torch": Contender(formula),
@@ -37,7 +37,7 @@ def beside_torch(
 def with_liger(
     benchmark: OpBenchmark, notes: list[str], module: str, name: str, *rest: object
 ) -> OpBenchmark:
-    """`rest` follows the inputs in the call of Liger's function."""
+    """Adds Liger's function, if it is installed. `rest` follows the inputs in its call."""
     if _peers.is_importable("liger_kernel", "Liger", notes):
         function = getattr(importlib.import_module(f"liger_kernel.ops.{module}"), name).apply
         benchmark.contenders["Liger"] = Contender(lambda *inputs: function(*inputs, *rest))
@@ -45,7 +45,7 @@ def with_liger(
 
 
 def into_new_tensors(function: Function, outputs: int, *rest: object) -> Contender:
-    """For a function of DeepSpeed's, which writes its first arguments."""
+    """Adapts a function of DeepSpeed's, which writes its results to its first arguments."""
 
     def call(*tensors: Tensor) -> Sequence[Tensor]:
         function(*tensors, *rest)

@@ -24,7 +24,7 @@ _DTYPES = "bfloat16", "float16"
 _BLOCK, _DENSITY = 64, 0.1
 
 
-def _plainly(query: Tensor, key: Tensor, value: Tensor, *biases: Tensor) -> Tensor:
+def _plain_attention(query: Tensor, key: Tensor, value: Tensor, *biases: Tensor) -> Tensor:
     scores = sum(biases, query * query.size(-1) ** -0.5 @ key.mT)
     return scores.softmax(-1) @ value
 
@@ -32,10 +32,10 @@ def _plainly(query: Tensor, key: Tensor, value: Tensor, *biases: Tensor) -> Tens
 def _head_by_head(
     query: Tensor, key: Tensor, value: Tensor, biases: Callable[[int], Any]
 ) -> Tensor:
-    """All the scores at once would not fit in float64."""
+    """Applies the formula to one head at a time, as all the float64 scores would not fit."""
 
     def one(head: int, *tensors: Tensor) -> Tensor:
-        return _plainly(*(each[:, head] for each in tensors), *biases(head))
+        return _plain_attention(*(each[:, head] for each in tensors), *biases(head))
 
     heads = range(query.size(1))
     outputs = [checkpoint(one, head, query, key, value, use_reentrant=False) for head in heads]
@@ -43,7 +43,7 @@ def _head_by_head(
 
 
 def _by_sequence(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """For a function of [sequences, heads, length, head_size], and of the two biases."""
+    """Adapts a function of [sequences, heads, length, head_size] to Evoformer's layout."""
 
     def call(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, pair: Tensor) -> Tensor:
         heads = (each.squeeze(0).transpose(1, 2) for each in (query, key, value))
@@ -83,7 +83,7 @@ def evoformer(settings: Settings) -> Outcomes:
     functions = {
         "opkiln.ops": ours,
         "torch": _by_sequence(fused),
-        "plain formula": _by_sequence(_plainly),
+        "plain formula": _by_sequence(_plain_attention),
     }
     for name, module in _peers.modules(settings, "evoformer_attn", notes).items():
         functions[name] = _deepspeeds(module)
@@ -108,13 +108,13 @@ def _random_layout(heads: int, blocks: int, device: torch.device) -> Tensor:
 def _flex(layout: Tensor) -> Contender:
     @functools.cache
     def prepared() -> Callable[..., Any]:
-        """It is called within the benchmark, which notes a failure and goes on."""
+        """Runs at the first call, so that a failure costs only this peer's row."""
         flex = importlib.import_module("torch.nn.attention.flex_attention")
         counts = layout.sum(-1, dtype=torch.int32)[None]
         indices = layout.int().argsort(descending=True, stable=True).int()[None]
-        # As full blocks, to which no mask function is applied.
+        # The blocks are passed as full ones, to which no mask function is applied.
         mask = flex.BlockMask.from_kv_blocks(0 * counts, indices, counts, indices.clone(), _BLOCK)
-        # Its default tiles are larger than these blocks.
+        # FlexAttention's default tiles are larger than these blocks, so it must autotune.
         compiled = torch.compile(
             flex.flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs"
         )

@@ -20,7 +20,7 @@ ON_GPU = ["generate"]
 
 
 _OURS = "DeepSpeed on opkiln"
-_MOST_GENERATIONS = 5  # Each takes about a second.
+_MOST_GENERATIONS = 5  # A generation takes about a second.
 _LOGIT_TOLERANCE = 0.1
 
 

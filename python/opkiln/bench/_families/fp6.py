@@ -16,7 +16,7 @@ from opkiln.bench._settings import Settings
 ON_GPU = ["fp6"]
 
 _FEW_TOKENS, _MANY_TOKENS = (1, 8, 16), 2048
-_TOLERANCE = 0.07  # What E3M2 loses of normally distributed weights, with a little room.
+_TOLERANCE = 0.07  # E3M2's relative error on normally distributed weights, with a little room.
 
 
 def _layer(input: Tensor, weight: Tensor) -> tuple[torch.nn.Module, Tensor]:

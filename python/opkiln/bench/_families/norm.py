@@ -29,7 +29,7 @@ def rms_norm_benchmark(notes: list[str]) -> OpBenchmark:
     benchmark = beside_torch(
         "RMSNorm", 1, 1, 2, through(functional.rms_norm), through(ops.rms_norm)
     )
-    # By default, its backward pass would overwrite the gradient that it is given.
+    # By default, Liger's backward pass would overwrite the gradient that it is given.
     return with_liger(
         benchmark, notes, "rms_norm", "LigerRMSNormFunction", _EPS, 0.0, "llama", False
     )

@@ -15,7 +15,7 @@ from opkiln.ops._quantize import FLOAT_FORMATS
 
 ON_GPU = ["integers", "floats"]
 
-# What each loses of normally distributed values, with a little room.
+# Each is the format's relative error on normally distributed values, with a little room.
 _TOLERANCES = {"int8": 0.015, "int4": 0.2, "e4m7": 0.003, "e4m3": 0.04}
 _TOLERANCES |= {"e5m2": 0.07, "e3m2": 0.07, "e2m1": 0.3}
 
@@ -56,7 +56,7 @@ def integers(settings: Settings) -> Outcomes:
     modules = _peers.modules(settings, "quantizer", notes)
     for bits in (8, 4):
         codecs = {name: _integer_codec(module, bits) for name, module in modules.items()}
-        # DeepSpeed's own op reads every dtype as this one.
+        # DeepSpeed's own op reads every dtype as float16.
         yield from _both_ways(settings, f"int{bits}", bits, codecs, "float16")
     yield from notes
 

@@ -37,7 +37,7 @@ def _torchs_step(weights: Sequence[Tensor], mask: Tensor, dropout: float) -> Cal
     layer = torch.nn.TransformerEncoderLayer(
         width, width // _workloads.BERT_HEAD_SIZE, inner, dropout, gelu, 1e-12, batch_first=True
     ).to(weights[0])
-    layer.dropout.p = 0.0  # BERT has none after the activation.
+    layer.dropout.p = 0.0  # BERT has no dropout after the activation.
     layer.load_state_dict(dict(zip(layer.state_dict(), weights, strict=True)))
     return _step(functools.partial(layer, src_key_padding_mask=mask.to(weights[0])), layer)
 
@@ -53,7 +53,7 @@ def _deepspeeds_step(
     )
     vars(front_end)["transformer_cuda_module"] = module
     layer = front_end.DeepSpeedTransformerLayer(config).to(weights[0])
-    # In the order of torch's parameters.
+    # These are DeepSpeed's names, in the order of torch's parameters.
     names = [
         part + kind
         for part in ("attn_qkv", "attn_o", "inter_", "output_", "attn_n", "norm_")

@@ -23,7 +23,7 @@ _FORMATS = [(F32, F32, False), (F16, F16, False), (F16, F32, False)] + [
     for pair in ((BF16, BF16), (BF16, F32), (F32, BF16))
     for stochastic in (False, True)
 ]
-# Sizes and offsets: many blocks, ragged ends, an empty tensor, and a start that is not aligned.
+# The sizes and offsets cover many blocks, ragged ends, an empty tensor, and an unaligned start.
 _LAYOUTS = [(70_000, 0), (2049, 0), (0, 0), (1, 0), (4100, 1)]
 
 
@@ -55,7 +55,7 @@ def compare(
     ):
         actual, want = torch.cat([tensor.cpu() for tensor in tensors]), torch.cat(wanted)
         slack = torch.full_like(want, 1e-6)
-        if stochastic and actual.dtype == BF16:  # It may take the farther neighbour.
+        if stochastic and actual.dtype == BF16:  # Rounding may take the farther neighbour.
             slack += torch.finfo(BF16).eps / 2 * want.abs()
         if through_state and column == 0:  # LAMB steps along its moments as they were stored.
             slack += 4 * LR * torch.finfo(rows[0][2].dtype).eps * want.abs().max()

@@ -11,13 +11,13 @@ from opkiln.selftest._check import Check, Checks
 
 ROWS = 9
 HALVES = [torch.float16, torch.bfloat16]
-# Several row groups in a warp, several warps in a row group, and rows that are not aligned.
+# The widths give several row groups in a warp, several warps in a row group, and unaligned rows.
 _WIDTHS = [40, 2560, 301]
 _CASES = list(itertools.product([torch.float32, *HALVES], _WIDTHS))
 
 
 def random_inputs(dtype: torch.dtype, width: int, matrices: int, vectors: int) -> list[Tensor]:
-    """They are multiples of 1/16, so that the sum of two is exact in every dtype."""
+    """Returns multiples of 1/16, so that the sum of two is exact in every dtype."""
     shapes = [(ROWS, width)] * matrices + [(width,)] * vectors
     return [(torch.randint(-48, 49, shape) / 16).to(dtype) for shape in shapes]
 
@@ -38,6 +38,10 @@ def forward_and_backward(
     counts: tuple[int, int],
     roundings: int = 0,
 ) -> Checks:
+    """Checks `ours` and all its gradients against `formula`, in every dtype and at every width.
+
+    `counts` is how many matrices, and then how many vectors, both functions take.
+    """
     for dtype, width in _CASES:
         grad, *inputs = random_inputs(dtype, width, counts[0] + 1, counts[1])
         exact = [each.double().requires_grad_() for each in inputs]
@@ -56,5 +60,5 @@ def forward_and_backward(
 def on_device_and_exact(
     device: torch.device, tensors: Sequence[Tensor]
 ) -> tuple[list[Any], list[Tensor]]:
-    """Returns them on the device, and in float64."""
+    """Returns copies of the tensors on the device, and copies in float64 on the host."""
     return [each.to(device, copy=True) for each in tensors], [each.double() for each in tensors]

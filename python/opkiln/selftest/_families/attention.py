@@ -12,7 +12,7 @@ from opkiln.deepspeed._ops.evoformer_attn import front_end
 from opkiln.deepspeed._ops.sparse_attn import forward
 from opkiln.selftest._check import Check, Checks
 
-_LENGTH = 70  # A panel and a part of one.
+_LENGTH = 70  # This fills one block of queries and part of a second.
 _RESULTS = "output", "query_grad", "key_grad", "value_grad", "mask_grad", "pair_grad"
 
 
@@ -27,7 +27,7 @@ def _inputs(size: int, dtype: torch.dtype) -> list[Tensor]:
 
 
 def _check(name: str, actual: Tensor, expected: Tensor) -> Check:
-    """The weights and their gradients are rounded to the dtype before they are summed."""
+    """Allows for the softmax weights and their gradients being rounded before each matmul."""
     slack = 2 * torch.finfo(actual.dtype).eps * expected.abs().max().item()
     return Check(name, actual.detach(), expected.detach(), slack)
 

@@ -31,7 +31,8 @@ def lion(device: torch.device) -> Checks:
         device, rules.LION, rules.lion_options((BETA1, BETA2), DECAY), _lion_formula
     )
 
-    # A quarter of a unit off 1: about a quarter must round down, within five standard deviations.
+    # The step is a quarter of bfloat16's spacing below 1, so a quarter of the elements must round
+    # down. The slack is five standard deviations.
     row = [torch.ones(2**18, dtype=BF16).to(device, copy=True) for _ in range(3)]
     options, step = rules.lion_options((BETA1, BETA2), 0), StepOptions(2**-10, rounding_seed=1)
     run_updates([Update(rules.LION, options, step, [[tensor] for tensor in row])])

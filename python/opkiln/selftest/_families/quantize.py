@@ -20,7 +20,7 @@ from opkiln.ops._quantize import FLOAT_FORMATS
 from opkiln.selftest._check import Check, Checks
 
 _GROUPS = 6
-# Several row groups in a warp, several warps in a row group, and groups that are not aligned.
+# The sizes give several row groups in a warp, several warps in a row group, and unaligned groups.
 _CASES = [(torch.float16, 48), (torch.bfloat16, 2560), (torch.float32, 301)]
 
 
