@@ -6,7 +6,7 @@ mistakes another argument for the mask.
 """
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 from opkiln.deepspeed._hook import serving
 from opkiln.deepspeed._patches import replaced_layer
@@ -65,7 +65,7 @@ def patch_layer(module: Any) -> None:
             from opkiln.deepspeed._ops.transformer_inference import injected_layer
 
             if isinstance(replaced, Replaced):  # The config was pickled under opkiln 0.1.0.
-                replaced = replaced._asdict()
+                replaced = cast(replaced_layer.ReplacedLayer, replaced._asdict())
             return injected_layer.forward(layer, replaced, args, kwargs)
         if any(hasattr(each, "get_seq_length") for each in args[1:4]) and serving.is_offered(_OP):
             raise NotImplementedError(
