@@ -1,4 +1,8 @@
-"""Precompiled GPU kernels for DeepSpeed and PyTorch, on AMD and NVIDIA."""
+"""Precompiled GPU kernels for DeepSpeed and PyTorch, on AMD and NVIDIA.
+
+`import opkiln` needs no torch. Each of the packages `deepspeed`, `nn`, `ops` and `optim` is
+imported when it is first used, and `opkiln.__version__` is the version of the wheel.
+"""
 
 import importlib as _importlib
 import types as _types
@@ -8,7 +12,7 @@ __version__: str
 
 
 def __getattr__(name: str) -> _types.ModuleType | str:
-    # Importing opkiln alone costs nothing, and needs no torch.
+    # The packages load lazily, so that `opkiln report` runs even where torch cannot be imported.
     if name == "__version__":
         return str(_importlib.import_module("opkiln._code_objects").manifest().version)
     if name in __all__:

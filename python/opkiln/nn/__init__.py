@@ -1,4 +1,8 @@
-"""Modules that stand in for torch's."""
+"""Modules that stand in for torch's: two norms, and a linear layer with 6-bit weights.
+
+On a GPU they run opkiln's kernels, and on CPU tensors their forward and backward passes compute
+with torch. A GPU for which the wheel has no code raises `RuntimeError`.
+"""
 
 from opkiln._requirements import require_torch as _require_torch
 

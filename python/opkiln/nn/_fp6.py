@@ -15,9 +15,24 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 class FP6Linear(torch.nn.Module):
-    """`torch.nn.Linear` with fixed E3M2 weights, and a scale for each output channel.
+    """A linear layer with frozen 6-bit float (E3M2) weights, and a scale for each output channel.
 
-    The constructor takes `Linear`'s arguments, and gives zeros to load a state dict into.
+        weight[c, f] = code[c, f] * scale[c]
+        output = input @ weight^T + bias
+
+    The constructor takes the arguments of `torch.nn.Linear` and fills the layer with zeros, ready
+    for a state dict to be loaded. `from_linear` packs a trained layer. There is no `weight`
+    attribute; `dequantize` gives the weights. docs/quantization.md describes the stored form.
+
+    Args:
+        in_features: The size of the input's last dimension, from 1 to 2^31 - 1.
+        out_features: The size of the output's last dimension, from 1 to 2^31 - 1.
+        bias: Whether the layer has a trainable `bias` of shape `[out_features]`.
+        device: Where to create the buffers and the bias.
+        dtype: The dtype of the bias. The buffers are int32, so that `half()` leaves them alone.
+
+    Raises:
+        ValueError: `in_features` or `out_features` is out of range.
     """
 
     codes: Tensor
@@ -46,7 +61,24 @@ class FP6Linear(torch.nn.Module):
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Module) -> "FP6Linear":
-        """Packs the weights of a `torch.nn.Linear` or of transformers' `Conv1D`, where they are."""
+        """Quantizes a layer's weights, on the device where they are. This is a class method.
+
+            scale[c] = max(abs(weight[c, :])) / 28
+            code[c, f] = the E3M2 value that is nearest to weight[c, f] / scale[c]
+
+        Args:
+            linear: A `torch.nn.Linear`, or a `Conv1D` of transformers, with float32, float16 or
+                bfloat16 weights. It is not changed. One on the meta device gives a layer on the
+                meta device.
+
+        Returns:
+            A new `FP6Linear` with a copy of the bias, in the training mode of `linear`.
+
+        Raises:
+            TypeError: `linear` is another kind of module, or its weight has another dtype.
+            ValueError: `linear` has forward hooks or a replaced `forward`, which would be lost, or
+                its weight is empty, sharded or quantized already.
+        """
         if not (isinstance(linear, torch.nn.Linear) or _is_conv1d(linear)):
             raise TypeError(f"linear must be a torch.nn.Linear, not {type(linear).__name__}.")
         if reason := _why_not_plain(linear):
@@ -63,10 +95,38 @@ class FP6Linear(torch.nn.Module):
         return layer.train(linear.training)
 
     def dequantize(self, *, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Returns the weights that the codes stand for, as `[out_features, in_features]`."""
+        """Decodes the weights: `code[c, f] * scale[c]`.
+
+        Args:
+            dtype: The floating-point dtype of the result.
+
+        Returns:
+            A new tensor `[out_features, in_features]` on the device of the layer.
+
+        Raises:
+            ValueError: The buffers are on different devices, or their storage was freed.
+        """
         return _fp6.decode(self.codes, self.scales, self.in_features, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Computes `input @ weight^T + bias`. Gradients flow to `input` and the bias.
+
+        On a GPU, one kernel decodes and multiplies for up to 64 tokens (rows of `input`). With more
+        tokens, and on the CPU, the whole matrix is decoded for torch's matmul.
+
+        Args:
+            input: `[..., in_features]` in float16 or bfloat16, and on the CPU also in float32.
+                Autocast converts it to its dtype.
+
+        Returns:
+            `[..., out_features]`, in the dtype of `input` or in autocast's.
+
+        Raises:
+            TypeError: `input` is not a tensor of the dtypes described, such as a float32 one on a
+                GPU.
+            ValueError: The last dimension of `input` is not `in_features`, or `input` is on another
+                device than the layer.
+        """
         buffers: Any = self._buffers  # As attributes, each would take a microsecond.
         return _fp6.linear(input, buffers["codes"], buffers["scales"], self.bias, self.in_features)
 
@@ -79,6 +139,11 @@ class FP6Linear(torch.nn.Module):
         return super().__getattr__(name)
 
     def extra_repr(self) -> str:
+        """Describes the layer for `repr`, as `torch.nn.Linear` does.
+
+        Returns:
+            Text such as `in_features=64, out_features=10, bias=True`.
+        """
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}"
 
@@ -116,15 +181,31 @@ def _why_not_plain(linear: Any) -> str | None:
 
 
 def convert_to_fp6(model: Model, *, skip: Collection[str] = ()) -> Model:
-    """Puts an `FP6Linear` in place of each linear layer within `model`, and returns `model`.
+    """Replaces the linear layers within a model by `FP6Linear` layers, in place.
 
-    It leaves subclasses of `Linear`, layers with hooks, those whose weight is shared, sharded or
-    quantized, and those of `torch.nn.TransformerEncoderLayer`, which reads their weights itself.
-    If it fails, nothing has changed.
+    Each `torch.nn.Linear`, and each `Conv1D` of transformers, goes through `FP6Linear.from_linear`.
+    If that fails for any layer, the model is unchanged. These layers are left as they are:
+
+    - subclasses of `Linear`, and layers with forward hooks or a replaced `forward`;
+    - layers that share a parameter with another module, as a tied output head does;
+    - layers whose weight is sharded or quantized already;
+    - the feed-forward layers of `torch.nn.TransformerEncoderLayer`, which reads their weights
+      itself.
 
     Args:
-        model: On any device. On the meta device, this prepares it for a converted state dict.
+        model: A `torch.nn.Module` on the CPU or on GPUs. On the meta device, conversion prepares
+            the model for `load_state_dict(state, assign=True)` of a converted state dict.
         skip: Names of modules to leave, with all that is in them, as `named_modules` gives them.
+            Name any layer whose `weight` the model reads itself.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        TypeError: `model` is itself a linear layer, which cannot be replaced in place, or a weight
+            is not float32, float16 or bfloat16.
+        ValueError: `skip` is a string or names a module that `model` does not have, or a weight is
+            empty.
     """
     modules = dict(model.named_modules(remove_duplicate=False))
     if isinstance(skip, str) or (unknown := set(skip) - modules.keys()):

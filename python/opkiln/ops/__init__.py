@@ -1,4 +1,19 @@
-"""Norms, softmax, activations, attention and quantizers, as functions of tensors."""
+"""Norms, softmax, activations, attention and quantizers, as functions of tensors.
+
+These hold for every function, unless its own entry says otherwise:
+
+- A float tensor is float32, float16 or bfloat16, with any strides. The tensors of one call are on
+  one device.
+- On a GPU, opkiln's kernels run on the tensor's current stream. On the CPU, the quantizers run
+  opkiln's own kernels and the other functions compute with torch.
+- Sums are accumulated in float32. Results are new, contiguous tensors.
+- Calls compile with `torch.compile(fullgraph=True)` and can be captured in a graph.
+- The functions, other than the quantizers, have first derivatives. A second derivative or a
+  forward-mode one raises `NotImplementedError`.
+- A sparse or nested tensor raises `TypeError`. A tensor whose storage was freed, or a GPU call that
+  would need 2^32 threads or more, raises `ValueError`. A GPU for which the wheel has no code raises
+  `RuntimeError`.
+"""
 
 from opkiln._requirements import require_torch as _require_torch
 

@@ -82,12 +82,28 @@ def _softmax(input: Tensor, dim: int | None, dtype: torch.dtype | None) -> Tenso
 
 
 def softmax(input: Tensor, dim: int | None = None, *, dtype: torch.dtype | None = None) -> Tensor:
-    """Returns `exp(input) / sum(exp(input))` along `dim`.
+    """Applies softmax along one dimension, like `torch.nn.functional.softmax`.
+
+        output = exp(input - max(input)) / sum(exp(input - max(input)))
+
+    As in torch, a row that is -inf throughout gives NaN.
 
     Args:
-        input: Of any shape.
-        dim: Any but the last costs a copy each way. None chooses as torch does: the first of one or
-            three dimensions, and otherwise the second.
-        dtype: What to convert `input` to first.
+        input: A tensor of any shape in float32, float16 or bfloat16. If `dtype` is given, `input`
+            may have any dtype that converts to it.
+        dim: The dimension along which the results add up to 1. Any but the last costs a copy each
+            way. None chooses as torch does: 0 if `input` has zero, one or three dimensions, and
+            otherwise 1.
+        dtype: `torch.float32`, `torch.float16` or `torch.bfloat16`, to convert `input` to first.
+            None converts nothing.
+
+    Returns:
+        A tensor with the shape of `input`, in `dtype` if that is given. Otherwise it has `input`'s
+        dtype, or float32 under autocast on a GPU.
+
+    Raises:
+        TypeError: `input` is not a tensor, or `dtype` (or without it, `input`'s dtype) is not one
+            of the three.
+        IndexError: `dim` is not a dimension of `input`.
     """
     return _softmax(input, dim, dtype)

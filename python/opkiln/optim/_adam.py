@@ -1,3 +1,5 @@
+"""Adam and AdamW, as subclasses of torch's that step with opkiln's kernels."""
+
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +12,8 @@ from opkiln.optim._options import Extras, Group
 
 
 class _AdamStep(FusedOptimizer):
+    """Chooses the rule and packs the options for both `Adam` and `AdamW`."""
+
     def _rule(self, group: Group) -> Rule:
         return rules.AMSGRAD if group["amsgrad"] else rules.ADAM
 
@@ -26,7 +30,52 @@ class _AdamStep(FusedOptimizer):
 
 
 class Adam(_AdamStep, torch.optim.Adam):
-    """`torch.optim.Adam`, as `AdamW` is `torch.optim.AdamW`."""
+    """Adam, with the rule of `torch.optim.Adam`.
+
+        g += weight_decay * p
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g^2
+        p -= lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
+
+    The class is a subclass of torch's, takes its arguments and exchanges state dicts with it. A
+    parameter's state is `step`, `exp_avg` (`m`), `exp_avg_sq` (`v`) and, with `amsgrad`,
+    `max_exp_avg_sq`.
+
+    Args:
+        params: An iterable of parameters, or of dicts that each define a parameter group. A group
+            may override any option below.
+        lr: The learning rate: a number, or a tensor of one element. To change the rate between
+            replays of a captured graph, make it a tensor on the GPU.
+        betas: `(beta1, beta2)`, the decay rates of `m` and `v`. Each is at least 0 and less than 1.
+        eps: Added to the denominator.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        amsgrad: Uses the largest `v` so far in the denominator, as AMSGrad does.
+        foreach: Accepted for torch's sake. Every step is fused, whatever this says.
+        maximize: Negates the gradients, to maximize the objective.
+        capturable: Accepted for torch's sake. Every step on a GPU can be captured in a graph.
+        differentiable: Must be false, as autograd cannot see into a kernel.
+        fused: Every step is fused, whatever this says. False leaves the unscaling of gradients to
+            `GradScaler`; otherwise the kernel does it.
+        decoupled_weight_decay: Decays the parameter directly, as `AdamW` does. True needs a torch
+            whose own `Adam` has this option.
+        max_grad_norm: Clips the gradients as they are read, so that the 2-norm of all of them
+            together is at most this. `.grad` does not change. All groups must have the same value.
+            None or 0 turns clipping off.
+        state_dtype: `torch.float32`, `torch.bfloat16`, or None for each parameter's own dtype.
+            float16 parameters cannot have bfloat16 state, and should have float32 state.
+        stochastic_rounding: Rounds bfloat16 parameters and state up or down at random, without
+            bias, so that updates too small for bfloat16 still add up. It is refused for float16
+            parameters.
+        seed: The seed of that rounding, from 0 to 2^64 - 1. All ranks should have the same.
+
+    Raises:
+        TypeError: `params` is not an iterable of tensors or of groups.
+        ValueError: `params` is empty, an option is outside the range described, `lr`, `eps` or
+            `weight_decay` is negative, or `max_grad_norm` is given for parameters that FSDP1 has
+            flattened.
+        RuntimeError: `fused` is true together with `foreach` or `differentiable`, which torch's
+            constructor refuses.
+    """
 
     def __init__(
         self,
@@ -66,18 +115,49 @@ class Adam(_AdamStep, torch.optim.Adam):
 
 
 class AdamW(_AdamStep, torch.optim.AdamW):
-    """`torch.optim.AdamW` for GPU and CPU parameters in float32, float16 or bfloat16.
+    """Adam with decoupled weight decay, with the rule of `torch.optim.AdamW`.
 
-    It takes the same arguments and exchanges state dicts with it. Every step is fused and can be
-    captured in a graph, whatever `foreach`, `fused` and `capturable` say.
+        p -= lr * weight_decay * p
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g^2
+        p -= lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
+
+    The class is a subclass of torch's, takes its arguments and exchanges state dicts with it. A
+    parameter's state is `step`, `exp_avg` (`m`), `exp_avg_sq` (`v`) and, with `amsgrad`,
+    `max_exp_avg_sq`.
 
     Args:
-        max_grad_norm: Scales the gradients as they are read, so that their global norm is at most
-            this. `.grad` does not change.
-        state_dtype: `torch.float32` or `torch.bfloat16`. By default, each parameter's own.
+        params: An iterable of parameters, or of dicts that each define a parameter group. A group
+            may override any option below.
+        lr: The learning rate: a number, or a tensor of one element. To change the rate between
+            replays of a captured graph, make it a tensor on the GPU.
+        betas: `(beta1, beta2)`, the decay rates of `m` and `v`. Each is at least 0 and less than 1.
+        eps: Added to the denominator.
+        weight_decay: The decoupled weight decay, which shrinks the parameter directly.
+        amsgrad: Uses the largest `v` so far in the denominator, as AMSGrad does.
+        maximize: Negates the gradients, to maximize the objective.
+        foreach: Accepted for torch's sake. Every step is fused, whatever this says.
+        capturable: Accepted for torch's sake. Every step on a GPU can be captured in a graph.
+        differentiable: Must be false, as autograd cannot see into a kernel.
+        fused: Every step is fused, whatever this says. False leaves the unscaling of gradients to
+            `GradScaler`; otherwise the kernel does it.
+        max_grad_norm: Clips the gradients as they are read, so that the 2-norm of all of them
+            together is at most this. `.grad` does not change. All groups must have the same value.
+            None or 0 turns clipping off.
+        state_dtype: `torch.float32`, `torch.bfloat16`, or None for each parameter's own dtype.
+            float16 parameters cannot have bfloat16 state, and should have float32 state.
         stochastic_rounding: Rounds bfloat16 parameters and state up or down at random, without
-            bias, so that updates too small for bfloat16 still add up.
-        seed: For that rounding. All ranks should have the same.
+            bias, so that updates too small for bfloat16 still add up. It is refused for float16
+            parameters.
+        seed: The seed of that rounding, from 0 to 2^64 - 1. All ranks should have the same.
+
+    Raises:
+        TypeError: `params` is not an iterable of tensors or of groups.
+        ValueError: `params` is empty, an option is outside the range described, `lr`, `eps` or
+            `weight_decay` is negative, or `max_grad_norm` is given for parameters that FSDP1 has
+            flattened.
+        RuntimeError: `fused` is true together with `foreach` or `differentiable`, which torch's
+            constructor refuses.
     """
 
     def __init__(

@@ -50,6 +50,17 @@ class FusedOptimizer(torch.optim.Optimizer):
             _shards.refuse_flattened(type(self).__name__, groups)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Adds a group of parameters. If the group is refused, the optimizer is unchanged.
+
+        Args:
+            param_group: A dict with the tensors under `"params"`, and any of the constructor's
+                options. Options that it lacks take the constructor's values.
+
+        Raises:
+            TypeError: `param_group` is not a dict, or a parameter is not a tensor.
+            ValueError: A parameter is in another group already, `max_grad_norm` differs from the
+                other groups', or `betas`, `state_dtype` or `seed` is invalid.
+        """
         super().add_param_group(param_group)
         is_constructed = self.defaults.keys() >= set(Extras._fields)
         if not is_constructed:
@@ -62,16 +73,33 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:
-        """As torch's, with each group's `state_dtype` by name."""
+        """Returns the optimizer's state and options, in torch's format.
+
+        Returns:
+            A dict of `"state"` and `"param_groups"`. The tensors are the optimizer's own, not
+            copies, and after a step each `step` count is a float32 scalar on its parameter's
+            device. Each group's `state_dtype` is saved by name: `"float32"`, `"bfloat16"` or None.
+        """
         with self.register_state_dict_post_hook(_state_dict.name_dtypes, prepend=True):
             return super().state_dict()
 
     @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads what `state_dict` returned, here or from torch's optimizer of the same rule.
+        """Loads state and options. If they do not fit, nothing changes.
 
-        Options that it lacks keep their present values, and state is not cast as torch casts it.
-        If it does not fit, this raises ValueError and changes nothing.
+        Saved options replace the present ones, and options that were not saved keep their values.
+        State moves to its parameter's device and takes the group's `state_dtype`, but float32 state
+        that opkiln saved stays float32.
+
+        Args:
+            state_dict: What `state_dict` returned, on an optimizer of the same rule from opkiln,
+                torch or DeepSpeed.
+
+        Raises:
+            TypeError: The groups ask for bfloat16 state beside a float16 parameter.
+            ValueError: The dict is from another rule, its groups have other numbers of parameters,
+                a saved tensor has another shape or sharding than its parameter, or a saved option
+                is invalid.
         """
         state: dict[Any, Any] = {}
 
@@ -96,10 +124,28 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every parameter that has a gradient, without waiting for the GPU.
+        """Updates, in place, every parameter that has a gradient.
+
+        A GPU's work is queued on its current stream, and the call does not wait for it. CPU
+        parameters are updated before the call returns, on `torch.get_num_threads()` threads; their
+        update waits for a GPU only if it needs a number from there, such as the gradients' norm.
+        Gradients are never written. A `TypeError` or `ValueError` comes before any parameter or
+        state has changed.
 
         Args:
-            closure: Evaluates the model again, and returns the loss, which this returns too.
+            closure: A function that evaluates the model again and returns the loss, or None. It is
+                called first, with gradients enabled.
+
+        Returns:
+            What `closure` returned, or None without one.
+
+        Raises:
+            TypeError: A parameter, gradient or state tensor is sparse or has an unsupported dtype,
+                or a float16 parameter has `stochastic_rounding` or bfloat16 state.
+            ValueError: A gradient or state tensor has another shape or device than its parameter,
+                tensors that are written share memory, an option has become invalid, or a graph
+                capture mixes CPU parameters with GPU ones.
+            RuntimeError: The wheel has no code for a parameter's GPU, or the driver fails.
         """
         loss = None
         if closure is not None:

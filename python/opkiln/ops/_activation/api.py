@@ -88,12 +88,30 @@ def _with_bias(input: Tensor, bias: Tensor | None, activation: str) -> Tensor:
 
 
 def bias_activation(input: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    """Returns `activation(input + bias)`, in input's dtype and rounded only once.
+    """Adds a bias to each channel and applies an activation function.
+
+        output = activation(input + bias)
+
+        identity(x) = x
+        relu(x) = max(x, 0)
+        silu(x) = x / (1 + exp(-x))
+        gelu(x) = x / 2 * (1 + erf(x / sqrt(2)))
+        gelu_tanh(x) = x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))
+
+    The sum stays in float32, so the result is rounded only once.
 
     Args:
-        input: `[..., channels]`.
-        bias: `[channels]`, or None.
-        activation: "relu", "silu", "gelu", "gelu_tanh" or "identity".
+        input: `[..., channels]` in float32, float16 or bfloat16. Without a bias, any shape.
+        bias: A float tensor `[channels]`, or None. Its dtype may differ from `input`'s.
+        activation: `"identity"`, `"relu"`, `"silu"`, `"gelu"` or `"gelu_tanh"`.
+
+    Returns:
+        A tensor with the shape and dtype of `input`.
+
+    Raises:
+        TypeError: A tensor argument is not a float32, float16 or bfloat16 tensor.
+        ValueError: `activation` is none of those names, `bias` is not `[channels]` or is on another
+            device, or `input` has no dimensions and `bias` is given.
     """
     return _with_bias(input, bias, activation)
 
@@ -118,12 +136,49 @@ def gated(gate: Tensor, up: Tensor, function: str) -> Tensor:
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """Returns `silu(gate) * up`. The two have one shape, and may be halves of one tensor."""
+    """Applies SwiGLU, the gated activation of Llama's feed-forward block.
+
+        output = silu(gate) * up = gate / (1 + exp(-gate)) * up
+
+    Args:
+        gate: A tensor of any shape in float32, float16 or bfloat16.
+        up: A float tensor with the shape of `gate`. The two may be the halves of one tensor, from
+            `chunk(2, dim=-1)`.
+
+    Returns:
+        A tensor with the shape of `gate`. It has the dtype that `gate` and `up` share, or float32
+        if those differ.
+
+    Raises:
+        TypeError: A tensor argument is not a float32, float16 or bfloat16 tensor.
+        ValueError: `up` has another shape or device than `gate`.
+    """
     return gated(gate, up, "silu")
 
 
 def geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
-    """Returns `gelu(gate, approximate) * up`, where `approximate` is "none" or "tanh"."""
+    """Applies GeGLU, the gated activation that uses GELU.
+
+        output = gelu(gate) * up
+
+        gelu(x) = x / 2 * (1 + erf(x / sqrt(2)))                              if "none"
+        gelu(x) = x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))     if "tanh"
+
+    Args:
+        gate: A tensor of any shape in float32, float16 or bfloat16.
+        up: A float tensor with the shape of `gate`. The two may be the halves of one tensor, from
+            `chunk(2, dim=-1)`.
+        approximate: `"none"` or `"tanh"`, as for `torch.nn.functional.gelu`.
+
+    Returns:
+        A tensor with the shape of `gate`. It has the dtype that `gate` and `up` share, or float32
+        if those differ.
+
+    Raises:
+        TypeError: A tensor argument is not a float32, float16 or bfloat16 tensor.
+        ValueError: `up` has another shape or device than `gate`, or `approximate` is neither of the
+            two.
+    """
     if approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}.')
     return gated(gate, up, "gelu" if approximate == "none" else "gelu_tanh")

@@ -198,17 +198,36 @@ def evoformer_attention(
     pair_bias: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """Returns `softmax(query . key * scale + mask_bias + pair_bias) . value`, shaped like `query`.
+    """Computes attention with two additive biases, as AlphaFold's Evoformer does.
 
-    A query whose scores are all -inf gets zeros.
+    For each batch, sequence and head:
+
+        output = softmax(query @ key^T * scale + mask_bias + pair_bias) @ value
+
+    On a GPU the algorithm is FlashAttention-2, which never stores the scores. On the CPU, torch
+    stores them all in float32. A query whose scores are all -inf gets zeros. Gradients flow to all
+    five tensors.
 
     Args:
-        query: `[batch, sequences, queries, heads, head_size]`.
-        key: `[batch, sequences, keys, heads, head_size]`.
-        value: Like `key`.
-        mask_bias: It broadcasts to `[batch, sequences, 1, 1, keys]`.
-        pair_bias: It broadcasts to `[batch, 1, heads, queries, keys]`.
-        scale: By default, `1 / sqrt(head_size)`.
+        query: `[batch, sequences, queries, heads, head_size]` in float16 or bfloat16, and on the
+            CPU also in float32. Autocast converts `query`, `key` and `value` to its dtype.
+            `head_size` is from 1 to 128, and `queries` and `keys` are at most 2^22.
+        key: `[batch, sequences, keys, heads, head_size]` in the dtype of `query`.
+        value: A tensor with the shape and dtype of `key`.
+        mask_bias: A float tensor that broadcasts to `[batch, sequences, 1, 1, keys]`, or None. An
+            element of -inf hides its key.
+        pair_bias: A float tensor that broadcasts to `[batch, 1, heads, queries, keys]`, or None. It
+            is rounded to `query`'s dtype, with finite values kept finite.
+        scale: A number that multiplies the dot products. None stands for `1 / sqrt(head_size)`.
+
+    Returns:
+        A tensor with the shape of `query`, in its dtype or in autocast's.
+
+    Raises:
+        TypeError: A tensor argument is not a tensor of the dtypes described, such as a float32
+            `query` on a GPU, or `key` or `value` has another dtype than `query`.
+        ValueError: A shape is not as described, the head size or a length is out of range, the
+            tensors are on different devices, or `scale` is a tensor or is not finite.
     """
     tensors = _checked(query, key, value, ["batch", "sequences", "length", "heads", "head_size"])
     (batch, sequences, queries, heads, _), keys = query.shape, key.shape[2]
@@ -241,18 +260,44 @@ def block_sparse_attention(
     pair_bias: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """Like `evoformer_attention`, but each block of queries sees only some blocks of keys.
+    """Computes attention in which each block of queries sees only some blocks of keys.
+
+    For each batch and head:
+
+        scores = query @ key^T * scale + mask_bias + pair_bias
+        scores[i, j] = -inf    unless layout[head, i // block_size, j // block_size]
+        output = softmax(scores) @ value
+
+    On a GPU the algorithm is FlashAttention-2, which never stores the scores, and hidden blocks are
+    skipped in steps of up to 64 keys. On the CPU, torch stores all the scores in float32. A query
+    that sees no key gets zeros. Gradients flow to `query`, `key`, `value` and both biases.
 
     Args:
-        query: `[batch, heads, queries, head_size]`, as for `scaled_dot_product_attention`.
-        key: `[batch, heads, keys, head_size]`.
-        value: Like `key`.
-        layout: `[heads, blocks of queries, blocks of keys]`, true or nonzero where they attend.
-            All heads may share one. The last block of each side may be short.
-        block_size: A multiple of 16, up to 128.
-        mask_bias: It broadcasts to `[batch, 1, 1, keys]`.
-        pair_bias: It broadcasts to `[batch, heads, queries, keys]`.
-        scale: By default, `1 / sqrt(head_size)`.
+        query: `[batch, heads, queries, head_size]` in float16 or bfloat16, and on the CPU also in
+            float32. Autocast converts `query`, `key` and `value` to its dtype. `head_size` is from
+            1 to 128, and `queries` and `keys` are at most 2^22.
+        key: `[batch, heads, keys, head_size]` in the dtype of `query`.
+        value: A tensor with the shape and dtype of `key`.
+        layout: `[heads, ceil(queries / block_size), ceil(keys / block_size)]` in bool, uint8, int32
+            or int64, nonzero where a block of queries sees a block of keys. For one layout that all
+            heads share, leave the first dimension out or make it 1.
+        block_size: The queries or keys in a block: a multiple of 16, up to 128. The last block of
+            each side may be short.
+        mask_bias: A float tensor that broadcasts to `[batch, 1, 1, keys]`, or None. An element of
+            -inf hides its key.
+        pair_bias: A float tensor that broadcasts to `[batch, heads, queries, keys]`, or None. It is
+            rounded to `query`'s dtype, with finite values kept finite.
+        scale: A number that multiplies the dot products. None stands for `1 / sqrt(head_size)`.
+
+    Returns:
+        A tensor with the shape of `query`, in its dtype or in autocast's. Its memory is ordered as
+        `[batch, queries, heads, head_size]`, so `transpose(1, 2)` of it is contiguous.
+
+    Raises:
+        TypeError: A tensor argument is not a tensor of the dtypes described, such as a float32
+            `query` on a GPU, or `key` or `value` has another dtype than `query`.
+        ValueError: A shape is not as described, `block_size`, the head size or a length is out of
+            range, the tensors are on different devices, or `scale` is a tensor or is not finite.
     """
     tensors = _checked(query, key, value, ["batch", "heads", "length", "head_size"])
     (batch, heads, queries, _), keys = query.shape, key.shape[2]

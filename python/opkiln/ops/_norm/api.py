@@ -165,13 +165,26 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    """Returns `input / sqrt(mean(input^2) + eps) * weight`.
+    """Applies RMSNorm over the last dimensions, like `torch.nn.functional.rms_norm`.
+
+        output = input / sqrt(mean(input^2) + eps) * weight
 
     Args:
-        input: `[..., *normalized_shape]`.
-        normalized_shape: The last dimensions, over which the mean is taken.
-        weight: Of that shape.
-        eps: By default, float32's machine epsilon.
+        input: `[..., *normalized_shape]` in float32, float16 or bfloat16.
+        normalized_shape: The sizes of the last dimensions of `input`, which are normalized
+            together. An int stands for one dimension.
+        weight: A float tensor of shape `normalized_shape`, or None for ones. Its dtype may differ
+            from `input`'s.
+        eps: Added to the mean square. None stands for float32's machine epsilon, 2^-23, whatever
+            the dtype of `input`.
+
+    Returns:
+        A tensor with the shape and dtype of `input`. Under autocast on a GPU it is float32.
+
+    Raises:
+        TypeError: A tensor argument is not a float32, float16 or bfloat16 tensor.
+        ValueError: `normalized_shape` is empty or is not the end of `input`'s shape, `weight` has
+            another shape or device than described, or `eps` is negative, NaN or at least 1e38.
     """
     eps = _FLOAT32_EPS if eps is None else eps
     return _norm(input, None, _as_tuple(normalized_shape), weight, None, eps, False)[0]
@@ -184,7 +197,30 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Returns `(input - mean) / sqrt(variance + eps) * weight + bias`. Shapes are `rms_norm`'s."""
+    """Applies LayerNorm over the last dimensions, like `torch.nn.functional.layer_norm`.
+
+        variance = mean((input - mean(input))^2)
+        output = (input - mean(input)) / sqrt(variance + eps) * weight + bias
+
+    Args:
+        input: `[..., *normalized_shape]` in float32, float16 or bfloat16.
+        normalized_shape: The sizes of the last dimensions of `input`, which are normalized
+            together. An int stands for one dimension.
+        weight: A float tensor of shape `normalized_shape`, or None for ones. Its dtype may differ
+            from `input`'s.
+        bias: A float tensor of shape `normalized_shape`, or None for zeros. Its dtype may differ
+            from `input`'s.
+        eps: Added to the variance.
+
+    Returns:
+        A tensor with the shape and dtype of `input`. Under autocast on a GPU it is float32.
+
+    Raises:
+        TypeError: A tensor argument is not a float32, float16 or bfloat16 tensor.
+        ValueError: `normalized_shape` is empty or is not the end of `input`'s shape, `weight` or
+            `bias` has another shape or device than described, or `eps` is negative, NaN or at least
+            1e38.
+    """
     return _norm(input, None, _as_tuple(normalized_shape), weight, bias, eps, True)[0]
 
 
@@ -195,7 +231,35 @@ def add_rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `rms_norm` of `input + residual`, and that sum. The two have one shape."""
+    """Adds a residual and applies RMSNorm to the sum, as a pre-norm transformer block does.
+
+        sum = input + residual
+        output = sum / sqrt(mean(sum^2) + eps) * weight
+
+    The sum is rounded to its dtype before it is normalized. Neither argument is written, and
+    gradients flow back through both results.
+
+    Args:
+        input: `[..., *normalized_shape]` in float32, float16 or bfloat16.
+        residual: A float tensor with the shape of `input`.
+        normalized_shape: The sizes of the last dimensions of `input`, which are normalized
+            together. An int stands for one dimension.
+        weight: A float tensor of shape `normalized_shape`, or None for ones. Its dtype may differ
+            from `input`'s.
+        eps: Added to the mean square. None stands for float32's machine epsilon, 2^-23, whatever
+            the dtype of `input`.
+
+    Returns:
+        `(output, sum)`, both with the shape of `input`. They have the dtype that `input` and
+        `residual` share, or float32 if those differ. Under autocast on a GPU, `output` is float32
+        and `sum` keeps its dtype.
+
+    Raises:
+        TypeError: A tensor argument is not a float32, float16 or bfloat16 tensor.
+        ValueError: `normalized_shape` is empty or is not the end of `input`'s shape, `residual` or
+            `weight` has another shape or device than described, or `eps` is negative, NaN or at
+            least 1e38.
+    """
     checks.check("residual", residual)
     eps = _FLOAT32_EPS if eps is None else eps
     return _norm(input, residual, _as_tuple(normalized_shape), weight, None, eps, False)
@@ -209,6 +273,36 @@ def add_layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `layer_norm` of `input + residual`, and that sum. The two have one shape."""
+    """Adds a residual and applies LayerNorm to the sum, as a pre-norm transformer block does.
+
+        sum = input + residual
+        variance = mean((sum - mean(sum))^2)
+        output = (sum - mean(sum)) / sqrt(variance + eps) * weight + bias
+
+    The sum is rounded to its dtype before it is normalized. Neither argument is written, and
+    gradients flow back through both results.
+
+    Args:
+        input: `[..., *normalized_shape]` in float32, float16 or bfloat16.
+        residual: A float tensor with the shape of `input`.
+        normalized_shape: The sizes of the last dimensions of `input`, which are normalized
+            together. An int stands for one dimension.
+        weight: A float tensor of shape `normalized_shape`, or None for ones. Its dtype may differ
+            from `input`'s.
+        bias: A float tensor of shape `normalized_shape`, or None for zeros. Its dtype may differ
+            from `input`'s.
+        eps: Added to the variance.
+
+    Returns:
+        `(output, sum)`, both with the shape of `input`. They have the dtype that `input` and
+        `residual` share, or float32 if those differ. Under autocast on a GPU, `output` is float32
+        and `sum` keeps its dtype.
+
+    Raises:
+        TypeError: A tensor argument is not a float32, float16 or bfloat16 tensor.
+        ValueError: `normalized_shape` is empty or is not the end of `input`'s shape, `residual`,
+            `weight` or `bias` has another shape or device than described, or `eps` is negative, NaN
+            or at least 1e38.
+    """
     checks.check("residual", residual)
     return _norm(input, residual, _as_tuple(normalized_shape), weight, bias, eps, True)

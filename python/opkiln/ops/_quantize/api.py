@@ -47,18 +47,28 @@ def _check_layout(codes: Tensor, scales: Tensor, format: str, count: int, group_
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantized:
-    """A tensor's codes, with all that it takes to decode them. docs/ops.md gives the layout.
+    """A quantized tensor: its codes, with all that it takes to decode them.
 
-    Once `opkiln.ops` is imported, `torch.load` opens one under `weights_only=True`.
+    `quantize` makes one and `dequantize` reads it. Each argument becomes a read-only attribute of
+    the same name. `torch.save` stores the object, and once `opkiln.ops` is imported, `torch.load`
+    opens it under `weights_only=True`. docs/quantization.md gives the layout of the bytes.
 
-    Attributes:
-        codes: uint8 `[groups, bytes]`.
-        scales: float32 `[groups, 1]`, or `[groups, 2]` with an offset for each group.
-        format: As `quantize` takes it.
-        group_size: Likewise.
-        shape: The original tensor's.
-        dtype: Likewise.
-        version: Of the layout.
+    Args:
+        codes: uint8 `[groups, ceil(group_size * bits / 8)]`, where `groups` is
+            `prod(shape) / group_size` and `bits` is the width of the format's codes.
+        scales: float32 `[groups, 1]`, or `[groups, 2]` for integers with an offset: the scale, then
+            the offset.
+        format: The name of the codes' format, one of those that `quantize` takes.
+        group_size: How many consecutive elements share a scale.
+        shape: The shape of the original tensor.
+        dtype: The dtype of the original tensor: float32, float16 or bfloat16.
+        version: The version of the layout, which must be 1.
+
+    Raises:
+        TypeError: `codes` is not a uint8 tensor, `scales` is not a float32 tensor, or `dtype` is
+            not one of the three.
+        ValueError: `version` or `format` is unknown, `group_size` does not divide the number of
+            elements, or `codes` or `scales` has the wrong shape.
     """
 
     codes: Tensor = dataclasses.field(repr=False)
@@ -87,7 +97,18 @@ class Quantized:
         return Quantized, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     def to(self, device: torch.device | str | int) -> "Quantized":
-        """Returns the same codes on another device."""
+        """Moves the codes and scales to a device, without decoding them.
+
+        Args:
+            device: What `torch.device` takes, such as `"cpu"` or `"cuda:0"`.
+
+        Returns:
+            A new `Quantized`. It shares this one's tensors if they are on `device` already.
+
+        Raises:
+            TypeError: `device` is not a device, a string or an index. A dtype is not accepted.
+            RuntimeError: torch does not know the device's name.
+        """
         device = torch.device(device)
         return dataclasses.replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
 
@@ -149,15 +170,41 @@ _DECODE: Callable[..., Tensor] = custom_op.define(
 def quantize(
     input: Tensor, format: str = "int8", *, group_size: int | None = None, symmetric: bool = True
 ) -> Quantized:
-    """Encodes each value as the nearest code times a scale, with one scale for each group.
+    """Quantizes a tensor to small integers or floats, with one scale for each group of elements.
 
-    A group that has a NaN or an infinity decodes as NaN throughout. No gradient flows back.
+    For each group, with integer codes of `bits` bits:
+
+        offset = 0                  scale = max(abs(x)) / 2^(bits - 1)    if symmetric
+        offset = (max + min) / 2    scale = (max - min) / 2^bits          otherwise
+        code = clamp(round((x - offset) / scale), -2^(bits - 1), 2^(bits - 1) - 1)
+
+    And with float codes:
+
+        scale = max(abs(x)) / the largest code
+        code = the value of the format that is nearest to x / scale
+
+    Ties round to even for integers, and away from zero for floats. A group that holds a NaN or an
+    infinity decodes as NaN throughout. GPUs and the CPU write the same bytes. No gradient flows
+    back to `input`.
 
     Args:
-        input: Of any shape.
-        format: "int8" or "int4", or one of the floats "e4m7", "e4m3", "e5m2", "e3m2" and "e2m1".
-        group_size: A group is this many consecutive elements. By default it is the last dimension.
-        symmetric: If false, each group of integers also has an offset, the middle of its range.
+        input: A tensor of any shape in float32, float16 or bfloat16.
+        format: `"int8"` or `"int4"`, or a float named for its bits of exponent and mantissa:
+            `"e4m7"`, `"e4m3"`, `"e5m2"`, `"e3m2"` or `"e2m1"`, whose largest codes are 510, 480,
+            114688, 28 and 6. The floats have no code for infinity or NaN, so the 8-bit ones are not
+            torch's `float8`.
+        group_size: How many consecutive elements, in row-major order, share a scale. It must divide
+            `input.numel()`. None stands for the size of the last dimension.
+        symmetric: If false, each group also has an offset. Only the integer formats allow that.
+
+    Returns:
+        A `Quantized` on the device of `input`.
+
+    Raises:
+        TypeError: `input` is not a float32, float16 or bfloat16 tensor.
+        ValueError: `format` is unknown, `group_size` is not a positive integer that divides the
+            number of elements, `symmetric` is false for a float format, or `input` is on a device
+            other than the CPU or an AMD or NVIDIA GPU.
     """
     checks.check("input", input)
     _check_format(format)
@@ -174,7 +221,25 @@ def quantize(
 
 
 def dequantize(input: Quantized, *, dtype: torch.dtype | None = None) -> Tensor:
-    """Returns the values that the codes stand for, in `dtype` or else in the original's."""
+    """Decodes a quantized tensor.
+
+        output = code * scale + offset
+
+    The offset is zero unless the tensor was quantized with `symmetric=False`.
+
+    Args:
+        input: A `Quantized`, from `quantize` or from a saved file.
+        dtype: `torch.float32`, `torch.float16` or `torch.bfloat16`. None stands for `input.dtype`,
+            which is that of the original tensor.
+
+    Returns:
+        A tensor of shape `input.shape` in `dtype`, on the device of the codes.
+
+    Raises:
+        TypeError: `input` is not a `Quantized`, or `dtype` is not one of the three.
+        ValueError: The codes and the scales are on different devices, or on a device other than the
+            CPU or an AMD or NVIDIA GPU.
+    """
     if not isinstance(input, Quantized):
         raise TypeError(f"input must be what quantize() returns, not {type(input).__name__}.")
     dtype = input.dtype if dtype is None else dtype
