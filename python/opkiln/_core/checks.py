@@ -1,4 +1,4 @@
-"""Checks the tensors of a row kernel, and gives them a layout that it can follow."""
+"""Checks an op's tensors, and gives them a layout that its kernels can follow."""
 
 from collections.abc import Collection, Sequence
 
@@ -8,6 +8,8 @@ from torch import Tensor
 from opkiln import _placement
 from opkiln._core.dtypes import DTYPE_NAMES, DTYPES
 
+ALIGNMENT = 8  # The 16-bit elements in one 16-byte vector access.
+
 
 def _listed(dtypes: Collection[torch.dtype]) -> str:
     *others, last = (str(dtype).removeprefix("torch.") for dtype in dtypes)
@@ -15,8 +17,8 @@ def _listed(dtypes: Collection[torch.dtype]) -> str:
 
 
 def check(name: str, tensor: object, dtypes: Collection[torch.dtype] | None = DTYPES) -> None:
-    """Raises unless it is a dense tensor of one of `dtypes`. torch.compile can trace this."""
-    if not isinstance(tensor, torch.Tensor):
+    """Raises unless `tensor` is dense and has one of `dtypes`. torch.compile can trace the check."""
+    if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
     if dtypes is not None and tensor.dtype not in dtypes:
         raise TypeError(f"{name} must be {_listed(dtypes)}, not {tensor.dtype}; convert it.")
@@ -24,8 +26,8 @@ def check(name: str, tensor: object, dtypes: Collection[torch.dtype] | None = DT
         raise TypeError(f"{name} must be dense, not sparse or nested; see Tensor.to_dense().")
 
 
-def check_shape(name: str, tensor: torch.Tensor | None, shape: Sequence[int], why: str) -> None:
-    """Checks an optional tensor of floats."""
+def check_shape(name: str, tensor: Tensor | None, shape: Sequence[int], why: str) -> None:
+    """Raises unless `tensor` is None or a float tensor of `shape`. `why` explains that shape."""
     if tensor is not None:
         check(name, tensor)
         if tensor.shape != shape:
@@ -34,13 +36,23 @@ def check_shape(name: str, tensor: torch.Tensor | None, shape: Sequence[int], wh
             )
 
 
-def _where(tensor: torch.Tensor) -> str:
+def dtype_name(name: str, tensor: Tensor) -> str:
+    """Returns the dtype's name in an MMA kernel's name, or raises if it is not a 16-bit one."""
+    if tensor.dtype not in DTYPE_NAMES:
+        raise TypeError(
+            f"On a GPU, {name} must be float16 or bfloat16, not {tensor.dtype}; convert it, or "
+            "use torch.autocast."
+        )
+    return DTYPE_NAMES[tensor.dtype]
+
+
+def _where(tensor: Tensor) -> str:
     place = _placement.placement(tensor)
     return str(tensor.device) if place is None else f"GPU {place.ordinal}"
 
 
-def common_place(**tensors: torch.Tensor | None) -> _placement.Placement | None:
-    """Returns the GPU and stream of the first, having checked that the others are there too."""
+def common_place(**tensors: Tensor | None) -> _placement.Placement | None:
+    """Returns the tensors' GPU and stream, or None off a GPU. Raises unless they share a device."""
     first = place = None
     for name, tensor in tensors.items():
         if tensor is None:
@@ -59,8 +71,8 @@ def common_place(**tensors: torch.Tensor | None) -> _placement.Placement | None:
     return place
 
 
-def native_place(**tensors: torch.Tensor | None) -> _placement.Placement | None:
-    """Likewise, for a kernel that runs on the CPU too."""
+def native_place(**tensors: Tensor | None) -> _placement.Placement | None:
+    """Does what `common_place` does, and refuses devices other than GPUs and the CPU."""
     place = common_place(**tensors)
     name, first = next(iter(tensors.items()))
     if place is None and first is not None and not first.is_cpu:
@@ -71,11 +83,11 @@ def native_place(**tensors: torch.Tensor | None) -> _placement.Placement | None:
     return place
 
 
-def dense(tensor: torch.Tensor) -> torch.Tensor:
+def dense(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().contiguous()
 
 
-def as_rows(tensor: torch.Tensor | None, width: int) -> torch.Tensor | None:
+def as_rows(tensor: Tensor | None, width: int) -> Tensor | None:
     """Returns a contiguous tensor, or a matrix with dense rows. It copies only if it must."""
     if tensor is None or (tensor.is_contiguous() and not tensor.is_neg()) or not tensor.numel():
         return tensor
@@ -83,24 +95,12 @@ def as_rows(tensor: torch.Tensor | None, width: int) -> torch.Tensor | None:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def new_like(tensor: torch.Tensor) -> torch.Tensor:
+def new_like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
-ALIGNMENT = 8  # In elements, which make 16 bytes.
-
-
-def dtype_name(name: str, tensor: Tensor) -> str:
-    if tensor.dtype not in DTYPE_NAMES:
-        raise TypeError(
-            f"On a GPU, {name} must be float16 or bfloat16, not {tensor.dtype}; convert it, or "
-            "use torch.autocast."
-        )
-    return DTYPE_NAMES[tensor.dtype]
-
-
 def aligned(tensor: Tensor) -> Tensor:
-    """Returns it with dense rows that start at multiples of 16 bytes. It copies only if it must."""
+    """Returns a tensor whose dense rows start at multiples of 16 bytes, copying only if needed."""
     *strides, last_stride = tensor.stride()
     is_aligned = tensor.data_ptr() % 16 == 0 and not any(each % ALIGNMENT for each in strides)
     if is_aligned and last_stride == 1 and not tensor.is_neg():

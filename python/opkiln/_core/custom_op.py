@@ -55,7 +55,7 @@ def is_unobserved(*tensors: torch.Tensor | None) -> bool:
 
 
 def _on_meta(fake: Callable[..., Any], *arguments: Any) -> Any:
-    """One meta tensor brings a call here, and beside a real one it would return unset memory."""
+    """Runs `fake` unless meta and real tensors are mixed, which would return unset memory."""
     devices = {each.device.type for each in arguments if isinstance(each, torch.Tensor)}
     if len(devices) > 1:
         raise ValueError(
@@ -76,7 +76,10 @@ def define(
     backward: Callable[..., Any] = _refuse_gradient,
     setup_context: Callable[..., None] = lambda ctx, inputs, output: None,
 ) -> Callable[..., Any]:
-    """Returns what calls the op. `run` serves every device, and `fake` gives only the shapes."""
+    """Registers an op and returns a function that calls it.
+
+    `run` serves every device, and `fake` only allocates results of the right shapes and dtypes.
+    """
     name = schema.partition("(")[0]
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
@@ -100,7 +103,7 @@ def define(
 
 
 def autocast_state() -> object:
-    """All that the next two go by, apart from their tensor."""
+    """Returns the autocast settings that an op's result depends on, for use in a cache key."""
     if not _is_any_autocast_enabled():
         return None
     return tuple(

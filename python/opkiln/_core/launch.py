@@ -11,7 +11,7 @@ import torch
 from opkiln import _native
 from opkiln._placement import Placement
 
-MAX_THREADS_IN_GRID = 2**32 - 1  # HIP's limit.
+MAX_THREADS_IN_GRID = 2**32 - 1  # HIP refuses a larger launch.
 _queue_of_stream = functools.lru_cache(maxsize=64)(_native.Queue.of_stream)
 
 
@@ -27,17 +27,17 @@ def _layout(name: str) -> tuple[struct.Struct, list[str]]:
 
 @functools.cache
 def packer(name: str) -> struct.Struct:
-    """Its `pack` takes the fields in their order, which is quicker than by name."""
+    """Returns a kernel struct's packer, which takes fields in order and so is quicker than `pack`."""
     return _layout(name)[0]
 
 
 def pointer_fields(name: str) -> list[int]:
-    """Returns their places among the fields."""
+    """Returns the positions of the pointers among a kernel struct's fields."""
     return [at for at, (_, code, _) in enumerate(_native.struct_layout(name)[1]) if code == "P"]
 
 
 def pack(name: str, /, **values: float) -> bytes:
-    """Takes a number for each field, those of inner structs too. A pointer's is its address."""
+    """Packs a kernel struct from named fields, those of inner structs too. Pointers are addresses."""
     layout, fields = _layout(name)
     if len(values) != len(fields):
         raise KeyError(f"{name} has the fields {fields}, not {list(values)}")
@@ -55,6 +55,8 @@ def address(tensor: torch.Tensor | None) -> int:
 
 
 class Launch(NamedTuple):
+    """One kernel launch: the queue, the grid, and the name and fields of the argument struct."""
+
     queue: _native.Queue
     kernel: _native.Kernel
     blocks: int
@@ -67,6 +69,7 @@ recording: contextvars.ContextVar[list[Launch] | None] = contextvars.ContextVar(
 
 
 def submit(it: Launch) -> None:
+    """Queues a launch, and records it if `cached_launch` is watching the call."""
     it.queue.launch(it.kernel, it.blocks, it.threads, packer(it.struct).pack(*it.fields))
     if (launches := recording.get()) is not None:
         launches.append(it)
@@ -81,7 +84,7 @@ def on_gpu(
     fields: Sequence[float],
     family: str | None = None,
 ) -> None:
-    """By default, the kernel's name starts with its family's."""
+    """Launches the kernel `name`. Its `family` defaults to the first word of that name."""
     if blocks * threads > MAX_THREADS_IN_GRID:
         raise ValueError(f"{name} would need {blocks} blocks, which is too many; split the batch.")
     kernel = place.device.kernel(family or name.partition("_")[0], name)

@@ -1,4 +1,4 @@
-"""Repeats the launch that a call came to, when the next call differs only in its addresses.
+"""Caches a call's kernel launch, and replays it when a later call differs only in addresses.
 
 Checking tensors and planning a grid take Python several times as long as the launch itself. Both
 depend on nothing but what `_signature` reads, so they need doing only once.
@@ -22,7 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _signature(arguments: Sequence[object], addresses: list[int]) -> tuple[object, ...] | None:
-    """Also lists the tensors' addresses. Returns None for a call that must go the long way."""
+    """Returns a call's cache key, or None if it has none. Appends its tensors' `addresses`."""
     parts = [custom_op.autocast_state()]
     records = torch.is_grad_enabled()
     for each in arguments:
@@ -51,8 +51,12 @@ def _allocator(result: Tensor | None, first: Tensor) -> Callable[[Tensor], Tenso
     return lambda first: first.new_empty(shape, dtype=dtype)
 
 
-def _learn(it: Launch, arguments: Sequence[Any], returned: Any) -> Callable[..., Any] | None:
-    """Returns None unless the launch used all of the arguments and results, and nothing else."""
+def _make_replay(it: Launch, arguments: Sequence[Any], returned: Any) -> Callable[..., Any] | None:
+    """Returns a function that replays a launch on other tensors, or None if that is unsafe.
+
+    A replay is safe only if the launch points to all of the arguments and results, and to nothing
+    else.
+    """
     is_single = isinstance(returned, Tensor)
     results = [returned] if is_single else list(returned)
     tensors = [each for each in (*arguments, *results) if isinstance(each, Tensor)]
@@ -69,7 +73,7 @@ def _learn(it: Launch, arguments: Sequence[Any], returned: Any) -> Callable[...,
     send = functools.partial(it.queue.launch, it.kernel, it.blocks, it.threads)
     pack, template, sequence = packer(it.struct).pack, list(it.fields), type(returned)
 
-    def repeat(first: Tensor, addresses: list[int]) -> Any:
+    def replay(first: Tensor, addresses: list[int]) -> Any:
         results, fields = [], template.copy()
         for allocate in allocators:
             results.append(result := allocate and allocate(first))
@@ -80,7 +84,7 @@ def _learn(it: Launch, arguments: Sequence[Any], returned: Any) -> Callable[...,
         send(pack(*fields))
         return results[0] if is_single else sequence(results)
 
-    return repeat
+    return replay
 
 
 _known: dict[object, Callable[..., Any]] = {}
@@ -88,7 +92,10 @@ forget = _known.clear
 
 
 def cached_launch(function: Function) -> Function:
-    """`function` takes a tensor first, and writes nothing but the new tensors that it returns."""
+    """Decorates a function so that, if a call makes one launch, like calls replay that launch.
+
+    `function` must take a tensor first, and write nothing but the new tensors that it returns.
+    """
 
     @functools.wraps(function)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
@@ -97,11 +104,11 @@ def cached_launch(function: Function) -> Function:
         addresses: list[int] = []
         try:
             signature = _signature(arguments, addresses)
-            repeat = _known.get((function, signature))
-        except (RuntimeError, TypeError):  # Nothing to go by. The checks will say why.
-            signature = repeat = None
-        if repeat is not None:
-            return repeat(arguments[0], addresses)
+            replay = _known.get((function, signature))
+        except (RuntimeError, TypeError):  # The op's own checks will report the bad argument.
+            signature = replay = None
+        if replay is not None:
+            return replay(arguments[0], addresses)
         if signature is None:
             return function(*arguments)
 
@@ -111,10 +118,10 @@ def cached_launch(function: Function) -> Function:
             returned = function(*arguments)
         finally:
             recording.reset(token)
-        if len(launches) == 1 and (repeat := _learn(launches[0], arguments, returned)):
+        if len(launches) == 1 and (replay := _make_replay(launches[0], arguments, returned)):
             if len(_known) >= _MAX_SIGNATURES:
                 forget()
-            _known[function, signature] = repeat
+            _known[function, signature] = replay
         return returned
 
     return cast(Function, wrapper)

@@ -1,4 +1,4 @@
-"""Questions about the memory of strided tensors."""
+"""Finds whether strided tensors overlap in memory, with each other or with themselves."""
 
 import functools
 import math
@@ -21,13 +21,16 @@ class Footprint(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        """Whether it has no gaps, provided that it does not repeat itself."""
+        """Whether the elements fill their span of memory, with no gap and no repeat."""
         size = math.prod(length for _, length in self.axes)
         return self.end - self.begin == size * self.element_bytes and not self.repeats_itself
 
     @property
     def repeats_itself(self) -> bool:
-        """Errs towards yes, but only for strides that no slice or permutation has."""
+        """Whether two elements share memory.
+
+        A false yes is possible, but only for strides that no slice or permutation has.
+        """
         spanned = self.element_bytes
         for stride, length in self.axes:
             if stride < spanned:
@@ -37,7 +40,7 @@ class Footprint(NamedTuple):
 
 
 def footprint(tensor: torch.Tensor) -> Footprint:
-    """`tensor` is not empty."""
+    """Returns the bytes that a tensor takes. The tensor must not be empty."""
     size = tensor.element_size()
     pairs = zip(tensor.stride(), tensor.shape, strict=True)
     axes = sorted((stride * size, length) for stride, length in pairs if length > 1)
@@ -55,7 +58,7 @@ def footprints_overlap(a: Footprint, b: Footprint) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _collide(a: Footprint, b: Footprint) -> bool:
-    """Two columns of a matrix interleave and never touch. Only painting them out tells for sure."""
+    """Marks each footprint's elements in a bitmap, as views can interleave and never touch."""
     unit = math.gcd(a.begin, b.begin, a.element_bytes, b.element_bytes)
     canvas = torch.zeros(max(a.end, b.end) // unit, dtype=torch.bool, device="cpu")
 

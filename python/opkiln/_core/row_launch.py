@@ -1,4 +1,8 @@
-"""Chooses between the two forms of a kernel in kernels/rows/row.h, and launches it."""
+"""Plans and launches the row kernels of kernels/rows/row.h.
+
+A row group is the threads that share a row. Each kernel has a resident form, which keeps an aligned
+row in registers, and a streamed form, which takes any row and reads it in every pass.
+"""
 
 import dataclasses
 import functools
@@ -14,9 +18,16 @@ from opkiln._placement import Placement
 
 _THREADS_OF_SMALL_GROUPS = 128
 _CPU_SEGMENT_WIDTH = 2**14
+_WIDEST_ACCESS = 16  # The bytes in one vector load or store.
+_STREAMED_THREADS, _STREAMED_PER_THREAD = 512, 32
+_ABSENT = (0, 0, 0)
+
+Tensors = Sequence[torch.Tensor | None]
 
 
 class Grid(NamedTuple):
+    """How rows are divided among row groups. The fields are those of the kernels' `rows::Grid`."""
+
     width: int
     segment_width: int
     segments: int
@@ -53,9 +64,11 @@ def grid_on_gpu(
     splits_rows: bool,
     processors: int | None = None,
 ) -> Grid:
-    """Gives each thread `per_thread` columns. Where that takes more than `max_lanes`, rows are
-    split or, if they may not be, each thread has more. Given `processors`, it has only as many
-    row groups as those hold at once, and each takes several rows.
+    """Plans a grid in which each thread has `per_thread` columns.
+
+    A row that would take more than `max_lanes` threads is split if `splits_rows`, and otherwise
+    each thread gets more columns. Given `processors`, the grid has only as many row groups as they
+    hold at once, and each group takes several rows.
     """
     wanted = ceil_div(width, per_thread)
     segments = ceil_div(wanted, max_lanes) if splits_rows else 1
@@ -69,7 +82,7 @@ def grid_on_gpu(
     segments = ceil_div(width, segment_width)
 
     blocks = ceil_div(rows * segments, groups_in_block)
-    if processors is not None:  # Such a kernel fills a processor's registers with `max_lanes`.
+    if processors is not None:  # `max_lanes` threads fill one processor's registers.
         blocks = min(blocks, max_lanes // (lanes * groups_in_block) * processors)
     groups = blocks * groups_in_block
     return _checked(
@@ -81,13 +94,6 @@ def grid_on_cpu(rows: int, width: int, *, splits_rows: bool) -> Grid:
     segment_width = _CPU_SEGMENT_WIDTH if splits_rows else width
     segments = ceil_div(width, segment_width)
     return _checked(Grid(width, segment_width, segments, rows, 1, 0, 1, rows * segments))
-
-
-_WIDEST_ACCESS = 16
-_STREAMED_THREADS, _STREAMED_PER_THREAD = 512, 32
-_ABSENT = (0, 0, 0)
-
-Tensors = Sequence[torch.Tensor | None]
 
 
 def operand(matrix: torch.Tensor | None) -> tuple[int, int, int]:
@@ -103,24 +109,25 @@ class Plan(NamedTuple):
     struct: str
 
     def launch(self, place: Placement | None, *fields: float) -> None:
-        """Takes the fields that follow the grid."""
+        """Launches the kernel. `fields` are those that follow the grid in its struct."""
         kernel, grid, struct = self
         submit(Launch(queue(place), kernel, grid.blocks, grid.threads, struct, grid + fields))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RowKernels:
-    """What one OPKILN_ROW_KERNELS defines. Its struct has a grid, matrices, vectors and more."""
+    """The kernels of one OPKILN_ROW_KERNELS. Their struct is a grid, matrices, vectors, the rest."""
 
     family: str
     name: str
     struct: str
-    threads: int = 0  # These three describe the resident kernels: their layout, and their dtypes.
+    # The resident kernels' largest block, the vectors that each thread holds, and their dtypes.
+    threads: int = 0
     vectors_per_thread: int = 0
     dtypes: tuple[torch.dtype, ...] = tuple(DTYPES)
-    reduces: bool = True  # If not, a long row is split among row groups.
-    takes_many_rows: bool = False
-    halves_rows: bool = False  # Its last matrix is half as wide.
+    reduces: bool = True  # A kernel that does not reduce splits a long row among row groups.
+    takes_many_rows: bool = False  # Each row group loops over rows, as in a persistent kernel.
+    halves_rows: bool = False  # The last matrix is half as wide as the others.
 
     def _check_sizes(self, rows: int, width: int, matrices: Tensors, vectors: Tensors) -> None:
         """A traced call skips the other checks, and a saved tensor may have shrunk since them."""
@@ -143,7 +150,7 @@ class RowKernels:
         vectors: Tensors = (),
         streamed: bool = False,
     ) -> tuple[Plan, list[int]]:
-        """Returns the plan and the operands' fields. The tensors come from `_operands.as_rows`."""
+        """Returns the plan and the operands' fields. The tensors come from `checks.as_rows`."""
         self._check_sizes(rows, width, matrices, vectors)
         fields: list[int] = []
         dtype, low_bits = None, 0
@@ -188,7 +195,7 @@ class RowKernels:
 
 
 def _resident_columns(kernels: RowKernels, width: int, dtype: torch.dtype | None) -> int:
-    """Returns how many a thread holds, or zero if the row must be streamed."""
+    """Returns how many columns a thread holds, or zero if the row must be streamed."""
     if dtype is None or dtype not in kernels.dtypes:
         return 0
     packet = _WIDEST_ACCESS // dtype.itemsize

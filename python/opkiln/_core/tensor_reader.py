@@ -11,7 +11,7 @@ _HOST_MEMORY = -1
 
 
 def describe(tensor: torch.Tensor) -> tuple[object, ...] | None:
-    """The slow way, for a torch in which the native code does not find the functions it wants."""
+    """Reads a tensor's layout in Python, for a torch whose C functions the binding cannot find."""
     try:
         if tensor.untyped_storage().data_ptr() == 0 and tensor.numel() > 0:
             return None

@@ -1,1 +1,1 @@
-"""Runs an optimizer's update rule over many tensors at once."""
+"""Multi-tensor apply: runs an optimizer's update rule over many tensors in a few launches."""

@@ -64,7 +64,7 @@ def _check_dtypes(update: Update, row: int) -> None:
 
 
 def check_row(update: Update, row: int) -> None:
-    """Raises unless all that keeps the row from the kernel is its strides."""
+    """Raises if a parameter, its gradient or its state is wrong in anything but its strides."""
     param = update.columns[PARAM][row]
     for column, tensors in enumerate(update.columns):
         name, tensor = update.name(column, row), tensors[row]

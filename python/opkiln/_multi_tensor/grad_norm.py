@@ -10,7 +10,7 @@ from opkiln._multi_tensor.update import GRAD
 
 
 def _add_up(jobs: Sequence[Job]) -> torch.Tensor:
-    """The jobs are of one device and one sharding."""
+    """Returns the sum of the squared gradients of jobs that share one device and one sharding."""
     total, first = jobs[0].new_floats(_native.FLOATS_IN_TOTALS), True
     adding = jobs[0].device.kernel(SHARED_FAMILY, "add_partials")
     for job in jobs:
@@ -27,7 +27,7 @@ def _add_up(jobs: Sequence[Job]) -> torch.Tensor:
 
 
 def squared(jobs: Sequence[Job]) -> torch.Tensor:
-    """Reads each gradient once. The host waits only if some are on a GPU and some its own."""
+    """Returns the squared global norm. The host waits only if CPU and GPU gradients are mixed."""
     kinds: dict[object, list[Job]] = {}
     for job in jobs:
         kinds.setdefault((job.place, job.update.sharding), []).append(job)

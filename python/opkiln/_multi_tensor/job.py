@@ -37,7 +37,10 @@ def _pack_step(
 
 
 class Job:
-    """Nothing of the user's changes until `run`, which only a failing driver can interrupt."""
+    """One update's launches on one device.
+
+    No tensor of the user's changes until `run`, which only a failing driver can interrupt.
+    """
 
     def __init__(self, update: Update, place: Placement | None, param: torch.Tensor) -> None:
         """`param` is any parameter on that device, to allocate beside."""
@@ -52,7 +55,7 @@ class Job:
         self._held: list[torch.Tensor] = []  # What the launches point to, until they are queued.
 
     def add(self, update: Update, batch: _native.Batch) -> None:
-        """`batch` is of `update`, which has some of this job's rows."""
+        """Adds a batch, and looks up its kernels. `update` holds some of this job's rows."""
         rule, kernel = update.rule, self.device.kernel
         names = variants.kernel_names(rule, batch.dtypes, update.step.rounding_seed is not None)
         if names is None:
@@ -100,7 +103,7 @@ class Job:
                 max(update.origins)[0] + 1 if update.origins else len(update.columns[PARAM])
             )
             self.totals = self.new_floats(parameters * _native.FLOATS_IN_TOTALS)
-            # The batches follow one another, and so can all use the same ones.
+            # The batches follow one another, so they can share one buffer of partial sums.
             most = max(batch.partials_to_measure(self.queue) for batch, _, _ in self.batches)
             self._partials = self.new_floats(most).data_ptr()
 

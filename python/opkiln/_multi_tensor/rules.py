@@ -11,6 +11,26 @@ from opkiln import _placement
 from opkiln._core import launch
 from opkiln._multi_tensor.update import Number, Rule
 
+ADAM = Rule("adam", "adam", ("exp_avg", "exp_avg_sq"))
+AMSGRAD = Rule("adam", "amsgrad", (*ADAM.state, "max_exp_avg_sq"))
+
+# ADAM_WITH_COPY and ROLLBACK have kernels only for the CPU, and ROLLBACK only for float32.
+ADAM_WITH_COPY = ADAM._replace(copies=("bfloat16", "float32"))
+ROLLBACK = ADAM._replace(kernel="adam_rollback")
+
+ADAGRAD = Rule("adagrad", "adagrad", ("sum",))
+
+LAMB = Rule(
+    "lamb",
+    "lamb_apply",
+    ("exp_avg", "exp_avg_sq"),
+    measuring_kernel="lamb_moments",
+    master_grads=("float16", "bfloat16"),
+    copies=("float16", "bfloat16"),
+)
+
+LION = Rule("lion", "lion", ("exp_avg",))
+
 
 def _on_host(name: str, value: Number) -> float:
     if isinstance(value, torch.Tensor) and _placement.placement(value) is not None:
@@ -44,14 +64,6 @@ def _moment_options(values: tuple[Number, Number], bias_correction: bool) -> dic
     }
 
 
-ADAM = Rule("adam", "adam", ("exp_avg", "exp_avg_sq"))
-AMSGRAD = Rule("adam", "amsgrad", (*ADAM.state, "max_exp_avg_sq"))
-
-# These two have kernels for the CPU alone, and the second for float32 alone.
-ADAM_WITH_COPY = ADAM._replace(copies=("bfloat16", "float32"))
-ROLLBACK = ADAM._replace(kernel="adam_rollback")
-
-
 def adam_options(
     betas: tuple[Number, Number],
     eps: Number,
@@ -60,15 +72,7 @@ def adam_options(
     decoupled: bool,
     bias_correction: bool = True,
 ) -> bytes:
-    """Adam and AdamW.
-
-        p -= lr * weight_decay * p    if decoupled, and otherwise    g += weight_decay * p
-        m = beta1 * m + (1 - beta1) * g
-        v = beta2 * v + (1 - beta2) * g^2
-        p -= lr * m / (1 - beta1^step) / (sqrt(v / (1 - beta2^step)) + eps)
-
-    AMSGrad divides by the largest `v` so far.
-    """
+    """Checks and packs AdamOptions. `decoupled` chooses AdamW's weight decay over Adam's."""
     decay = _on_host("weight_decay", weight_decay)
     return launch.pack(
         "AdamOptions",
@@ -79,32 +83,14 @@ def adam_options(
     )
 
 
-ADAGRAD = Rule("adagrad", "adagrad", ("sum",))
-
-
 def adagrad_options(lr_decay: Number, eps: Number, weight_decay: Number) -> bytes:
-    """Adagrad.
-
-    g += weight_decay * p
-    sum += g^2
-    p -= lr / (1 + (step - 1) * lr_decay) * g / (sqrt(sum) + eps)
-    """
+    """Checks and packs AdagradOptions, for the formula in `opkiln.optim.Adagrad`."""
     return launch.pack(
         "AdagradOptions",
         lr_decay=_on_host("lr_decay", lr_decay),
         eps=_on_host("eps", eps),
         weight_decay=_on_host("weight_decay", weight_decay),
     )
-
-
-LAMB = Rule(
-    "lamb",
-    "lamb_apply",
-    ("exp_avg", "exp_avg_sq"),
-    measuring_kernel="lamb_moments",
-    master_grads=("float16", "bfloat16"),
-    copies=("float16", "bfloat16"),
-)
 
 
 def lamb_options(
@@ -117,13 +103,7 @@ def lamb_options(
     eps_inside_sqrt: bool,
     bias_correction: bool,
 ) -> bytes:
-    """LAMB as DeepSpeed defines it, with bias correction on the rate and not on the moments.
-
-    m and v as in Adam
-    u = m / (sqrt(v) + eps) + weight_decay * p
-    ratio = clamp(norm(p) / norm(u), min_coeff, max_coeff), or 1 if either norm is zero
-    p -= lr * sqrt(1 - beta2^step) / (1 - beta1^step) * ratio * u
-    """
+    """Checks and packs LambOptions, for the formula in `opkiln.optim.Lamb`."""
     if not min_coeff <= max_coeff:
         raise ValueError(f"min_coeff ({min_coeff}) must be at most max_coeff ({max_coeff}).")
     eps = _on_host("eps", eps)
@@ -138,15 +118,8 @@ def lamb_options(
     )
 
 
-LION = Rule("lion", "lion", ("exp_avg",))
-
-
 def lion_options(betas: tuple[Number, Number], weight_decay: Number) -> bytes:
-    """Lion.
-
-    p -= lr * (weight_decay * p + sign(beta1 * m + (1 - beta1) * g))
-    m = beta2 * m + (1 - beta2) * g
-    """
+    """Checks and packs LionOptions, for the formula in `opkiln.optim.Lion`."""
     beta1, beta2 = _checked_betas(betas)
     return launch.pack(
         "LionOptions",

@@ -76,8 +76,9 @@ def _refuse_capture_of_host_work(jobs: Sequence[Job]) -> None:
 
 
 def run_updates(updates: Sequence[Update]) -> list[Job]:
-    """Queues the updates on each GPU's current stream, and does the CPU's share on torch's number
-    of threads. If a check fails, none has begun.
+    """Runs the updates. If a check fails, none has begun.
+
+    A GPU's share is queued on its current stream, and the CPU's runs on torch's number of threads.
     """
     batcher = _native.Batcher(tensor_reader.READER, _placement.placement)
     jobs: list[Job] = []
@@ -90,7 +91,7 @@ def run_updates(updates: Sequence[Update]) -> list[Job]:
     if batcher.has_overlap():  # Views with gaps may yet pass through each other.
         errors.check_apart(updates)
     _refuse_capture_of_host_work(jobs)
-    jobs.sort(key=lambda job: job.place is None)  # The GPUs first, to work while the host does.
+    jobs.sort(key=lambda job: job.place is None)  # GPUs go first, to overlap with the host's work.
 
     clips = jobs and jobs[0].update.step.max_grad_norm is not None
     grad_squares = grad_norm.squared(jobs) if clips else None
@@ -102,7 +103,7 @@ def run_updates(updates: Sequence[Update]) -> list[Job]:
     for each in copies:
         if each.written:
             each.original.detach().copy_(each.copy)
-    # By now the GPU is at work, and this takes none of its time.
+    # Version counters are bumped last, while the GPU is already at work.
     for update in updates:
         written = update.all_columns()
         del written[GRAD]

@@ -12,26 +12,26 @@ PARAM, GRAD, FIRST_STATE = range(3)  # The order of every kernel's operands.
 
 
 class Rule(NamedTuple):
-    """Names a rule's kernels, which add their dtypes to these names."""
+    """An optimizer's kernels and state. A kernel's full name is its stem here, plus dtypes."""
 
     family: str
     kernel: str
     state: tuple[str, ...]
-    measuring_kernel: str | None = None  # Runs first, and leaves sums for each parameter.
+    measuring_kernel: str | None = None  # A first pass, which leaves sums for each parameter.
     # With the parameter and its state in float32: the gradient's other dtypes, and a copy's.
     master_grads: tuple[str, ...] = ()
     copies: tuple[str, ...] = ()
 
 
 class StepOptions(NamedTuple):
-    """What every rule takes. Kernels read the tensors, of one element each, when they run."""
+    """The options that every rule takes. Kernels read the one-element tensors when they run."""
 
     lr: Number
-    number: int = 1  # From 1. It serves where the update has no step counts.
+    number: int = 1  # The step, counted from 1, for an update that has no step counts.
     grad_factor: float = 1.0
-    grad_scale: torch.Tensor | None = None  # Divides the gradients.
-    skip: torch.Tensor | None = None  # Unless it holds zero, nothing changes.
-    max_grad_norm: float | None = None  # For the gradients of all updates that run together.
+    grad_scale: torch.Tensor | None = None  # The gradients are divided by this loss scale.
+    skip: torch.Tensor | None = None  # The step is skipped unless this holds zero.
+    max_grad_norm: float | None = None  # The limit spans all updates that run together.
     rounding_seed: int | None = None  # Given one, bfloat16 results are rounded stochastically.
 
 
@@ -42,13 +42,15 @@ class Sharding(Protocol):
 
 
 class Update(NamedTuple):
+    """A table of tensors to update: a row for each parameter, and a column for each operand."""
+
     rule: Rule
-    options: bytes  # The rule's own struct.
+    options: bytes  # The rule's hyperparameters, packed by `rules`.
     step: StepOptions
     # Parameters, gradients, the rule's state and perhaps copies: in each, a tensor for every row.
     columns: Sequence[list[torch.Tensor]]
     step_counts: list[torch.Tensor] | None = None  # Advanced by one before the update reads them.
-    name_parameter: Callable[[int], str] = "parameter {}".format  # Of a row, for errors.
+    name_parameter: Callable[[int], str] = "parameter {}".format  # Names a row in errors.
     # Of each row, its parameter's position in its group and its first element's index in that.
     # Only random bits and per-parameter sums depend on them. None stands for (row, 0).
     origins: Sequence[tuple[int, int]] | None = None
@@ -62,7 +64,7 @@ class Update(NamedTuple):
         return [*self.columns] if self.step_counts is None else [*self.columns, self.step_counts]
 
     def name(self, column: int, row: int) -> str:
-        """`column` is one of `all_columns`."""
+        """Names a tensor for an error message. `column` is an index into `all_columns`."""
         parameter = self.name_parameter(row)
         if column == PARAM:
             return parameter

@@ -36,8 +36,8 @@ class FP6Linear(torch.nn.Module):
     """
 
     codes: Tensor
-    scales: Tensor  # The bits of float32, which `.half()` would otherwise round.
-    packing: Tensor  # Its version, and `in_features`, which the padded codes do not tell.
+    scales: Tensor  # The bits of float32 scales, held as int32 so that `.half()` cannot round them.
+    packing: Tensor  # The packing's version, and `in_features`, which the padded codes hide.
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class FP6Linear(torch.nn.Module):
             ValueError: The last dimension of `input` is not `in_features`, or `input` is on another
                 device than the layer.
         """
-        buffers: Any = self._buffers  # As attributes, each would take a microsecond.
+        buffers: Any = self._buffers  # Looking a buffer up as an attribute takes a microsecond.
         return _fp6.linear(input, buffers["codes"], buffers["scales"], self.bias, self.in_features)
 
     def __getattr__(self, name: str) -> Any:
@@ -159,7 +159,7 @@ class FP6Linear(torch.nn.Module):
             if sizes != [self.in_features]:
                 raise ValueError(f"{prefix}codes has {sizes[0]} features, not {self.in_features}.")
         for name in (f"{prefix}codes", f"{prefix}scales"):
-            if name in state:  # Loading would convert it in silence.
+            if name in state:  # torch would silently cast a tensor of another dtype.
                 checks.check(name, state[name], [torch.int32])
         super()._load_from_state_dict(state, prefix, *others)
 

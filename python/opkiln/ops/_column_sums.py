@@ -1,4 +1,4 @@
-"""Adds up the rows of a matrix, in fp32 and in an order that depends only on its shape."""
+"""Sums the rows of a matrix in fp32, deterministically: the order depends only on the shape."""
 
 import torch
 
@@ -14,7 +14,7 @@ _ROWS_IN_CHUNK = 4096
 
 @cached_launch
 def column_sums(matrix: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    """Returns them in `shape`. `matrix` is not empty, and its rows are dense."""
+    """Returns each column's sum, viewed as `shape`. `matrix` is not empty, and has dense rows."""
     place = _placement.placement(matrix)
     if place is None:
         return matrix.sum(0, dtype=torch.float32).to(dtype).view(shape)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: pairs of a head's columns turn by angles that grow with position."""
+"""RoPE (rotary position embedding): pairs of a head's columns rotate by position, in torch."""
 
 import functools
 from typing import NamedTuple
@@ -8,7 +8,9 @@ from torch import Tensor
 
 
 class RopeTables(NamedTuple):
-    # [sequences or 1, tokens, pairs or more], with dense rows.
+    """The cosines and sines of each token's angles, and how a head's columns pair up."""
+
+    # Both tables are [sequences or 1, tokens, pairs or more], with dense rows.
     cosines: Tensor
     sines: Tensor
     pairs: int
@@ -21,7 +23,7 @@ def _frequencies(pairs: int, base: float, device: torch.device) -> Tensor:
 
 
 def at(positions: Tensor, columns: int, base: float, is_interleaved: bool) -> RopeTables:
-    """`positions` is [sequences or 1, tokens], and the first `columns` of each head turn."""
+    """Returns the tables for `positions` [sequences or 1, tokens], to rotate `columns` columns."""
     if columns <= 0 or columns % 2:
         raise ValueError(f"rotary_dim must be even and positive, not {columns}.")
     angles = positions[..., None] * _frequencies(columns // 2, base, positions.device)
@@ -43,7 +45,7 @@ def check(rotation: RopeTables, sequences: int, tokens: int, head_size: int) -> 
 
 
 def rotated(heads: Tensor, rotation: RopeTables) -> Tensor:
-    """Takes [sequences, tokens, heads, head_size], and rounds its copy only once."""
+    """Returns a rotated copy of `heads` [sequences, tokens, heads, head_size], rounded once."""
     pairs = rotation.pairs
     cosines, sines = (table[:, :, None, :pairs].float() for table in rotation[:2])
     if rotation.is_interleaved:

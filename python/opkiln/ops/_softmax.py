@@ -1,4 +1,4 @@
-"""Softmax."""
+"""Softmax along any dimension: the checks, the launches of kernels/softmax, and autograd."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Copies chosen tokens out of a batch of sequences, or into it. The shapes have been checked."""
+"""Gathers tokens from a batch of sequences, or scatters them back, for random-LTD."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ _MAX_INDEX = 2**31 - 1
 
 
 def as_int32(indices: Tensor) -> Tensor:
-    """Returns them contiguous. One that was out of range still is."""
+    """Returns the indices as contiguous int32. An index that was out of range still is."""
     if indices.dtype == torch.int64:
         indices = indices.clamp(-1, _MAX_INDEX).int()
     return indices.contiguous()
@@ -27,7 +27,10 @@ def has_dense_tokens(sequences: Tensor) -> bool:
 def move(
     place: Placement | None, all: Tensor, chosen: Tensor, positions: Tensor, *, scatters: bool
 ) -> None:
-    """`all` and `chosen` are [batch, tokens, channels], with dense tokens."""
+    """Copies tokens from `all` to `chosen`, or back if `scatters`. The shapes have been checked.
+
+    Both tensors are [batch, tokens, channels], with contiguous channels.
+    """
     batch, chosen_length, channels = chosen.shape
     if all.size(1) > _MAX_INDEX:
         raise ValueError(f"A sequence may have 2^31 - 1 tokens, not {all.size(1)}.")

@@ -10,7 +10,7 @@ from opkiln.optim._optimizer import FusedOptimizer
 from opkiln.optim._options import Extras, Group
 
 
-# No subclass of torch's: ZeRO replaces every one of those with torch's own.
+# The class does not subclass torch's Adagrad, because ZeRO replaces any such with torch's own.
 class Adagrad(FusedOptimizer):
     """Adagrad, with the rule of `torch.optim.Adagrad`.
 

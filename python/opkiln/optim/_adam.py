@@ -24,7 +24,7 @@ class _AdamStep(FusedOptimizer):
             group["weight_decay"],
             # Older torch has no such key, and tells the two apart by class.
             decoupled=group.get("decoupled_weight_decay", isinstance(self, torch.optim.AdamW)),
-            # The state dicts of DeepSpeed's Adams have this one.
+            # The state dicts of DeepSpeed's Adams have this key.
             bias_correction=group.get("bias_correction", True),
         )
 
@@ -109,8 +109,9 @@ class Adam(_AdamStep, torch.optim.Adam):
             capturable=capturable,
             differentiable=differentiable,
             fused=fused,
+            # Older releases of torch lack this option, so it is passed only when it is set.
             **({"decoupled_weight_decay": True} if decoupled_weight_decay else {}),
-        )  # New in torch 2.7.
+        )
         self._add_extras(Extras(max_grad_norm, state_dtype, stochastic_rounding, seed))
 
 

@@ -16,9 +16,9 @@ from opkiln.optim._options import Extras, Group
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """Goes first among an optimizer's bases. Its constructor ends by calling `_add_extras`."""
+    """The base of every optimizer. List it first, and end the constructor with `_add_extras`."""
 
-    # GradScaler then sets `grad_scale` and `found_inf` for the step, and does not wait for the GPU.
+    # With this flag, GradScaler sets `grad_scale` and `found_inf` and does not wait for the GPU.
     _step_supports_amp_scaling = True
 
     def _rule(self, group: Group) -> Rule:
@@ -39,7 +39,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             group.update(self.defaults | group)
         self._check_groups(self.param_groups)
-        if self.defaults.get("fused") is False:  # Lightning will not clip for one that unscales.
+        # Lightning refuses to clip for an optimizer that unscales, so `fused=False` opts out.
+        if self.defaults.get("fused") is False:
             self._step_supports_amp_scaling = False
 
     def _check_groups(self, groups: Sequence[Group]) -> None:
@@ -113,7 +114,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 group["params"] = each["params"]
             return {"state": {}, "param_groups": groups}
 
-        # torch would cast the state. Innermost among the hooks, these let the user's see it all.
+        # torch would cast the state, so two hooks carry it past torch's loader. They are the
+        # innermost hooks, so the user's own still see the whole state.
         with (
             self.register_load_state_dict_pre_hook(withhold_state),
             self.register_load_state_dict_post_hook(
@@ -154,7 +156,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._try_step():
             return loss
 
-        # A first step, or the first after loading a state dict.
+        # State is missing or misplaced at a first step, and at the first after a load.
         wanted = [
             _state.Wanted(group, self._rule(group).state, self._initial_state(group))
             for group in self.param_groups

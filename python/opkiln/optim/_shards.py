@@ -12,7 +12,7 @@ from opkiln.optim._options import Group
 
 
 def _dtensor_type() -> Any:
-    """Importing it takes a second, and until someone has, there is no DTensor."""
+    """Returns DTensor if it has been imported. Importing it here would take a second."""
     for module in ("torch.distributed.tensor", "torch.distributed._tensor"):
         if found := getattr(sys.modules.get(module), "DTensor", None):
             return found
@@ -112,7 +112,7 @@ def local_updates(update: Update) -> list[Update]:
 
 
 def refuse_flattened(optimizer: str, groups: Sequence[Group]) -> None:
-    """For what needs norms: FSDP1's pieces do not say who has the rest."""
+    """Raises for FSDP1's flat parameters, whose shards do not say which ranks hold the rest."""
     marks = {"_fsdp_flattened", "_is_flat_param"}
     if any(not marks.isdisjoint(vars(param)) for group in groups for param in group["params"]):
         raise ValueError(

@@ -60,7 +60,11 @@ def _need(name: str, param: torch.Tensor, entries: _Entries, wanted: Wanted) -> 
 
 
 def _new_counts(needs: Sequence[_Need]) -> Iterator[torch.Tensor]:
-    """Apart, each would take 512 bytes of a GPU. In one tensor, each would pickle them all."""
+    """Yields step counts as views of small shared tensors.
+
+    A tensor for each count would take 512 bytes of GPU memory, and with one tensor for all,
+    pickling any count would save them all.
+    """
     for start in range(0, len(needs), _COUNTS_IN_A_BLOCK):
         values = [need.step_count for need in needs[start : start + _COUNTS_IN_A_BLOCK]]
         counts = _shards.local(needs[0].param).new_zeros(len(values), dtype=torch.float32)
@@ -70,7 +74,7 @@ def _new_counts(needs: Sequence[_Need]) -> Iterator[torch.Tensor]:
 
 
 def _allocate(needs: Sequence[_Need]) -> list[_Entries]:
-    """The needs are of one device."""
+    """Returns the new state for each of `needs`, whose parameters are on one device."""
     return [
         {"step": count}
         | {
@@ -122,7 +126,7 @@ def completed(state: dict[torch.Tensor, _Entries], groups: Sequence[Wanted]) -> 
             for need, entries in zip(local, made, strict=True):
                 state.setdefault(need.param, {}).update(entries)
         yield
-    except (TypeError, ValueError, NoCodeError):  # These come before any launch.
+    except (TypeError, ValueError, NoCodeError):  # Checks raise these before any launch.
         for param, entries in before.items():
             if entries:
                 state[param].update(entries)

@@ -10,8 +10,8 @@ import torch
 from opkiln.optim import _options, _shards, _state
 from opkiln.optim._options import Group
 
-# Each rule has a different set of these, even where it names its state like another.
-_TELLING_OPTIONS = {"betas", "eps", "initial_accumulator_value", "max_coeff", "momentum_decay"}
+# Each rule has a different subset of these options, even where its state is named like another's.
+_IDENTIFYING_OPTIONS = {"betas", "eps", "initial_accumulator_value", "max_coeff", "momentum_decay"}
 _NUMBERS = ("lr", "eps", "weight_decay", "lr_decay", "min_coeff", "max_coeff")
 
 
@@ -25,7 +25,7 @@ def _is_ours(saved_group: Group) -> bool:
 
 
 def _fitted_group(saved: Group, group: Group, defaults: Group) -> Group:
-    differing = _TELLING_OPTIONS & (group.keys() ^ saved.keys())
+    differing = _IDENTIFYING_OPTIONS & (group.keys() ^ saved.keys())
     if "decoupled_weight_decay" in saved and "amsgrad" not in saved:  # torch's RAdam.
         differing.add("amsgrad")
     if differing:
@@ -60,7 +60,7 @@ def fitted_groups(
 
 
 def _fitted_count(name: str, count: object) -> torch.Tensor:
-    """The next step moves it to its parameter's device, if it is not there."""
+    """Returns a copy of a saved step count, which the next step moves to its parameter's device."""
     if isinstance(count, int | float):
         count = torch.tensor(count, dtype=torch.float32, device="cpu")
     if not (

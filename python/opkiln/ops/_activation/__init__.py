@@ -1,4 +1,4 @@
-"""Activations, fused with a bias or a gate."""
+"""Activations fused with a bias or a gate: ReLU, SiLU, GELU, SwiGLU and GeGLU."""
 
 from opkiln.ops._activation.api import (
     activate_in_place,

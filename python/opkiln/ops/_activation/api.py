@@ -25,7 +25,7 @@ def _forward(input: Tensor, bias: Tensor | None, up: Tensor | None, function: st
 def _fake_gradients(
     input: Tensor, bias: Tensor | None, up: Tensor | None, *_: object
 ) -> tuple[Tensor, Tensor]:
-    """The second is for the bias or for `up`."""
+    """Allocates the gradient of `input`, and that of the bias or of `up`."""
     other = up if bias is None else bias
     return new_like(input), input.new_empty(0) if other is None else new_like(other)
 
@@ -117,6 +117,7 @@ def bias_activation(input: Tensor, bias: Tensor | None, activation: str) -> Tens
 
 
 def activate_in_place(function: str, activation: Tensor, bias: Tensor | None) -> Tensor:
+    """Overwrites `activation` with `function(activation + bias)`, outside autograd."""
     checks.check("activation", activation)
     check_bias("bias", bias, activation)
     place = checks.common_place(activation=activation, bias=bias)
@@ -127,6 +128,7 @@ def activate_in_place(function: str, activation: Tensor, bias: Tensor | None) ->
 
 @cached_launch
 def gated(gate: Tensor, up: Tensor, function: str) -> Tensor:
+    """Returns `function(gate) * up`, for any name in `kernels.FUNCTIONS`."""
     checks.check("gate", gate)
     checks.check("up", up)
     checks.check_shape("up", up, gate.shape, "like gate")

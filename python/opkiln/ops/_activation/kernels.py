@@ -1,4 +1,7 @@
-"""Elementwise maps with a bias or a gate, into contiguous tensors. Shapes have been checked."""
+"""Launches kernels/activation on checked tensors, or computes with torch on the CPU.
+
+Every output is contiguous, and is allocated by the caller.
+"""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +24,7 @@ _GATE_PAIRS = _map(
 _BACKWARD = _map("activate_backward", "ActivationBackward", vectors_per_thread=1)
 _BIASED_SUM = _map("biased_sum", "BiasedSum", vectors_per_thread=1, dtypes=HALVES)
 
-# In the order of kernels/activation/arguments.h.
+# Kernels know a function by its position here, so the order is kernels/activation/arguments.h's.
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": torch.clone,
     "relu": functional.relu,
@@ -30,7 +33,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
 }
 _CODES = {name: code for code, name in enumerate(FUNCTIONS)}
-_SLOPES_TIMES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_BACKWARD_FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "identity": lambda grad, x: grad,
     "relu": lambda grad, x: grad.masked_fill(x <= 0, 0),
     "silu": torch.ops.aten.silu_backward,
@@ -106,13 +109,13 @@ def backward(
     input_grad: Tensor,
     up_grad: Tensor | None,
 ) -> None:
-    """Writes the last two, for `activate`."""
+    """Writes `input_grad` and `up_grad`, the gradients of `activate`."""
     if place is not None:
         others = up, output_grad, input_grad, up_grad
         _launch(_BACKWARD, place, input, others, (bias,), _CODES[function])
         return
     x, grad = _with_bias(input, bias), output_grad.float()
-    input_grad.copy_(_SLOPES_TIMES[function](grad if up is None else grad * up, x))
+    input_grad.copy_(_BACKWARD_FUNCTIONS[function](grad if up is None else grad * up, x))
     if up_grad is not None:
         up_grad.copy_(grad * FUNCTIONS[function](x))
 
@@ -125,6 +128,7 @@ def biased_sum(
     other_bias: Tensor | None,
     output: Tensor,
 ) -> None:
+    """Writes `(input + bias) + (other + other_bias)`."""
     if place is None:
         output.copy_(_with_bias(input, bias) + _with_bias(other, other_bias))
     else:

@@ -1,4 +1,4 @@
-"""Attention on ordinary CPU tensors. It stores all the scores, in float32."""
+"""Attention on ordinary CPU tensors, computed by torch with all the scores stored in float32."""
 
 import math
 
@@ -12,41 +12,42 @@ def _by_head(tensor: Tensor) -> Tensor:
     return tensor.transpose(2, 3).float()
 
 
-def _times(left: Tensor, right: Tensor) -> Tensor:
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
     with torch.autocast("cpu", enabled=False):
         return left @ right
 
 
-def _as_the_kernels_take_it(bias: Tensor, dtype: torch.dtype) -> Tensor:
+def _rounded_bias(bias: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds a bias to `dtype` as the kernels do, keeping finite values finite."""
     limit = min(torch.finfo(dtype).max, 2.0**125)
     return torch.where(bias.isfinite(), bias.float().clamp(-limit, limit), bias).to(dtype)
 
 
 def _weights(args: AttentionArgs) -> tuple[Tensor, Tensor, Tensor]:
-    """Also returns each row's largest score and its normalizer."""
-    scores = _times(_by_head(args.query), _by_head(args.key).mT) * args.scale
+    """Returns the softmax of the scores, each row's maximum, and each row's 1 / sum."""
+    scores = _matmul(_by_head(args.query), _by_head(args.key).mT) * args.scale
     for bias, dtype in (
         (args.mask_bias, scores.dtype),
         (args.pair_bias, args.query.dtype),
     ):
         if bias is not None:
-            scores += _as_the_kernels_take_it(bias, dtype)
+            scores += _rounded_bias(bias, dtype)
     if (layout := args.layout) is not None:
         rows, columns = (
             torch.arange(size, device=layout.device) // args.block_size
             for size in scores.shape[-2:]
         )
         scores.masked_fill_(~layout[:, rows][:, :, columns], -math.inf)
-    peaks = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)
-    totals = scores.sub_(peaks).exp_().sum(-1, keepdim=True)
-    normalizers = totals.reciprocal().masked_fill_(totals == 0, 0)
-    return scores.mul_(normalizers), peaks, normalizers
+    row_max = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)
+    row_sum = scores.sub_(row_max).exp_().sum(-1, keepdim=True)
+    normalizers = row_sum.reciprocal().masked_fill_(row_sum == 0, 0)
+    return scores.mul_(normalizers), row_max, normalizers
 
 
 def forward(args: AttentionArgs, output: Tensor, statistics: Tensor) -> None:
-    weights, peaks, normalizers = _weights(args)
-    output.copy_(_times(weights, _by_head(args.value)).transpose(2, 3))
-    known = torch.cat([peaks / math.log(2), normalizers], dim=-1).mT
+    weights, row_max, normalizers = _weights(args)
+    output.copy_(_matmul(weights, _by_head(args.value)).transpose(2, 3))
+    known = torch.cat([row_max / math.log(2), normalizers], dim=-1).mT
     statistics.zero_()[..., : known.size(-1)] = known
 
 
@@ -55,12 +56,12 @@ def backward(
 ) -> list[Tensor | None]:
     weights, _, _ = _weights(args)
     query, key, value, grad = map(_by_head, (*args[:3], output_grad))
-    score_grads = _times(grad, value.mT)
+    score_grads = _matmul(grad, value.mT)
     score_grads.sub_((score_grads * weights).sum(-1, keepdim=True)).mul_(weights)
     grads = (
-        _times(score_grads, key) * args.scale,
-        _times(score_grads.mT, query) * args.scale,
-        _times(weights.mT, grad),
+        _matmul(score_grads, key) * args.scale,
+        _matmul(score_grads.mT, query) * args.scale,
+        _matmul(weights.mT, grad),
     )
     return [
         *(each.transpose(2, 3).to(args.query.dtype).contiguous() for each in grads),

@@ -1,4 +1,4 @@
-"""Launches kernels/attention. The shapes have been checked, and none is empty."""
+"""Launches the FlashAttention-2 kernels in kernels/attention, on checked, non-empty tensors."""
 
 from typing import Any, NamedTuple
 
@@ -10,12 +10,21 @@ from opkiln._core.dtypes import DTYPE_CODES
 from opkiln._core.launch import address
 from opkiln._placement import Placement
 
+PANEL = 64  # A block of threads takes a panel of this many queries or keys.
+HEAD_SIZES = (32, 64, 128)  # The compiled head sizes. A smaller head runs as the next one up.
+
+_WARPS = 4  # The warps (AMD's waves) in a block.
+# `pair_grads` gets this many blocks for each processor, so that few idle while the last ones run.
+_BLOCKS_PER_PROCESSOR = 8
+
 
 class AttentionArgs(NamedTuple):
+    """The arguments of `torch.ops.opkiln.attention`, in the order of its schema."""
+
     query: Tensor  # [batches, sequences, queries, heads, head_size]
     key: Tensor  # [batches, sequences, keys, heads, head_size]
     value: Tensor
-    # In these three, a size of 1 stands for all.
+    # In the biases and the layout, a dimension of size 1 is broadcast.
     mask_bias: Tensor | None  # [batches, sequences, 1, 1, keys]
     pair_bias: Tensor | None  # [batches, 1, heads, queries, keys]
     layout: Tensor | None  # bool [heads, blocks of queries, blocks of keys]
@@ -32,13 +41,6 @@ class AttentionArgs(NamedTuple):
         return batches, 1, heads, queries, self.key.shape[2]
 
 
-PANEL = 64
-HEAD_SIZES = (32, 64, 128)  # A smaller head runs as the next of these.
-
-_WAVES = 4
-_BLOCKS_PER_PROCESSOR = 8  # Enough of `pair_grads` to keep the last round short.
-
-
 def _panels(length: int) -> int:
     return -(-length // PANEL)
 
@@ -50,14 +52,14 @@ def _strides(tensor: Tensor) -> list[int]:
 
 
 class _Passes:
-    """The launches of one call. It keeps alive what they read."""
+    """The launches of one call. The object keeps alive the temporary tensors that they read."""
 
     def __init__(self, place: Placement, args: AttentionArgs, output_grad: Tensor | None) -> None:
-        self._place, self._problem = place, args
+        self._place, self._args = place, args
         dtype = checks.dtype_name("query", args.query)
-        # The wave size is known only if there is code, and this raises if there is none.
+        # The warp size is known only if the wheel has code for this GPU; the lookup raises if not.
         place.device.kernel("attention", "attention_list_visits")
-        self._threads = _WAVES * place.device.wave_size
+        self._threads = _WARPS * place.device.wave_size
         self._new = args.query.new_empty
         self.batches, self.sequences, self.queries, self.heads, size = args.query.shape
         self.keys = args.key.size(2)
@@ -81,13 +83,13 @@ class _Passes:
     def _arrange(
         self, name: str, grid: tuple[int, int], bias: Tensor | None, arranged: Tensor, *fields: int
     ) -> None:
-        """`fields` are the strides and sizes of an ArrangeBias."""
+        """Copies a bias into the kernels' order. `fields` are ArrangeBias's strides and sizes."""
         dtypes = 0 if bias is None else DTYPE_CODES[bias.dtype], DTYPE_CODES[arranged.dtype]
         fields = address(bias), *fields, *dtypes, arranged.data_ptr()
         launch.on_gpu(self._place, f"attention_arrange_{name}", *grid, "ArrangeBias", fields)
 
     def _arrange_mask(self) -> tuple[int, int]:
-        bias, panels = self._problem.mask_bias, _panels(self.keys)
+        bias, panels = self._args.mask_bias, _panels(self.keys)
         bias = None if bias is None else self._keep(bias.resolve_neg())
         rows = 1 if bias is None else self.batches * self.sequences
         arranged = self._keep(self._new((rows, panels * PANEL), dtype=torch.float32))
@@ -97,9 +99,9 @@ class _Passes:
         return arranged.data_ptr(), _strides(arranged)[0]
 
     def _arrange_pairs(self, rows: int, columns: int, order: int) -> list[int]:
-        if self._problem.pair_bias is None:
+        if self._args.pair_bias is None:
             return [0, 0, 0]
-        bias = self._keep(self._problem.pair_bias.resolve_neg())
+        bias = self._keep(self._args.pair_bias.resolve_neg())
         outer, _, inner, *steps = _strides(bias)
         batches, heads = self.batches if outer else 1, self.heads if inner else 1
         panels = _panels(rows) * _panels(columns)
@@ -109,30 +111,32 @@ class _Passes:
         return [arranged.data_ptr(), *_strides(arranged)[:2]]
 
     def _list_visits(self, rows: int, columns: int, order: int) -> list[int]:
-        if (layout := self._problem.layout) is None:
+        """Builds the index of active blocks: the panels that each panel of rows attends to."""
+        if (layout := self._args.layout) is None:
             return [0, 0, 0]
         shape = len(layout), _panels(rows), 1 + _panels(columns)
         lists = self._keep(self._new(shape, dtype=torch.int32))
         head_stride, *steps = layout.stride()
         fields = layout.data_ptr(), head_stride, *steps[::order], rows, columns
-        fields += self._problem.block_size, lists.data_ptr()
-        grid = len(layout) * _panels(rows), self._threads // _WAVES
+        fields += self._args.block_size, lists.data_ptr()
+        grid = len(layout) * _panels(rows), self._threads // _WARPS
         launch.on_gpu(self._place, "attention_list_visits", *grid, "ListVisits", fields)
         return [lists.data_ptr(), 0, _strides(lists)[0]]
 
     def arranged(self, *, by_key: bool = False) -> list[int]:
-        """Returns the fields of the pair bias and the visits, with a row for each query or key."""
+        """Returns the fields of the pair bias and block index, with a row per query or per key."""
         shape = (self.keys, self.queries, -1) if by_key else (self.queries, self.keys, 1)
         return self._arrange_pairs(*shape) + self._list_visits(*shape)
 
     def run(self, name: str, blocks_per_head: int, *fields: Any) -> None:
-        """`fields` are those from `pair_bias` on."""
+        """Launches one pass. `fields` are those of the Attention struct from `pair_bias` on."""
         blocks = self.batches * self.heads * blocks_per_head
         name, fields = f"attention_{name}_{self._suffix}", (*self._fields, *fields)
         launch.on_gpu(self._place, name, blocks, self._threads, "Attention", fields)
 
 
 def forward(place: Placement, args: AttentionArgs, output: Tensor, statistics: Tensor) -> None:
+    """Writes `output`, and the softmax `statistics` that the backward pass reads."""
     passes = _Passes(place, args, None)
     results = output.data_ptr(), 0, 0, 0, statistics.data_ptr(), 0, 0, 0, 0
     passes.run("forward", passes.sequences * _panels(passes.queries), *passes.arranged(), *results)

@@ -1,4 +1,8 @@
-"""Self-attention over packed queries, keys and values, with or without a cache of earlier ones."""
+"""Self-attention over packed queries, keys and values (QKV), with or without a KV cache.
+
+Decoding one token on a GPU runs kernels/decode. All else goes to torch's
+`scaled_dot_product_attention`.
+"""
 
 from typing import NamedTuple
 
@@ -13,23 +17,23 @@ from opkiln.ops._decode import kernels
 from opkiln.ops._decode.kv_cache import KVCache
 from opkiln.ops._rope import RopeTables
 
-# What a mask adds to a hidden score. A padding token may see nothing else, and with an infinity,
-# or the dtype's least number, torch's fused kernels would give its row NaNs that spread.
-_HIDDEN = -30_000.0
+# A mask adds this to a hidden score. A padding token may see only hidden keys, and with -inf or
+# the dtype's least number, torch's fused kernels would give its row NaNs that spread.
+_MASKED_SCORE = -30_000.0
 _MASK_DTYPES = frozenset([*DTYPES, torch.bool])
 
 
 class AttentionConfig(NamedTuple):
-    """How many there are of each kind, and what they see."""
+    """The numbers of query heads and KV heads, the softmax scale, and which keys a query sees."""
 
     queries: int
-    keys: int  # Each key and value serves `queries // keys` neighbouring query heads.
+    keys: int  # With GQA, each KV head serves `queries // keys` neighbouring query heads.
     scale: float
     is_causal: bool = False
-    window: int | None = None  # The most positions that a token sees, up to its own.
+    window: int | None = None  # A sliding window: the most positions seen, ending at a token.
 
     def cache_shape(self, packed: Tensor) -> tuple[int, int, int, int]:
-        """Returns that of the keys in `packed`, which is [sequences, tokens, channels]."""
+        """Returns [sequences, KV heads, tokens, head_size] for the keys in `packed`."""
         if self.queries < 1 or self.keys < 1 or self.queries % self.keys:
             raise ValueError(f"{self.queries} heads cannot share {self.keys} keys evenly.")
         shape, parts = packed.shape, self.queries + 2 * self.keys
@@ -42,9 +46,9 @@ class AttentionConfig(NamedTuple):
 
 
 def checked_mask(mask: Tensor | None, scores: tuple[int, int, int, int]) -> Tensor | None:
-    """Returns one of four dimensions that broadcasts to `scores`, and is boolean or additive.
+    """Returns the mask with four dimensions that broadcast to `scores`, boolean or additive.
 
-    It may be given as [batch, keys] or [batch, queries, keys] too, and with 0 and 1 for booleans.
+    The mask may also be [batch, keys] or [batch, queries, keys], and may use integers for booleans.
     """
     if mask is None:
         return None
@@ -72,15 +76,19 @@ def checked_mask(mask: Tensor | None, scores: tuple[int, int, int, int]) -> Tens
 
 
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns a mask as finite numbers to add to the scores."""
     if mask.dtype == torch.bool:
-        return torch.full_like(mask, _HIDDEN, dtype=dtype).masked_fill_(mask, 0.0)
-    return mask.clamp(min=_HIDDEN).to(dtype)
+        return torch.full_like(mask, _MASKED_SCORE, dtype=dtype).masked_fill_(mask, 0.0)
+    return mask.clamp(min=_MASKED_SCORE).to(dtype)
 
 
 def masked_positions(
     heads: AttentionConfig, queries: int, keys: int, device: torch.device
 ) -> Tensor | None:
-    """Returns booleans [queries, keys], or None if all is seen. The queries are the last tokens."""
+    """Returns booleans [queries, keys], true where causality or the window hides a key.
+
+    The queries are the last tokens of the sequence. None means that nothing is hidden.
+    """
     is_causal = heads.is_causal and queries > 1
     if not is_causal and (heads.window is None or heads.window >= keys):
         return None
@@ -100,19 +108,19 @@ def _with_torch(
     mask: Tensor | None,
     dropout: float,
 ) -> Tensor:
-    if heads.keys != heads.queries:  # torch's fused kernels take groups only without a mask.
+    if heads.keys != heads.queries:  # torch's fused kernels take GQA only without a mask.
         group = heads.queries // heads.keys
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     queries, keys = query.size(2), key.size(2)
-    is_triangle = heads.is_causal and mask is None and heads.window is None and queries == keys
+    is_plain_causal = heads.is_causal and mask is None and heads.window is None and queries == keys
     bias = None if mask is None else additive(mask, query.dtype)
     if (
-        not is_triangle
+        not is_plain_causal
         and (unseen := masked_positions(heads, queries, keys, query.device)) is not None
     ):
         bias = torch.where(unseen, -torch.inf, query.new_zeros(()) if bias is None else bias)
     return functional.scaled_dot_product_attention(
-        query, key, value, bias, dropout, is_triangle, scale=heads.scale
+        query, key, value, bias, dropout, is_plain_causal, scale=heads.scale
     )
 
 
@@ -128,10 +136,10 @@ def attend(
 
     Args:
         packed: For each token, all its query heads, then the keys, then the values.
-        heads: How to split that, and what each token sees.
-        mask: As `checked_mask` takes it.
-        rotation: For the queries and keys.
-        cache: From `_key_values`. Its last positions are for these tokens, and are written.
+        heads: How to split `packed`, and what each token sees.
+        mask: An attention mask, in any form that `checked_mask` takes.
+        rotation: The RoPE tables to apply to the queries and keys.
+        cache: A KV cache from `extend_cache`, whose last positions receive these tokens.
         dropout: The share of the weights to drop.
     """
     sequences, _, tokens, head_size = heads.cache_shape(packed)

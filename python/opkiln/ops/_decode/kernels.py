@@ -1,4 +1,4 @@
-"""Launches kernels/decode: attention for one new token in each sequence. Shapes are checked."""
+"""Launches kernels/decode: RoPE, KV cache update and attention for one new token a sequence."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ def _with_dense_rows(table: Tensor) -> Tensor:
 
 
 def _fields(table: Tensor | None) -> tuple[int, int, int, int]:
-    """Its first two dimensions are the sequences and the heads, or broadcast over those."""
+    """Returns a Table's fields. `table`'s first two dimensions are sequences and heads, or 1."""
     if table is None:
         return _ABSENT
     shape, strides = table.shape, table.stride()
@@ -39,7 +39,7 @@ def attend(
     rotation: RopeTables | None,
     cache: KVCache,
 ) -> Tensor:
-    """Fills the last position of `cache`, which is from `_key_values`."""
+    """Returns the token's attention, and fills the last position of `cache`. Shapes are checked."""
     token = checks.dense(token)
     sequences, key_heads, length, head_size = cache.keys.shape
     output = token.new_empty((sequences, 1, heads * head_size))

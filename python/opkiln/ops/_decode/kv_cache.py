@@ -1,4 +1,4 @@
-"""The keys and values of the tokens so far, in memory that has room for the next ones.
+"""The KV cache: the keys and values of the tokens so far, with room for the next ones.
 
 A cache is nothing but two tensors, so it lives exactly as long as its generation. They are views of
 a larger buffer, and only the newest views of a buffer may grow into the rest. Any other tensors,
@@ -14,12 +14,12 @@ from opkiln._core.dtypes import ceil_div
 
 PACKET = 8  # Heads are padded to a multiple of this, so that kernels load them in whole words.
 
-_CAPACITY = "opkiln_capacity"  # The attribute that marks those newest views.
+_CAPACITY = "opkiln_capacity"  # The attribute that marks a buffer's newest views.
 _LEAST_SPARE_TOKENS = 64
 
 
 class KVCache(NamedTuple):
-    """Each is [sequences, key_heads, tokens, head_size]."""
+    """The cached keys and values, each [sequences, key_heads, tokens, head_size]."""
 
     keys: Tensor
     values: Tensor
@@ -28,15 +28,15 @@ class KVCache(NamedTuple):
 def allocate_cache(
     like: Tensor, sequences: int, heads: int, capacity: int, head_size: int
 ) -> KVCache:
-    """Returns a cache of no tokens."""
+    """Returns an empty cache with room for `capacity` tokens, in `like`'s dtype and device."""
     shape = 2, sequences, heads, capacity, ceil_div(head_size, PACKET) * PACKET
-    with torch.inference_mode(False):  # Or it could never be written outside that mode.
+    with torch.inference_mode(False):  # Inference tensors are read-only outside that mode.
         buffer = like.new_zeros(shape) if head_size % PACKET else like.new_empty(shape)
     return resize_cache(KVCache(*buffer[..., :head_size]), 0, capacity)
 
 
 def resize_cache(cache: KVCache, tokens: int, capacity: int) -> KVCache:
-    """Returns other views of a buffer from `allocate`."""
+    """Returns views of the first `tokens` positions of a buffer from `allocate_cache`."""
     keys, values = cache
     sequences, heads, _, head_size = keys.shape
     shape, strides = (sequences, heads, tokens, head_size), keys.stride()

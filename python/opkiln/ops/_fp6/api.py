@@ -1,4 +1,4 @@
-"""A linear function with packed FP6 weights. Its scales are float32, held as int32."""
+"""Weight-only FP6 matmul (W6A16), with autograd. The scales are float32 bits, held as int32."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,8 @@ from opkiln._core.launch_cache import cached_launch
 from opkiln._placement import Placement
 from opkiln.ops._fp6 import packing
 
-# Each 16 tokens decode the weights anew. Past this, decoding once for torch's product is quicker.
+# The fused kernel decodes the weights again for every 16 tokens. With more tokens than this, the
+# weights are decoded once, for torch's matmul.
 _MOST_FUSED_TOKENS = 64
 _LINEAR_THREADS, _DECODE_THREADS = 512, 64
 
@@ -118,6 +119,7 @@ _FORWARD: Callable[..., Tensor] = custom_op.define(
 def linear(
     input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, features: int
 ) -> Tensor:
+    """Returns `input @ weight^T + bias`, for the weight that `codes` and `scales` hold."""
     checks.check("input", input)
     if input.dim() == 0 or input.shape[-1] != features:
         raise ValueError(f"input must have the shape (..., {features}), not {tuple(input.shape)}.")

@@ -1,4 +1,4 @@
-"""The stored form of FP6 weights. docs/matrix.md describes it, and kernels/fp6 reads it."""
+"""Packs FP6 weights into the form that kernels/fp6 reads and docs/quantization.md describes."""
 
 import torch
 from torch import Tensor
@@ -9,9 +9,11 @@ from opkiln.ops._quantize import quantize
 PACKING_VERSION = 1
 PANEL = 64
 
-# A padded matrix as (down, quarter, row, across, run, part, word in run, pair in word, half).
+# A padded matrix splits into the axes
+# (down, quarter, row, across, run, part, word in run, pair in word, half).
 _SPLIT = 4, 16, 2, 4, 2, 2, 2
-# To (run, word in run, down, across, row, part, quarter, half, pair in word).
+# Packing permutes those axes to
+# (run, word in run, down, across, row, part, quarter, half, pair in word).
 _ORDER = 4, 6, 0, 3, 2, 5, 1, 8, 7
 
 

@@ -16,10 +16,10 @@ from opkiln.ops._norm import kernels
 _FLOAT32_EPS = 2.0**-23
 
 
-def _results(
+def _fake(
     input: Tensor, residual: Tensor | None, weight: object, bias: object, dims: int, *_: object
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns room for the output, the sum and the statistics."""
+    """Allocates the output, the sum, and each row's mean and reciprocal standard deviation."""
     rows = math.prod(input.shape[:-dims])
     return (
         new_like(input),
@@ -39,7 +39,7 @@ def _forward(
     is_centered: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     place = checks.common_place(input=input, residual=residual, weight=weight, bias=bias)
-    output, sum, statistics = _results(input, residual, weight, bias, dims)
+    output, sum, statistics = _fake(input, residual, weight, bias, dims)
     width, operands = math.prod(input.shape[-dims:]), (input, residual, weight, bias)
     written = output, None if residual is None else sum, statistics
     kernels.normalize(place, width, eps, is_centered, *operands, *written)
@@ -100,7 +100,7 @@ _FORWARD = custom_op.define(
     "norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, int dims, float eps, "
     "bool is_centered) -> (Tensor, Tensor, Tensor)",
     _forward,
-    _results,
+    _fake,
     _backward,
     _setup_context,
 )
@@ -123,7 +123,7 @@ def _norm(
     eps: float,
     is_centered: bool,
 ) -> tuple[Tensor, Any]:
-    """Returns the output and the sum."""
+    """Checks the arguments, and returns the output and the sum. `is_centered` means LayerNorm."""
     checks.check("input", input)
     if not shape or input.shape[-len(shape) :] != shape:
         raise ValueError(

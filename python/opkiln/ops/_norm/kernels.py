@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm over rows, into tensors that are given. The shapes have been checked."""
+"""Launches RMSNorm and LayerNorm over checked rows, or computes them with torch on the CPU."""
 
 from typing import Any
 
@@ -34,7 +34,11 @@ def normalize(
     sum: Tensor | None = None,
     statistics: Tensor | None = None,
 ) -> None:
-    """The last three are contiguous, and are written. `statistics` is float32 [rows, 2]."""
+    """Writes LayerNorm if `is_centered`, or else RMSNorm, of each row of `input + residual`.
+
+    `output`, `sum` and `statistics` are contiguous, and are written. `statistics` is float32 [rows,
+    2]: each row's mean and reciprocal standard deviation.
+    """
     size = input.numel()
     if not size:
         return

@@ -1,4 +1,4 @@
-"""`quantize`, `dequantize` and what passes between them."""
+"""Group-wise quantization: `quantize`, `dequantize`, and the `Quantized` tensor between them."""
 
 import dataclasses
 import math

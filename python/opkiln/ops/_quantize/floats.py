@@ -1,4 +1,4 @@
-"""Groups of floats of 4 to 12 bits. The shapes have been checked."""
+"""Launches group-wise quantization to floats of 4 to 12 bits. The shapes have been checked."""
 
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ FLOAT_FORMATS = {
     f"e{e}m{m}": FloatFormat(e, m) for e, m in ((4, 7), (4, 3), (5, 2), (3, 2), (2, 1))
 }
 
-_CODE_ALIGNMENT = {4: 4, 6: 2, 8: 4, 12: 4}  # By bits.
+_CODE_ALIGNMENT = {4: 4, 6: 2, 8: 4, 12: 4}  # The bytes to align codes to, by their width in bits.
 _ENCODE = {
     bits: RowKernels("quantize", f"encode_fp{bits}", "FloatEncoding", 1024, 4, HALVES)
     for bits in _CODE_ALIGNMENT
@@ -71,9 +71,10 @@ def decode_floats(
     output: Tensor,
     chosen_slices: Tensor | None = None,
 ) -> None:
-    """`output` is contiguous, with a row for each group that it receives.
+    """Decodes groups into `output`, which is contiguous and has a row for each.
 
-    With `chosen_slices`, which is contiguous int32, it receives an equal run of groups for each.
+    If `chosen_slices` (contiguous int32) is given, the groups are divided into equal slices, and
+    only the slices with those indices are decoded.
     """
     (count, size), fields = output.shape, groups.fields()
     choice = 0, 0, 0

@@ -1,4 +1,4 @@
-"""Where the codes and scales of quantized groups are."""
+"""Describes to the kernels where the codes and scales of quantized groups are stored."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ def code_bytes(group_size: int, bits: int) -> int:
 
 
 class Groups(NamedTuple):
-    """Two matrices with a dense row for each group. They may be columns of one."""
+    """Codes and scales, each with a dense row for each group. Both may be views of one matrix."""
 
     codes: torch.Tensor
     scales: torch.Tensor
@@ -22,11 +22,11 @@ class Groups(NamedTuple):
 
 
 def are_aligned(fields: tuple[int, int, int, int], code_alignment: int) -> bool:
-    """Whether a resident kernel can reach them."""
+    """Whether codes and scales are aligned for the kernels that keep a row in registers."""
     codes, code_stride, scales, scale_stride = fields
     return (codes | code_stride) % code_alignment == 0 and (scales | scale_stride) % 4 == 0
 
 
 def new_seed(beside: torch.Tensor) -> torch.Tensor:
-    """Drawn on the device, it follows torch.manual_seed and changes in a replayed graph."""
+    """Draws a seed on the device, so it follows torch.manual_seed and varies in graph replays."""
     return beside.new_empty(1, dtype=torch.int64).random_()

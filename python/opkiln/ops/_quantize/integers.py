@@ -1,4 +1,4 @@
-"""Groups of 4- and 8-bit integers. The shapes have been checked."""
+"""Launches group-wise quantization to 4- and 8-bit integers. The shapes have been checked."""
 
 from typing import NamedTuple
 
@@ -41,7 +41,7 @@ class Encoding(NamedTuple):
     """What DeepSpeed's functions add to a plain encoding. See kernels/quantize/arguments.h."""
 
     shuffle: tuple[int, int, int, int] = (0, 0, 0, 0)
-    error: Tensor | None = None  # Contiguous, and written.
+    error: Tensor | None = None  # The error feedback, which is contiguous and is updated in place.
     error_decay: float = 0.0
     divides_quickly: bool = False
 
@@ -98,7 +98,10 @@ def decode_integers(
 def decode_unsigned(
     place: Placement | None, groups: Groups, minima: Tensor, bits: int, output: Tensor
 ) -> None:
-    """The scales and minima are contiguous float16, and `output` has a row for each group."""
+    """Writes `code / scale + minimum` into `output`, which has a row for each group.
+
+    The scales and minima are contiguous float16.
+    """
     count, size = output.shape
     rest = *groups.fields(), minima.data_ptr()
     _DECODE_UNSIGNED[bits].launch(place, count, size, (output,), (), *rest)
@@ -113,7 +116,7 @@ def fake_quantize(
     stochastic: bool,
     divides_quickly: bool,
 ) -> None:
-    """Rounds each row of a contiguous matrix in place."""
+    """Quantizes and dequantizes each row of a contiguous matrix, in place."""
     seed = new_seed(rows) if stochastic else None
     count, size = rows.shape
     rest = 0 if seed is None else seed.data_ptr(), 2.0**bits, has_offset, divides_quickly
