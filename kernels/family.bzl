@@ -31,7 +31,7 @@ def optimizer_family(name, deps = [], host_deps = []):
     _family(name, "options.cc", deps + [Label("//kernels/multi_tensor:elementwise")], True, host_deps)
 
 def row_family(name, on_cpu = False):
-    """Likewise for kernels over the rows of a matrix, whose structs are in `arguments.h`.
+    """Declares a family of kernels over the rows of a matrix, with structs in `arguments.h`.
 
     Args:
       name: The family's name.
@@ -40,7 +40,7 @@ def row_family(name, on_cpu = False):
     _family(name, "arguments.cc", [Label("//kernels/rows:headers")], on_cpu)
 
 def tile_family(name):
-    """Likewise for kernels that multiply tiles. They run on GPUs alone.
+    """Declares a family of GPU kernels that multiply tiles, with structs in `arguments.h`.
 
     Args:
       name: The family's name.

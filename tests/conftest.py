@@ -21,7 +21,11 @@ def pytest_addoption(parser):
     parser.addoption("--device", help="the architecture of a mock GPU to run on, not a real one")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -k leaves any out.
 def pytest_collection_modifyitems(config, items):
+    # pytest-xdist needs every worker to collect the same ids, and addresses differ between them.
+    if unstable := [item.nodeid for item in items if " at 0x" in item.nodeid]:
+        raise pytest.UsageError(*(f"{each} has an address in its id" for each in unstable))
     if config.getoption("--device"):
         left_out = [item for item in items if item.get_closest_marker("real_gpu")]
         config.hook.pytest_deselected(items=left_out)

@@ -1,81 +1,152 @@
-"""The two kinds of test. Both run `<name>.py` with pytest, against the contents of the wheel."""
+"""The kinds of test. Each runs a file with pytest, against the parts of opkiln that it uses."""
 
 load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("@rules_python//python:defs.bzl", "py_test")
+load(":architectures.bzl", "TABLE", "USUAL_GPUS")
+load(":package.bzl", "opkiln_package")
 
 visibility("//tests/...")
 
-_USUAL_GPUS = {"wave32": "gfx1100", "wave64": "gfx942", "cuda": "sm_90"}
+ASAN_LIBRARIES = ["@llvm//:lib/libclang_rt.asan-x86_64.so", "@llvm//:lib/libstdc++.so.6"]
 
-# With the usual ones, these have every way of multiplying tiles.
-_OTHER_GPUS = ["gfx906", "gfx908", "gfx1030", "gfx1201", "sm_70", "sm_75"]
-MATRIX_FAMILIES = _USUAL_GPUS.keys() + _OTHER_GPUS
-
-# Without tiles, the kernels that the mock runs for NVIDIA are those of the first.
-WAVES = ["wave32", "wave64"]
-
-_ASAN_LIBRARIES = ["@llvm//:lib/libclang_rt.asan-x86_64.so", "@llvm//:lib/libstdc++.so.6"]
-
-def _pytest(name, src, args = [], deps = [], size = "medium", tags = [], **kwargs):
+def _pytest(name, src, package, args = [], data = [], deps = [], tags = [], size = "medium", **kwargs):
+    """`package` holds the arguments of `opkiln_package`."""
+    if not native.existing_rule("device_tests"):
+        # A suite that lists no tests holds all of its folder's with the tag. The bundle reads it.
+        native.test_suite(name = "device_tests", tags = ["device", "manual"], visibility = ["//tests:__subpackages__"])
+    opkiln_package(name = name + ".opkiln", **package)
     py_test(
         name = name,
         size = size,
         srcs = [src, "//tests:pytest_main.py"],
         args = ["$(rootpath {})".format(src)] + args,
+        data = data + [name + ".opkiln"],
         main = "//tests:pytest_main.py",
         tags = tags + ["no-remote-exec"],  # torch is a link, which would not travel to a worker.
         deps = ["//tests:support"] + deps,
         **kwargs
     )
 
-def host_test(name, **kwargs):
-    """A test that needs no GPU, or that sets up mock ones for itself."""
-    _pytest(name, name + ".py", deps = ["//tests/mock_device"], **kwargs)
+def host_test(
+        name,
+        uses = [],
+        gpus = [],
+        loads = [],
+        kernels = [],
+        variants = ["plain"],
+        wheel = False,
+        every_architecture = False,
+        older_releases = [],
+        src = None,
+        args = [],
+        data = [],
+        deps = [],
+        env = {},
+        tags = [],
+        **kwargs):
+    """A test that needs no GPU, or that sets up mock ones for itself.
 
-def device_test(name, kernels = [], data = [], mocks = _USUAL_GPUS.keys(), asan = False):
+    The tag `nightly` keeps a target out of `bazel test //...`, and `.ci/run --all` runs it.
+
+    Args:
+      name: The file's name, without `.py`, unless `src` is given.
+      uses: The parts of opkiln that it needs, as parts.bzl names them.
+      gpus: The architectures whose code it needs.
+      loads: Further families, whose code objects it reads or loads but never launches.
+      kernels: `gpu_kernel` targets of the test's own.
+      variants: The builds that its mock GPUs run: `plain`, `asan` or both.
+      wheel: Whether it is a test of the wheel, which it finds through tests/support/wheels.py.
+      every_architecture: Whether the nightly `<name>_every_architecture` repeats it with code for
+        all of them.
+      older_releases: Repositories that its cases marked `older_release` need. Those cases run in
+        the nightly `<name>_older_releases`.
+      src: The file.
+      args: For pytest.
+      data: Other files that it reads.
+      deps: Other libraries that it imports.
+      env: Variables to set.
+      tags: As for any test.
+      **kwargs: Attributes that all tests have.
+    """
+    runs = {name: (gpus, "//tests/tools:small_wheel", "'not older_release'", [])}
+    if every_architecture:
+        runs[name + "_every_architecture"] = (TABLE.keys(), "//tests:whole_wheel", "'not older_release'", [])
+    if older_releases:
+        runs[name + "_older_releases"] = (gpus, "//tests:whole_wheel", "older_release", older_releases)
+    for target, (architectures, wheel_target, markers, releases) in runs.items():
+        _pytest(
+            target,
+            src or name + ".py",
+            dict(uses = uses, architectures = architectures, loads = loads, kernels = kernels, variants = variants),
+            args = args + (["-m", markers] if older_releases else []),
+            data = data + releases + ([wheel_target] if wheel else []),
+            deps = deps + ["//tests/mock_device"],
+            env = env | ({"OPKILN_TEST_WHEEL": "$(rootpath {})".format(wheel_target)} if wheel else {}),
+            tags = tags + ([] if target == name else ["nightly"]),
+            **kwargs
+        )
+
+def device_test(name, uses = [], loads = [], kernels = [], data = [], mocks = USUAL_GPUS.keys(), asan = False):
     """A test that takes the `gpu` fixture, and runs on each mock, on a real GPU and in the bundle.
 
     Args:
-      name: The file's name, without `.py`. Add `<name>.files` to //tests:bundle.
+      name: The file's name, without `.py`.
+      uses: The parts of opkiln that it needs, as parts.bzl names them.
+      loads: Further families, whose code objects it reads or loads but never launches.
       kernels: `gpu_kernel` targets of the test's own.
       data: Other files that it reads.
       mocks: What to run it on: `wave32`, `wave64`, `cuda`, or architectures by name.
       asan: Whether to run it under AddressSanitizer too.
     """
     src = name + ".py"
-    mock_data = data + [each + suffix for each in kernels for suffix in [".all", ".mock"]]
-    for mock in mocks:
-        _pytest(
-            "{}_{}".format(name, mock),
-            src,
-            args = ["--device=" + _USUAL_GPUS.get(mock, mock)],
-            data = mock_data,
-            deps = ["//tests/mock_device"],
-        )
+    package = dict(uses = uses, loads = loads, kernels = kernels)
+    runs = {mock: (USUAL_GPUS.get(mock, mock), "plain") for mock in mocks}
     if asan:
+        runs["asan"] = (USUAL_GPUS["wave64"], "asan")
+    for suffix, (gpu, variant) in runs.items():
         _pytest(
-            name + "_asan",
+            "{}_{}".format(name, suffix),
             src,
-            args = ["--device=" + _USUAL_GPUS["wave64"]],
-            data = mock_data + _ASAN_LIBRARIES,
+            package | dict(architectures = [gpu], variants = [variant]),
+            args = ["--device=" + gpu],
+            data = data + (ASAN_LIBRARIES if variant == "asan" else []),
             deps = ["//tests/mock_device"],
-            env = {"OPKILN_TEST_MODE": "asan"},
+            env = {"OPKILN_TEST_MODE": variant},
         )
 
     native.filegroup(
         name = name + ".files",
         testonly = True,
         srcs = [src] + data + [each + ".all" for each in kernels],
-        visibility = ["//tests:__pkg__"],
+        tags = ["manual"],
     )
     _pytest(
         name + "_device",
         src,
+        package | dict(variants = []),
         data = [name + ".files"],
         env = {"OPKILN_TEST_MODE": "device", "OPKILN_DEVICE_PYTHON": "$(DEVICE_PYTHON)"},
         # Unsandboxed, one at a time, and never cached.
         tags = ["device", "local", "exclusive", "external"],
         toolchains = ["//tests:device_python"],
+    )
+
+def self_test(family, uses = None, covers = None, name = None):
+    """Runs one family's row of `opkiln selftest`, on a mock GPU and on the CPU.
+
+    Args:
+      family: The module in selftest/_families.
+      uses: The parts that the row needs. By default, the family.
+      covers: The kernel families of which it must launch every kernel. By default, the family.
+      name: By default, `<family>_selftest`.
+    """
+    host_test(
+        name = name or family + "_selftest",
+        src = "//tests/selftest:family_test.py",
+        data = ["//tests/selftest:helpers"],
+        env = {"OPKILN_TEST_FAMILIES": " ".join([family] if covers == None else covers)},
+        gpus = [USUAL_GPUS["wave64"]],
+        uses = ["cli", "selftest/" + family] + (uses or [family]),
     )
 
 def sanitized_programs(name, srcs, deps):
@@ -106,30 +177,4 @@ def _device_python_flag_impl(ctx):
 device_python_flag = rule(
     implementation = _device_python_flag_impl,
     build_setting = config.string(flag = True),
-)
-
-def _bundle_impl(ctx):
-    archive = ctx.actions.declare_file(ctx.label.name + ".tar.gz")
-    arguments = ctx.actions.args()
-    arguments.add(archive)
-    arguments.add(ctx.file.wheel.path)
-    for file in ctx.files.srcs:
-        arguments.add_all([file.short_path, file])
-    ctx.actions.run(
-        arguments = [arguments],
-        executable = ctx.executable._writer,
-        inputs = ctx.files.srcs + [ctx.file.wheel],
-        mnemonic = "TestBundle",
-        outputs = [archive],
-    )
-    return DefaultInfo(files = depset([archive]))
-
-bundle = rule(
-    doc = "An archive of the wheel and of `srcs` under their paths in the repository.",
-    implementation = _bundle_impl,
-    attrs = {
-        "srcs": attr.label_list(allow_files = True),
-        "wheel": attr.label(allow_single_file = True),
-        "_writer": attr.label(default = "//tools:bundle", executable = True, cfg = "exec"),
-    },
 )

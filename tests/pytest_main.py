@@ -38,8 +38,8 @@ def main() -> None:
 
     # Beside Triton, older DeepSpeeds write there on import. By default it is the read-only home.
     env["TRITON_CACHE_DIR"] = f"{os.environ['TEST_TMPDIR']}/triton"
-    arguments = [*sys.argv[1:], f"--basetemp={os.environ['TEST_TMPDIR']}/pytest"]
-    arguments.append(f"--junitxml={os.environ['XML_OUTPUT_FILE']}")
+    arguments = [f"--basetemp={os.environ['TEST_TMPDIR']}/pytest"]
+    arguments += [f"--junitxml={os.environ['XML_OUTPUT_FILE']}", *sys.argv[1:]]
     if wanted := os.environ.get("TESTBRIDGE_TEST_ONLY"):  # Bazel's --test_filter.
         arguments += ["-k", wanted]
     os.execve(python, [python, "-m", "pytest", *arguments], os.environ | env)

@@ -22,6 +22,8 @@ CAPABILITIES = TILE_CAPABILITIES + [
 SelectionInfo = provider(
     doc = "The architectures of one vendor that the command line asks for.",
     fields = {
+        "error": "Set if the flag came without the vendor's --config, which only tests may do.",
+        "flagged": "What the flag names, with or without that --config. Empty if it is not given.",
         "names": "In the table's order. Empty without the vendor's --config.",
         "narrowed": "Whether the table holds others too.",
         "vendor": "`rocm` or `cuda`.",
@@ -71,6 +73,20 @@ def select_architectures(vendor, values, enabled):
     names = [name for name in known if enabled and (name in wanted or not values)]
     return struct(names = names, error = None)
 
+def selections(flags):
+    """Returns what --config, --gfx and --sm ask for, and fails if they disagree.
+
+    Args:
+      flags: The target behind each vendor's flag.
+
+    Returns:
+      A `SelectionInfo` for each.
+    """
+    for flag in flags:
+        if flag[SelectionInfo].error:
+            fail(flag[SelectionInfo].error)
+    return [flag[SelectionInfo] for flag in flags]
+
 def architectures_flag_rule(vendor):
     """Returns the rule behind --gfx or --sm.
 
@@ -80,10 +96,14 @@ def architectures_flag_rule(vendor):
 
     def implementation(ctx):
         enabled = ctx.attr.enabled[BuildSettingInfo].value
-        selection = select_architectures(vendor, ctx.build_setting_value, enabled)
-        if selection.error:
-            fail(selection.error)
+        values = ctx.build_setting_value
+        flagged = select_architectures(vendor, values, enabled = True)
+        if flagged.error:
+            fail(flagged.error)
+        selection = select_architectures(vendor, values, enabled)
         return SelectionInfo(
+            error = selection.error,
+            flagged = flagged.names if values else [],
             names = selection.names,
             narrowed = len(selection.names) < len(vendor.architectures),
             vendor = vendor.name,

@@ -23,6 +23,10 @@ def gpu_toolchain_info(compiler, files, arguments, architecture_format, env = {}
         env = env,
     )
 
+def architecture_of(code_object):
+    """Returns the name of the architecture that a code object's `File` was compiled for."""
+    return code_object.dirname.rpartition("/")[2]
+
 def code_objects_rule(vendor):
     """Returns a rule whose outputs are `<architecture>/<family>.<extension>`.
 

@@ -4,14 +4,19 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//toolchains/cuda:rules.bzl", "cuda_code_objects")
 load("//toolchains/host:mock_libraries.bzl", "mock_libraries")
 load("//toolchains/rocm:rules.bzl", "rocm_code_objects")
+load(":architecture.bzl", "selections")
 
 visibility("private")
 
 _VENDOR_RULES = {"cuda": cuda_code_objects, "rocm": rocm_code_objects}
 
+def _selection_impl(ctx):
+    selections(ctx.attr._flags)
+    return DefaultInfo(files = depset(ctx.files.srcs), runfiles = ctx.runfiles(ctx.files.srcs))
+
 _selection = rule(
     doc = "A filegroup that gets --gfx and --sm checked, even where it holds no files.",
-    implementation = lambda ctx: DefaultInfo(files = depset(ctx.files.srcs), runfiles = ctx.runfiles(ctx.files.srcs)),
+    implementation = _selection_impl,
     attrs = {
         "srcs": attr.label_list(),
         "_flags": attr.label_list(
@@ -50,7 +55,7 @@ def gpu_kernel(name, src, hdrs = [], deps = [], uses_tiles = False, testonly = F
             src = src,
             family = name,
             library = library,
-            **(private | {"visibility": [Label("//tests/toolchains:__pkg__")]})
+            **(private | {"visibility": [Label("//kernels:__pkg__"), Label("//tests:__subpackages__")]})
         )
 
         # Behind a select, a vendor's compiler is not even fetched without its --config.

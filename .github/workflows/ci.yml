@@ -3,19 +3,26 @@ name: CI
 on:
   push:
     branches: [main]
+    tags: ["*"]
   pull_request:
+  schedule:
+    - cron: "17 3 * * *"
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: true
 
 jobs:
   test-and-build:
     runs-on: ubuntu-24.04 # It has no GPU, and needs none.
-    timeout-minutes: 90
+    timeout-minutes: 120
+    env:
+      # Nightly and on tags, every architecture is built and the slower tests run too.
+      ALL: ${{ github.event_name == 'schedule' || github.ref_type == 'tag' }}
+      TRUSTED: ${{ github.event_name != 'pull_request' && github.ref == 'refs/heads/main' }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -40,16 +47,16 @@ jobs:
           path: |
             ~/.cache/opkiln/actions
             ~/.cache/opkiln/archives
-          key: opkiln-${{ github.sha }}
+          key: opkiln-${{ github.sha }}-${{ env.ALL }}
           restore-keys: opkiln-
 
-      # Pull requests only read the cache, and those from forks get no token.
+      # Only main writes to the cache, and pull requests from forks get no token.
       - name: Use the remote cache, if the repository has one
         if: vars.REMOTE_CACHE != ''
         env:
           ADDRESS: ${{ vars.REMOTE_CACHE }}
-          CONFIG: ${{ github.event_name == 'push' && 'remote_write' || 'remote' }}
-          TOKEN: ${{ github.event_name == 'push' && secrets.REMOTE_CACHE_WRITE_TOKEN || secrets.REMOTE_CACHE_READ_TOKEN }}
+          CONFIG: ${{ env.TRUSTED == 'true' && 'remote_write' || 'remote' }}
+          TOKEN: ${{ env.TRUSTED == 'true' && secrets.REMOTE_CACHE_WRITE_TOKEN || secrets.REMOTE_CACHE_READ_TOKEN }}
         run: |
           cat > user.bazelrc <<END
           build:remote "--remote_cache=$ADDRESS" "--remote_header=authorization=Bearer $TOKEN"
@@ -57,8 +64,13 @@ jobs:
           END
 
       - run: .ci/run
+        if: env.ALL != 'true'
+
+      - run: .ci/run --all
+        if: env.ALL == 'true'
 
       - name: Build the wheels
+        if: env.ALL == 'true'
         run: |
           mkdir dist
           for configs in "--config=rocm" "--config=cuda" "--config=rocm --config=cuda"; do
@@ -68,6 +80,7 @@ jobs:
           done
 
       - uses: actions/upload-artifact@v4
+        if: env.ALL == 'true'
         with:
           name: wheels
           path: dist/

@@ -1,4 +1,4 @@
-"""The wheel for every architecture, as users get it. CI runs these after any Python edit."""
+"""The wheel for every architecture, as users get it."""
 
 import shutil
 

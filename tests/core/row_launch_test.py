@@ -55,7 +55,7 @@ def test_rows_may_be_gigabytes_apart(width, tmp_path):
         assert result.tolist() == [[0] * width, [0] * width, [1] * width]
 
 
-@pytest.mark.parametrize("gpus", [("gfx1036", "gfx90a"), ("sm_80", "sm_90")])
+@pytest.mark.parametrize("gpus", [("gfx1036", "gfx90a"), ("sm_80", "sm_90")], ids=str)
 def test_a_tensor_on_the_second_gpu(gpus):
     with mock_gpus(*gpus) as machine:
         output = ops.layer_norm(memory.put(torch.tensor([1.5, 0, 0, 0]), 1), 4)

@@ -3,13 +3,11 @@
 import os
 import re
 import subprocess
-import sys
-import venv
 from pathlib import Path
 
 import pytest
 
-from tests.support import processes
+from tests.support import processes, wheels
 
 ROOT = Path(__file__).parents[2]
 PREAMBLE = """
@@ -32,10 +30,7 @@ PREAMBLE = """
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
     path = tmp_path_factory.mktemp("environment")
-    venv.create(path, symlinks=True)
-    (wheel,) = (ROOT / "tests" / "whole_wheel").glob("*.whl")
-    pip = [sys.executable, "-m", "pip", f"--python={path}", "install", "--no-index", "--no-deps"]
-    subprocess.run([*pip, "--ignore-installed", wheel], check=True)
+    wheels.install(path)
     return path
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import opkiln
 from opkiln import _catalog
-from tests.support import processes
+from tests.support import processes, releases
 
 DS_REPORT = f"""
     import functools, site, types, torch, torch.utils.cpp_extension as toolkit, torch._dynamo
@@ -32,25 +32,22 @@ DS_REPORT = f"""
 """
 
 
-def ds_report(home, repository, **more):
-    release = processes.runfile(f"*{repository}/site-packages")
+def ds_report(home, version, **more):
+    release = releases.site_packages(version)
     env = {"PYTHONPATH": f"{release}:{os.environ['PYTHONPATH']}", "HOME": str(home)}
     return processes.python(DS_REPORT, env=env | more, check=False)
 
 
+@pytest.mark.older_release
 def test_without_the_hook_the_import_fails(tmp_path):
-    child = ds_report(tmp_path, "deepspeed_0_17_5", OPKILN_DEEPSPEED="0")
+    child = ds_report(tmp_path, "0.17.5", OPKILN_DEEPSPEED="0")
     assert "MissingCUDAException: CUDA_HOME does not exist" in child.stderr
     assert "imported" not in child.stdout
 
 
-@pytest.mark.parametrize(
-    ("repository", "version"), [("deepspeed_0_17_5", "0.17.5"), ("pypi", "0.20.3")]
-)
-def test_with_it_ds_report_lists_every_op_and_shows_ours_as_installed(
-    tmp_path, repository, version
-):
-    child = ds_report(tmp_path, repository)
+@pytest.mark.parametrize("version", releases.DEEPSPEED[1:])
+def test_with_it_ds_report_lists_every_op_and_shows_ours_as_installed(tmp_path, version):
+    child = ds_report(tmp_path, version)
     assert child.returncode == 0, child.stderr
     assert f"imported {version} cuda" in child.stdout
     assert re.search(r"torch hip version \.+ 6\.4", child.stdout)

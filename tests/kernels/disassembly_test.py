@@ -1,22 +1,19 @@
-"""The instructions in AMD's code. It takes a minute, so it does not depend on opkiln's Python."""
+"""The instructions in AMD's code objects."""
 
 import collections
 import functools
-import os
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
-FILES = {
-    (path.stem, path.parent.name): path
-    for path in map(Path, os.environ["OPKILN_KERNEL_FILES"].split())
-    if path.suffix == ".hsaco"
-}
-FAMILIES, AMD = (sorted(set(names)) for names in zip(*FILES, strict=True))
+from opkiln import _code_objects
+from tests.kernels import spills
+from tests.support import processes
+
+FAMILIES = _code_objects.manifest().families
+AMD = [name for name in FAMILIES["adam"] if name.startswith("gfx")]
 DTYPES = ["float32", "float16", "bfloat16"]
-MULTIPLYING = {"attention": r"attention_(forward|\w+_grads)_", "fp6": "fp6_linear_"}
 MATRIX_INSTRUCTIONS = {
     "gfx908": ("v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x8bf16"),
     "gfx90a": ("v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x16bf16_1k"),
@@ -44,13 +41,27 @@ ACCESSES = {
 
 @functools.cache
 def instructions_by_kernel(family, architecture):
-    command = [os.environ["OBJDUMP"], "--disassemble", FILES[family, architecture]]
+    path = _code_objects._DIRECTORY / FAMILIES[family][architecture].path
+    command = [processes.runfile("*llvm/bin/llvm-objdump"), "--disassemble", path]
     _, *pieces = re.split(r"\n\w+ <(\w+)>:", subprocess.check_output(command, text=True))
     return {
         kernel: collections.Counter(re.findall(r"\n\t(\w+)", body))
         for kernel, body in zip(pieces[::2], pieces[1::2], strict=True)
         if not kernel.startswith("_Z")  # A function that kernels call.
     }
+
+
+@pytest.mark.parametrize("architecture", AMD)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_only_known_kernels_touch_scratch_memory(architecture, family):
+    """Before gfx942 and gfx11, a spill is a buffer instruction. Our kernels have no other."""
+    kernels = instructions_by_kernel(family, architecture)
+    spilling = {
+        kernel
+        for kernel, counts in kernels.items()
+        if any(name.startswith(("scratch_", "buffer_load", "buffer_store")) for name in counts)
+    }
+    spills.check(family, architecture, kernels, spilling)
 
 
 @pytest.mark.parametrize("architecture", AMD)
@@ -76,12 +87,10 @@ def test_amd_code_moves_128_bits_at_a_time(architecture, family):
 
 
 @pytest.mark.parametrize("architecture", AMD)
-@pytest.mark.parametrize("family", MULTIPLYING)
+@pytest.mark.parametrize("family", spills.TILE_FAMILIES)
 def test_amd_code_uses_the_matrix_instructions_that_there_are(architecture, family):
     kernels = instructions_by_kernel(family, architecture)
-    multiplying = [kernel for kernel in kernels if re.match(MULTIPLYING[family], kernel)]
-    assert multiplying
-    for kernel in multiplying:
+    for kernel in spills.multiplying(family, kernels):
         used = [name for name in kernels[kernel] if "mma_" in name or "mfma_" in name]
         is_bfloat16, expected = "bfloat16" in kernel, MATRIX_INSTRUCTIONS.get(architecture, ())
         assert used == list(expected[is_bfloat16 : is_bfloat16 + 1]), kernel

@@ -9,12 +9,14 @@ import sys
 from pathlib import Path
 
 import opkiln
-from opkiln._code_objects import manifest
+from opkiln._code_objects import manifest, runnable_on
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="//tests/mock_device:python", description=__doc__)
-    parser.add_argument("--device", default="gfx1100", help="architectures, with commas between")
+    built = list(manifest().families["multi_tensor"])  # --gfx and --sm narrow these.
+    default = "gfx1100" if "gfx1100" in built else built[0]
+    parser.add_argument("--device", default=default, help="architectures, with commas between")
     parser.add_argument("--seed", type=int, default=0, help="for the order of blocks and waves")
     parser.add_argument("script", type=Path)
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
@@ -25,6 +27,9 @@ def main() -> None:
         parser.error(f"no architecture {unknown[0]!r}. Valid names: {', '.join(table)}.")
     if len({table[gpu].vendor for gpu in gpus}) > 1:
         parser.error("torch drives one vendor's GPUs, so --device cannot mix them.")
+    if not any(set(runnable_on(gpu)) & set(built) for gpu in gpus):
+        flag = f"--{table[gpus[0]].flag}={gpus[0].removeprefix('sm_')}"
+        parser.error(f"this was built without {gpus[0]}. Add {flag} before the `--`.")
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     if not options.script.is_file():
         parser.error(f"no such file: {options.script}")

@@ -1,16 +1,17 @@
 """Tests the launcher that runs a script on a mock GPU."""
 
 import subprocess
-from pathlib import Path
+import sys
 
 import pytest
 
-LAUNCHER = Path(__file__).with_name("python")
+# tests/builds/mock_python_test.py runs it through Bazel.
+LAUNCHER = [sys.executable, "-m", "tests.mock_device.python"]
 
 
 def launch(*arguments, cwd):
     return subprocess.run(
-        [LAUNCHER, *arguments], cwd=cwd, capture_output=True, text=True, check=False
+        [*LAUNCHER, *arguments], cwd=cwd, capture_output=True, text=True, check=False
     )
 
 
@@ -31,6 +32,7 @@ def test_runs_a_script_with_its_arguments(tmp_path):
     [
         (["--device=gfx1", "x.py"], "Valid names: gfx900"),
         (["--device=gfx1100,sm_90", "x.py"], "cannot mix"),
+        (["--device=gfx942", "x.py"], "built without gfx942. Add --gfx=gfx942 before the `--`"),
         (["absent.py"], "no such file: absent.py"),
     ],
 )

@@ -94,7 +94,7 @@ def test_lambs_ratio_is_clamped_unless_a_norm_is_zero(put, size, param, grad, li
         ({"v": torch.Tensor.bfloat16}, TypeError, "exp_avg_sq .* must be float32"),
         ({"m": lambda p: p}, ValueError, "share memory"),
     ],
-    ids=str,
+    ids=["mode", "scale", "limits", "copy shape", "copy dtype", "state dtype", "overlap"],
 )
 def test_lamb_refuses_before_it_writes(gpu, spoil, error, message):
     good = gpu.on_gpu(torch.ones(4, 5))

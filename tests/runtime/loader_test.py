@@ -29,7 +29,7 @@ def loaded(machine):
     return {(module.device, module.code.architecture) for module in machine.modules.values()}
 
 
-@pytest.mark.parametrize("architecture", _code_objects.manifest().architectures)
+@pytest.mark.parametrize("architecture", _code_objects.manifest().families["adam"])
 def test_every_architecture_gets_its_own_code(architecture):
     with mock_gpus(architecture) as machine:
         step(param := param_on(0))

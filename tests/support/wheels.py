@@ -1,6 +1,25 @@
-"""Makes the whole wheel look like a narrower one."""
+"""The wheel under test, and a way to make any package look like a narrower wheel."""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
 
 from opkiln import _code_objects
+
+
+def path():
+    """Returns the wheel of a `host_test(wheel = True)`."""
+    (wheel,) = Path(os.environ["OPKILN_TEST_WHEEL"]).absolute().glob("*.whl")
+    return wheel
+
+
+def install(folder):
+    """Makes a virtual environment in `folder`, and has pip install that wheel there."""
+    venv.create(folder, symlinks=True)
+    pip = [sys.executable, "-m", "pip", f"--python={folder}", "install", "--no-index", "--no-deps"]
+    subprocess.run([*pip, "--ignore-installed", path()], check=True)
 
 
 def narrow_to(monkeypatch, *architectures):

@@ -3,11 +3,7 @@ import csv
 import hashlib
 import io
 import re
-import subprocess
-import sys
-import tarfile
 import zipfile
-from pathlib import Path
 
 import pytest
 from elftools.elf.elffile import ELFFile
@@ -15,8 +11,9 @@ from packaging.metadata import Metadata
 from packaging.tags import Tag
 from packaging.utils import parse_wheel_filename
 
-TESTS = Path(__file__).parents[1]
-(PATH,) = (TESTS / "whole_wheel").glob("*.whl")
+from tests.support import wheels
+
+PATH = wheels.path()
 WHEEL = zipfile.ZipFile(PATH)
 NAME, VERSION, _, TAGS = parse_wheel_filename(PATH.name)
 INFO = f"{NAME}-{VERSION}.dist-info"
@@ -77,26 +74,3 @@ def test_native_code_needs_only_glibc_2_28(name):
     symbols = elf.get_section_by_name(".dynsym").iter_symbols()
     exported = {symbol.name for symbol in symbols if symbol["st_shndx"] != "SHN_UNDEF"}
     assert not [each for each in exported if "opkiln" not in each and each != "PyInit__native"]
-
-
-def test_plain_pytest_runs_the_bundle_and_fails_without_a_gpu(tmp_path):
-    with tarfile.open(TESTS / "bundle.tar.gz") as bundle:
-        bundle.extractall(tmp_path, filter="data")
-    root = tmp_path / "opkiln-tests"
-    assert len(list(root.glob("*.whl"))) == 1
-    packages = [path for path in sys.path if path.endswith((".unpacked", "site-packages"))]
-    # All files are imported. Some others hold tests of the CPU, which rightly pass.
-    chosen = "portable_test or training_test or zero_test or examples_test"
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=line", "-k", chosen],
-        cwd=root,
-        env={"PYTHONPATH": ":".join(packages), "HOME": str(tmp_path), "PATH": ""},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    summary = result.stdout.splitlines()[-1]
-    assert result.returncode == 1, result.stdout
-    assert "sees no GPU" in result.stdout
-    assert "passed" not in summary
-    assert "skipped" not in summary

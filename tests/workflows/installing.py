@@ -3,12 +3,10 @@
 import os
 import socket
 import subprocess
-import sys
-import venv
 from collections.abc import Callable
 from pathlib import Path
 
-from tests.support import processes
+from tests.support import processes, wheels
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -16,10 +14,7 @@ SCRIPTS = Path(__file__).parent / "scripts"
 
 def environment(path: Path) -> Callable[..., str]:
     """Returns what runs its interpreter, given arguments and variables, and gives the output."""
-    venv.create(path, symlinks=True)
-    (wheel,) = (ROOT / "tests" / "whole_wheel").glob("*.whl")
-    pip = [sys.executable, "-m", "pip", f"--python={path}", "install", "--no-index", "--no-deps"]
-    subprocess.run([*pip, "--ignore-installed", wheel], check=True)
+    wheels.install(path)
 
     def run(*arguments: object, in_front: Path = ROOT, **env: str) -> str:
         common = {

@@ -9,17 +9,16 @@ from types import SimpleNamespace
 import pytest
 
 from opkiln._catalog import OPS
-from tests.support import processes
+from opkiln._requirements import TESTED_DEEPSPEED
+from tests.support import releases
 from tests.workflows import call_sites
-
-REPOSITORIES = {"0.14.5": "deepspeed_0_14_5", "0.17.5": "deepspeed_0_17_5", "0.20.3": "pypi"}
 
 # By release, each `op.function` that does not fit, and why it may stay so.
 FP6 = dict.fromkeys(
     ["inference_core_ops.cuda_wf6af16_linear", "inference_core_ops.preprocess_weight"],
     "DeepSpeed builds these itself, and allows them only on sm_8x.",
 )
-KNOWN_GAPS = dict.fromkeys(REPOSITORIES, FP6)
+KNOWN_GAPS = dict.fromkeys(TESTED_DEEPSPEED, FP6)
 LACKED_BY_DEEPSPEED_TOO = {
     "fused_gemm_gelu_int8",
     "vector_matmul_int8",
@@ -53,9 +52,9 @@ def gaps(calls, adapters):
     return {f"{call.op}.{call.function}" for call in served if not fits(call, adapters[call.op])}
 
 
-@pytest.mark.parametrize("version", REPOSITORIES)
+@pytest.mark.parametrize("version", releases.DEEPSPEED)
 def test_the_gaps_are_those_listed(version):
-    packages = processes.runfile(f"*{REPOSITORIES[version]}/site-packages")
+    packages = releases.site_packages(version)
     assert (packages / f"deepspeed-{version}.dist-info").exists()
     release = call_sites.Release(packages / "deepspeed")
     followed = [op for op in OPS if "transformer" not in op.deepspeed_name]
@@ -68,10 +67,10 @@ def test_the_gaps_are_those_listed(version):
     assert gaps(calls, adapters) == set(KNOWN_GAPS[version])
 
 
-@pytest.mark.parametrize("version", REPOSITORIES)
+@pytest.mark.parametrize("version", releases.DEEPSPEED)
 def test_the_transformer_ops_have_every_function_that_is_named(version):
     """These are chosen by dtype and passed around, so only their names can be read."""
-    package = processes.runfile(f"*{REPOSITORIES[version]}/site-packages") / "deepspeed"
+    package = releases.site_packages(version) / "deepspeed"
     folders = "ops/transformer", "model_implementations", "runtime", "inference"
     text = "".join(path.read_text() for each in folders for path in (package / each).rglob("*.py"))
     named = set(re.findall(r"\b(?:inference|(?:\w+_)?cuda)_module\.(\w+)", text))

@@ -7,11 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.support import processes
+from tests.support import releases
 from tests.workflows import installing
 from tests.workflows.scripts import nvme
-
-REPOSITORIES = {"0.14.5": "deepspeed_0_14_5", "0.17.5": "deepspeed_0_17_5", "0.20.3": "pypi"}
 
 
 @pytest.fixture(scope="module")
@@ -19,11 +17,11 @@ def python(tmp_path_factory):
     return installing.environment(tmp_path_factory.mktemp("environment"))
 
 
-@pytest.fixture(scope="module", params=REPOSITORIES)
+@pytest.fixture(scope="module", params=releases.DEEPSPEED)
 def run(request, python, tmp_path_factory):
     """Gives the release, its folder, and each rank's results."""
     version, folder = request.param, tmp_path_factory.mktemp("run")
-    release = processes.runfile(f"*{REPOSITORIES[version]}/site-packages")
+    release = releases.site_packages(version)
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(installing.free_port())}
     env |= {"WORLD_SIZE": "2", "LOCAL_SIZE": "2", "OMP_NUM_THREADS": "1", "PATH": str(folder)}
     env["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # For 0.14.5's checkpoints.

@@ -1,12 +1,15 @@
 """Shows whose code a workflow ran."""
 
 import contextlib
+import importlib.util
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NoReturn
 from unittest import mock
 
 import torch.utils.cpp_extension
+
+_FUSED_LAMB = "opkiln.deepspeed._ops.fused_lamb"
 
 
 def _refuse(name: str, *args: object, **kwargs: object) -> NoReturn:
@@ -22,7 +25,6 @@ def no_compiler() -> Any:
 def served_calls() -> Iterator[set[str]]:
     """Gives the set of opkiln's functions that DeepSpeed has called, as `op.function`."""
     from opkiln.deepspeed._hook.serving import ServedOp
-    from opkiln.deepspeed._ops import fused_lamb
 
     calls = set()
 
@@ -38,10 +40,11 @@ def served_calls() -> Iterator[set[str]]:
         is_served = callable(found) and not name.startswith("_")
         return noting(f"{op.__name__}.{name}", found) if is_served else found
 
-    # The hook gathers the calls of a FusedLamb whose op is served, and passes them to this.
-    together = noting("fused_lamb.together", fused_lamb.together)
-    with (
-        mock.patch.object(ServedOp, "__getattribute__", look_up),
-        mock.patch.object(fused_lamb, "together", together),
-    ):
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(ServedOp, "__getattribute__", look_up))
+        # The hook gathers the calls of a FusedLamb whose op is served, and passes them to
+        # `together`. Only the tests that use that adapter have it.
+        if importlib.util.find_spec(_FUSED_LAMB):
+            together = noting("fused_lamb.together", importlib.import_module(_FUSED_LAMB).together)
+            patches.enter_context(mock.patch(f"{_FUSED_LAMB}.together", together))
         yield calls

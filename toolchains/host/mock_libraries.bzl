@@ -8,7 +8,7 @@ load("//toolchains/cuda:architectures.bzl", "CUDA")
 load("//toolchains/rocm:architectures.bzl", "ROCM")
 load(":kernel_source.bzl", "KERNEL_COPTS", "kernel_source")
 
-visibility("//toolchains/...")
+visibility("//...")
 
 _COPTS = KERNEL_COPTS + [
     # Without these, fma() and each fp16 conversion are calls, and a step takes three times as long.
@@ -33,6 +33,25 @@ def _builds(modelled):
         builds.setdefault((each.wave_size, capabilities), []).append(each.name)
     return builds
 
+def _file_name(family, wave_size, capabilities, variant):
+    return ".".join([family, "wave{}".format(wave_size)] + list(capabilities[-1:]) + [variant, "so"])
+
+def mock_library(libraries, family, architecture, variant):
+    """Returns the library that stands for a family's code object on the mock device.
+
+    Args:
+      libraries: The files of `mock_libraries` targets, by their names.
+      family: The name of the kernel family.
+      architecture: A row of a vendor's table.
+      variant: `plain` or `asan`.
+
+    Returns:
+      One of `libraries`.
+    """
+    capabilities = [name for name in architecture.capabilities if name in TILE_CAPABILITIES]
+    with_tiles = _file_name(family, architecture.wave_size, capabilities, variant)
+    return libraries.get(with_tiles) or libraries[_file_name(family, architecture.wave_size, [], variant)]
+
 def mock_libraries(name, src, family, library, uses_tiles, visibility):
     """Declares `<family>.wave<32 or 64>[.<capability>].<plain or asan>.so`.
 
@@ -53,7 +72,7 @@ def mock_libraries(name, src, family, library, uses_tiles, visibility):
         for variant, sanitizer in _SANITIZERS.items():
             if uses_tiles and variant == "asan" and "gfx942" not in architectures:
                 continue  # It is slow to compile, and the tests ask for no other.
-            libraries.append(".".join([family, "wave{}".format(wave_size)] + list(capabilities[-1:]) + [variant, "so"]))
+            libraries.append(_file_name(family, wave_size, capabilities, variant))
             cc_binary(
                 name = libraries[-1],
                 srcs = [name + ".cc"],

@@ -2,13 +2,16 @@
 
 load("@bazel_skylib//lib:paths.bzl", "paths")
 load("@rules_python//python:packaging.bzl", "py_wheel")
-load("//kernels:families.bzl", "FAMILIES")
-load("//toolchains:architecture.bzl", "SelectionInfo")
+load("//toolchains:architecture.bzl", "SelectionInfo", "selections")
+load("//toolchains:code_objects.bzl", "architecture_of")
 load("//toolchains/cuda:architectures.bzl", "CUDA")
 load("//toolchains/packages:extension.bzl", "PYTHON_VERSIONS")
 load("//toolchains/rocm:architectures.bzl", "ROCM")
+load(":built_files.bzl", "BUILT_FILES_ATTRS", "built_files")
 
 visibility("//...")
+
+WheelInfo = provider("What a wheel has code for.", fields = ["architectures"])
 
 _VENDORS = [ROCM, CUDA]
 _MOST_NAMES_IN_VERSION = 8  # A file's name has 255 bytes.
@@ -25,14 +28,12 @@ _VENDOR_NOTICES = {
     "rocm": {"@rocm_device_libs//:share/doc/ROCm-Device-Libs/LICENSE.TXT": "licenses/rocm-device-libs.txt"},
 }
 
-def _notices(every_architecture):
-    notices = _NOTICES
-    for vendor, notice in _VENDOR_NOTICES.items():
-        notices = notices | select({
-            "//toolchains/{}:is_enabled".format(vendor): notice,
-            "//conditions:default": notice if every_architecture else {},
-        })
-    return notices
+def _if_enabled(vendor, value, nothing, follows_flags):
+    """Behind a select, a vendor's packages are not even fetched without its --config."""
+    return select({
+        "//toolchains/{}:is_enabled".format(vendor): value,
+        "//conditions:default": nothing if follows_flags else value,
+    })
 
 def local_version(selections):
     """Tells a narrowed wheel from the whole one.
@@ -56,91 +57,76 @@ def local_version(selections):
     return "+" + ".".join(parts or ["host"])
 
 def _contents_impl(ctx):
-    version = ctx.attr.release + local_version([flag[SelectionInfo] for flag in ctx.attr.flags])
+    asked_for = selections(ctx.attr.flags)
+    version = ctx.attr.release + local_version(asked_for)
+    architectures = ctx.attr.architectures + [name for each in asked_for for name in each.names]
+    code_objects = [file for file in ctx.files.code_objects if architecture_of(file) in architectures]
 
-    def place(file, path):
-        placed = ctx.actions.declare_file("{}/opkiln/{}".format(ctx.label.name, path))
-        ctx.actions.symlink(output = placed, target_file = file)
-        return placed
-
-    native_files = [place(file, file.basename) for file in ctx.files.native]
-    code_objects = [
-        place(file, "/".join(["_code"] + file.path.split("/")[-2:]))
-        for file in ctx.files.code_objects
-    ]
-    table = {
-        each.name: {
-            "capabilities": each.capabilities,
-            "cards": each.cards,
-            "flag": vendor.flag,
-            "vendor": vendor.name,
-            "wave_size": each.wave_size,
-        }
-        for vendor in _VENDORS
-        for each in vendor.architectures
-    }
-    manifest = ctx.actions.declare_file(ctx.label.name + "/opkiln/_code/manifest.json")
-    ctx.actions.run(
-        arguments = [manifest.path, version, json.encode(table.items())] + [file.path for file in code_objects],
-        executable = ctx.executable._manifest,
-        inputs = code_objects,
-        mnemonic = "CodeManifest",
-        outputs = [manifest],
-    )
+    placed = []
+    for path, file in built_files(ctx, version, ctx.files.native, code_objects).items():
+        placed.append(ctx.actions.declare_file("{}/{}".format(ctx.label.name, path)))
+        ctx.actions.symlink(output = placed[-1], target_file = file)
     return [
-        DefaultInfo(files = depset(native_files + code_objects + [manifest])),
+        DefaultInfo(files = depset(placed)),
         platform_common.TemplateVariableInfo({"VERSION": version}),
+        WheelInfo(architectures = architectures),
     ]
 
 _contents = rule(
     doc = "The built files under their paths in the wheel, and the wheel's version as $(VERSION).",
     implementation = _contents_impl,
-    attrs = {
+    attrs = BUILT_FILES_ATTRS | {
+        "architectures": attr.string_list(),
         "code_objects": attr.label_list(),
         "flags": attr.label_list(providers = [SelectionInfo]),
         "native": attr.label(default = "//python/native"),
         "release": attr.string(mandatory = True),
-        "_manifest": attr.label(default = "//tools/wheel:manifest", executable = True, cfg = "exec"),
     },
 )
 
 def _finished_wheel_impl(ctx):
     directory = ctx.actions.declare_directory(ctx.label.name)
-    unpacked = ctx.actions.declare_directory(ctx.label.name + ".unpacked")
     ctx.actions.run(
-        arguments = [ctx.file.draft.path, ctx.attr.tag, directory.path, unpacked.path],
+        arguments = [ctx.file.draft.path, ctx.attr.tag, directory.path],
         executable = ctx.executable._finish,
         inputs = [ctx.file.draft],
         mnemonic = "FinishWheel",
-        outputs = [directory, unpacked],
+        outputs = [directory],
     )
-    return [DefaultInfo(files = depset([directory])), OutputGroupInfo(unpacked = [unpacked])]
+    return [DefaultInfo(files = depset([directory])), ctx.attr.contents[WheelInfo]]
 
 _finished_wheel = rule(
-    doc = "A directory that holds the wheel. The output group `unpacked` has its contents.",
+    doc = "A directory that holds the wheel.",
     implementation = _finished_wheel_impl,
     attrs = {
+        "contents": attr.label(providers = [WheelInfo]),
         "draft": attr.label(allow_single_file = [".whl"]),
         "tag": attr.string(mandatory = True),
         "_finish": attr.label(default = "//tools/wheel:finish", executable = True, cfg = "exec"),
     },
 )
 
-def opkiln_wheel(name, every_architecture = False, **kwargs):
+def opkiln_wheel(name, architectures = [], readme = "//:README.md", **kwargs):
     """Declares the wheel.
 
     Args:
       name: The directory that will hold it.
-      every_architecture: Whether to ignore --config, --gfx and --sm.
+      architectures: What to build it for, in place of what --config, --gfx and --sm ask.
+      readme: The description that a package index shows.
       **kwargs: Attributes that all rules have.
     """
     private = {"tags": ["manual"], "visibility": ["//visibility:private"]}
     contents = name + ".contents"
     flags = ["//toolchains/{}:architectures".format(vendor.name) for vendor in _VENDORS]
+    code_objects, notices = [], _NOTICES
+    for vendor, notice in _VENDOR_NOTICES.items():
+        code_objects += _if_enabled(vendor, ["//kernels:" + vendor], [], not architectures)
+        notices = notices | _if_enabled(vendor, notice, {}, not architectures)
     _contents(
         name = contents,
-        code_objects = [family + (".all" if every_architecture else "") for family in FAMILIES],
-        flags = [] if every_architecture else flags,
+        architectures = architectures,
+        code_objects = code_objects,
+        flags = [] if architectures else flags,
         release = native.module_version(),
         **private
     )
@@ -151,9 +137,9 @@ def opkiln_wheel(name, every_architecture = False, **kwargs):
         name = name + ".draft",
         abi = interpreters,
         console_scripts = {"opkiln": "opkiln.cli._main:main"},
-        description_file = "//:README.md",
+        description_file = readme,
         distribution = "opkiln",
-        extra_distinfo_files = _notices(every_architecture),
+        extra_distinfo_files = notices,
         extra_requires = {"chart": ["matplotlib>=3.6"], "torch": ["torch>=2.4"]},
         platform = platform,
         python_requires = ">=3.10",
@@ -167,6 +153,7 @@ def opkiln_wheel(name, every_architecture = False, **kwargs):
     )
     _finished_wheel(
         name = name,
+        contents = contents,
         draft = name + ".draft",
         tag = "-".join([interpreters, interpreters, platform]),
         **kwargs

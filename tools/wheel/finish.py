@@ -6,11 +6,9 @@ unexpanded, and stamps the archive with the time.
 
 import argparse
 import base64
-import compileall
 import email
 import hashlib
 import itertools
-import py_compile
 import stat
 import zipfile
 from pathlib import Path
@@ -33,7 +31,6 @@ def main() -> None:
     parser.add_argument("draft", type=Path)
     parser.add_argument("tag")
     parser.add_argument("directory", type=Path, help="where the wheel goes")
-    parser.add_argument("unpacked", type=Path, help="where a copy of its contents goes")
     arguments = parser.parse_args()
 
     files, info = {}, {}
@@ -64,10 +61,6 @@ def main() -> None:
             entry = zipfile.ZipInfo(name)  # Dated 1980.
             entry.external_attr = (stat.S_IFREG | 0o644) << 16
             wheel.writestr(entry, content, zipfile.ZIP_DEFLATED)
-        wheel.extractall(arguments.unpacked)
-    # As pip would. Tests start hundreds of interpreters, and none may write there.
-    unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
-    compileall.compile_dir(arguments.unpacked, ddir="", quiet=1, invalidation_mode=unchecked)
 
 
 if __name__ == "__main__":

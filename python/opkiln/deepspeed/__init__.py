@@ -1,7 +1,7 @@
 """Serves opkiln's ops to an unmodified DeepSpeed."""
 
 from opkiln.deepspeed import _patches
-from opkiln.deepspeed._hook import after_import
+from opkiln.deepspeed._hook import after_import as _after_import
 
 __all__ = ["enable"]
 
@@ -18,4 +18,4 @@ def enable() -> None:
     DeepSpeed. If a module of DeepSpeed cannot be patched, a line on standard error says so and
     nothing is raised.
     """
-    after_import.install(_patches.BY_MODULE)
+    _after_import.install(_patches.BY_MODULE)

@@ -1,0 +1,40 @@
+"""The architectures that tests run on."""
+
+load("//toolchains/cuda:architectures.bzl", "CUDA")
+load("//toolchains/rocm:architectures.bzl", "ROCM")
+
+visibility("//tests/...")
+
+TABLE = {each.name: each for each in ROCM.architectures + CUDA.architectures}
+
+# One of each instruction set and matrix family. `.ci/run` compiles these, and `--all` the rest.
+REPRESENTATIVES = [
+    "gfx906",
+    "gfx908",
+    "gfx90a",
+    "gfx942",
+    "gfx950",
+    "gfx1030",
+    "gfx1100",
+    "gfx1201",
+    "sm_70",
+    "sm_75",
+    "sm_90",
+]
+
+# The mock GPUs that a device test runs on by default, by the suffix of the test's name.
+USUAL_GPUS = {"wave32": "gfx1100", "wave64": "gfx942", "cuda": "sm_90"}
+
+# Between them, these have every way of multiplying tiles.
+MATRIX_FAMILIES = USUAL_GPUS.keys() + ["gfx906", "gfx908", "gfx1030", "gfx1201", "sm_70", "sm_75"]
+
+# For a kernel without tiles, the mock runs the same library for NVIDIA as for AMD's 32 lanes.
+WAVES = ["wave32", "wave64"]
+
+def _check_representatives():
+    kinds = [(TABLE[name].wave_size, TABLE[name].capabilities) for name in REPRESENTATIVES]
+    for name, each in TABLE.items():
+        if (each.wave_size, each.capabilities) not in kinds:
+            fail(name, "compiles code that no other architecture does; add it to REPRESENTATIVES.")
+
+_check_representatives()

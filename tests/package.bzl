@@ -1,0 +1,158 @@
+"""Lays out as much of the `opkiln` package as one test uses, so that no other edit reruns it."""
+
+load("@rules_cc//cc/common:cc_common.bzl", "cc_common")
+load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
+load("//python/native:defs.bzl", "core_library")
+load("//toolchains:architecture.bzl", "SelectionInfo")
+load("//toolchains:code_objects.bzl", "architecture_of")
+load("//toolchains/host:mock_libraries.bzl", "mock_library")
+load("//tools/wheel:built_files.bzl", "BUILT_FILES_ATTRS", "built_files")
+load(":architectures.bzl", "TABLE")
+load(":parts.bzl", "EVERYTHING", "part_of", "with_needs")
+
+visibility("//tests/...")
+
+_PRIVATE = {"tags": ["manual"], "testonly": True, "visibility": ["//visibility:private"]}
+
+_VENDORS = ["cuda", "rocm"]
+_FLAGS = ["//toolchains/{}:architectures".format(vendor) for vendor in _VENDORS]
+
+def _flagged_vendors_impl(ctx):
+    selections = [flag[SelectionInfo] for flag in ctx.attr._flags]
+    return config_common.FeatureFlagInfo(value = " ".join([each.vendor for each in selections if each.flagged]))
+
+flagged_vendors = rule(
+    doc = "Lets a config_setting ask which of --gfx and --sm are given, whatever they name.",
+    implementation = _flagged_vendors_impl,
+    attrs = {"_flags": attr.label_list(default = _FLAGS)},
+)
+
+def _has(parts, part):
+    return EVERYTHING in parts or part in parts
+
+def _family_of(file):
+    return file.basename.partition(".")[0]
+
+_HostsInfo = provider("The `CcInfo` of each family's host code.", fields = ["by_family"])
+
+def _hosts_impl(_target, ctx):
+    return _HostsInfo(by_family = {
+        each.label.package.removeprefix("kernels/"): each[CcInfo]
+        for each in ctx.rule.attr.deps
+    })
+
+_hosts = aspect(implementation = _hosts_impl)
+
+def _chosen_hosts_impl(ctx):
+    hosts = ctx.attr._all[_HostsInfo].by_family
+    return cc_common.merge_cc_infos(cc_infos = [hosts[name] for name in hosts if _has(ctx.attr.parts, name)])
+
+_chosen_hosts = rule(
+    doc = "As much of //kernels:host as belongs to `parts`.",
+    implementation = _chosen_hosts_impl,
+    attrs = {
+        "parts": attr.string_list(),
+        "_all": attr.label(default = "//kernels:host", aspects = [_hosts]),
+    },
+)
+
+def _python(ctx):
+    """Returns the sources of the parts, and a stand-in for each op family that is left out."""
+    sources = [file for file in ctx.files._sources if _has(ctx.attr.parts, part_of(file))]
+    stand_ins = {
+        "opkiln/ops/_{}.py".format(part_of(file)): ctx.file._absent_family
+        for file in ctx.files._sources
+        if file.short_path.startswith("python/opkiln/ops/") and file not in sources
+    }
+    return sources, stand_ins
+
+def _package_impl(ctx):
+    libraries = {file.basename: file for file in ctx.files._mocks + ctx.files.own_mocks}
+    known = [EVERYTHING] + [part_of(file) for file in ctx.files._sources] + [_family_of(file) for file in ctx.files._mocks]
+    for part in ctx.attr.parts + ctx.attr.loads:
+        if part not in known:
+            fail("opkiln has no part named {}; tests/parts.bzl says what a part is.".format(part))
+
+    architectures = ctx.attr.architectures
+    if ctx.attr.flags:
+        architectures = [name for flag in ctx.attr.flags for name in flag[SelectionInfo].flagged] or TABLE.keys()
+    code_objects, own = [
+        [file for file in files if architecture_of(file) in architectures]
+        for files in (ctx.files.code_objects, ctx.files.own_code_objects)
+    ]
+    launched = [file for file in code_objects if _has(ctx.attr.parts, _family_of(file))]
+    loaded = [file for file in code_objects if _has(ctx.attr.parts + ctx.attr.loads, _family_of(file))]
+    mocks = [
+        mock_library(libraries, _family_of(file), TABLE[architecture_of(file)], variant)
+        for file in launched + own
+        for variant in ctx.attr.variants
+    ]
+
+    sources, stand_ins = _python(ctx)
+    placed = stand_ins | built_files(ctx, ctx.attr.version, [ctx.file.core, ctx.file._module], loaded)
+    return DefaultInfo(runfiles = ctx.runfiles(
+        files = sources + own + mocks,
+        symlinks = {"python/" + path: file for path, file in placed.items()},
+    ))
+
+_package = rule(
+    implementation = _package_impl,
+    attrs = BUILT_FILES_ATTRS | {
+        "architectures": attr.string_list(),
+        "code_objects": attr.label_list(),
+        "core": attr.label(allow_single_file = True),
+        "flags": attr.label_list(providers = [SelectionInfo]),
+        "loads": attr.string_list(),
+        "own_code_objects": attr.label_list(),
+        "own_mocks": attr.label_list(),
+        "parts": attr.string_list(),
+        "variants": attr.string_list(),
+        "version": attr.string(),
+        "_absent_family": attr.label(default = "//tests:absent_family.py", allow_single_file = True),
+        "_mocks": attr.label(default = "//kernels:mock"),
+        "_module": attr.label(default = "//python/native:_native.cpython-311-x86_64-linux-gnu.so", allow_single_file = True),
+        "_sources": attr.label(default = "//python:sources"),
+    },
+)
+
+def _core_library(parts):
+    """Returns a libopkiln.so with the host code of these parts. Tests in one folder share them."""
+    name = "core.{}".format(hash(" ".join(parts)))
+    if not native.existing_rule(name):
+        _chosen_hosts(name = name, parts = parts, **_PRIVATE)
+        core_library(name = name + "/libopkiln.so", families = name, **_PRIVATE)
+    return name + "/libopkiln.so"
+
+def opkiln_package(name, uses, architectures = None, loads = [], kernels = [], variants = ["plain"]):
+    """Declares runfiles that hold `python/opkiln`, as an install would lay it out.
+
+    Args:
+      name: What to put in a test's `data`, beside //python:on_path in its `deps`.
+      uses: The parts to take, as parts.bzl names them.
+      architectures: What to compile them for. By default that is what --gfx and --sm name or,
+        without either, every architecture.
+      loads: Further families, whose code objects are read or loaded but never launched.
+      kernels: `gpu_kernel` targets of the test's own.
+      variants: The builds that the mock device may run: `plain`, `asan`, both or neither.
+    """
+    parts = with_needs(uses)
+    code_objects = []
+    for vendor in _VENDORS:
+        if architectures == None:
+            code_objects += select({"//tests:without_" + vendor: [], "//conditions:default": ["//kernels:" + vendor]})
+        elif [each for each in architectures if each.startswith("sm_") == (vendor == "cuda")]:
+            code_objects.append("//kernels:" + vendor)
+    _package(
+        name = name,
+        architectures = architectures,
+        code_objects = code_objects,
+        core = _core_library(parts),
+        flags = _FLAGS if architectures == None else [],
+        loads = loads,
+        own_code_objects = [each + ".all" for each in kernels],
+        own_mocks = [each + ".mock" for each in kernels],
+        parts = parts,
+        variants = variants,
+        version = native.module_version(),
+        **_PRIVATE
+    )

@@ -1,0 +1,85 @@
+"""The parts of opkiln that a test can name in `uses`. It gets those and nothing else.
+
+| Part                | Python, under python/opkiln            | Kernels          |
+|---------------------|----------------------------------------|------------------|
+| `<family>`          | `ops/_<family>` or `_<family>`, if any | kernels/<family> |
+| `<package>`         | `optim`, `nn`, `offload`, `cli`, ...   |                  |
+| `deepspeed/<op>`    | `deepspeed/_ops/<op>`                  |                  |
+| `selftest/<family>` | `selftest/_families/<family>.py`       |                  |
+| `bench/<family>`    | `bench/_families/<family>.py`          |                  |
+| `everything`        | All of it                              | All of them      |
+
+Every test gets the top-level modules, `_core` and `ops/__init__.py`.
+"""
+
+visibility("//tests/...")
+
+EVERYTHING = "everything"
+ALWAYS = "core"
+
+# What a part cannot run without. `<package>/<name>` also brings its package.
+_NEEDS = {
+    "activation": ["column_sums"],
+    "adagrad": ["multi_tensor"],
+    "adam": ["multi_tensor"],
+    "bench": ["deepspeed", "diagnosis"],
+    "decode": ["rope"],
+    "deepspeed/async_io": ["deepspeed/pin_memory"],
+    "deepspeed/cpu_adagrad": ["adagrad"],
+    "deepspeed/cpu_adam": ["adam"],
+    "deepspeed/cpu_lion": ["lion"],
+    "deepspeed/deepspeed_shm_comm": ["all_reduce"],
+    "deepspeed/evoformer_attn": ["attention"],
+    "deepspeed/fp_quantizer": ["quantize", "tokens"],
+    "deepspeed/fused_adam": ["adam"],
+    "deepspeed/fused_lamb": ["lamb"],
+    "deepspeed/fused_lion": ["lion"],
+    "deepspeed/inference_core_ops": ["activation", "norm"],
+    "deepspeed/pin_memory": ["offload"],
+    "deepspeed/quantizer": ["quantize"],
+    "deepspeed/random_ltd": ["tokens"],
+    "deepspeed/sparse_attn": ["attention"],
+    "deepspeed/spatial_inference": ["activation"],
+    "deepspeed/stochastic_transformer": ["deepspeed/transformer"],
+    "deepspeed/transformer": ["activation", "decode", "norm"],
+    "deepspeed/transformer_inference": ["activation", "decode", "norm", "softmax"],
+    "fp6": ["quantize"],
+    "lamb": ["multi_tensor"],
+    "lion": ["multi_tensor"],
+    "norm": ["column_sums"],
+    "optim": ["multi_tensor"],
+    "selftest": ["diagnosis"],
+}
+
+def with_needs(parts):
+    """Returns the parts, and all that they need in turn.
+
+    Args:
+      parts: Their names.
+
+    Returns:
+      A sorted list of names.
+    """
+    found = {part: None for part in parts + [ALWAYS]}
+    for _ in _NEEDS:  # Starlark has no `while`, and no chain of needs is longer than the table.
+        for part in found.keys():
+            found.update({each: None for each in _NEEDS.get(part, []) + [part.partition("/")[0]]})
+    return sorted(found)
+
+def part_of(source):
+    """Returns the part that a file of //python:sources belongs to.
+
+    Args:
+      source: The `File`.
+
+    Returns:
+      The part's name.
+    """
+    names = source.short_path.removeprefix("python/").removesuffix(".py").split("/")[1:]
+    if len(names) < 2 or names == ["ops", "__init__"]:
+        return ALWAYS
+    if names[0] == "ops":
+        return names[1].removeprefix("_")
+    if names[1] in ("_ops", "_families") and not names[2].startswith("_"):
+        return "{}/{}".format(names[0], names[2])
+    return names[0].removeprefix("_")
