@@ -2,19 +2,39 @@
 
 import re
 
-import pytest
+from tests.builds.checkouts import ROOT, Checkout, run
 
-from tests.builds.checkouts import ROOT, Checkout
+GUIDE = (ROOT / "docs/adding-an-op.md").read_text()
+# A path on a line of its own, and the blocks of code that follow it.
+FILES = re.findall(r"(?ms)^`([\w/.]+)`:\n((?:\n```\w+\n.*?^```\n)+?)(?!\n```)", GUIDE)
 
 
-@pytest.mark.slow
-def test_the_guides_op_builds_and_passes_its_test(source, tmp_path):
-    guide = (ROOT / "docs/adding-an-op.md").read_text()
+def apply(diff, path):
+    lines = diff.splitlines(keepends=True)
+    before = "\n" + "".join(line[1:] for line in lines if not line.startswith("+"))
+    text = path.read_text()
+    assert text.count(before) == 1, f"{path.name} should hold, once:{before}"
+    path.write_text(text.replace(before, "\n" + "".join(line[1:] for line in lines)))
+
+
+def test_the_guides_op_is_new_files_and_three_edits_and_passes_every_check(source, tmp_path):
     with Checkout(source, tmp_path) as clone:
-        for name, code in re.findall(r"`([\w/.]+)`:\n\n```\w+\n(.*?)```", guide, re.S):
-            clone.append(name, code)
-        ((entry, name),) = re.findall(r"Add `(.*)` to the folders in `(.*)`", guide)
-        listing = clone.path / name
-        listing.write_text(listing.read_text().replace("_FOLDERS = [", f"_FOLDERS = [{entry}", 1))
-        (command,) = re.findall(r"(?m)^tools/bazel (.*)", guide)
-        assert clone.bazel(*command.split(), "--test_output=all").stdout.count("18 passed") == 2
+        for name, blocks in FILES:
+            for language, code in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", blocks):
+                if language == "diff":
+                    apply(code, clone.path / name)
+                else:
+                    assert not (clone.path / name).exists()
+                    clone.append(name, code)
+        for command in re.findall(r"(?m)^tools/bazel (.*)", GUIDE):
+            clone.bazel(*command.split())
+        run(clone.path / "tools/lint")
+
+        edited = run("git", "diff", "--name-only", cwd=clone.path).stdout.split()
+        assert edited == ["docs/api.md", "python/opkiln/ops/__init__.py", "tests/api/surface.txt"]
+        logs = clone.path / "bazel-testlogs/tests/ops/leaky"
+        for mock in ("wave32", "wave64", "cuda"):
+            assert "18 passed" in (logs / f"leaky_test_{mock}/test.log").read_text()
+        assert "1 passed" in (logs / "leaky_selftest/test.log").read_text()
+        bundled = clone.bazel("query", "somepath(//tests:bundle, //tests/ops/leaky:leaky_test.py)")
+        assert "leaky_test.py" in bundled.stdout
