@@ -6,14 +6,14 @@ visibility("//...")
 
 # A kernel sees each as the macro OPKILN_HAS_<NAME>, 0 or 1.
 TILE_CAPABILITIES = [
-    "async_copy",  # From global to shared memory, past the registers.
-    "mfma",  # CDNA's matrix instructions.
-    "mfma_bf16_1k",  # With them, bf16 is as deep as fp16.
-    "mma",  # Turing's, for fp16 alone.
-    "mma_k16",  # Ampere's, twice as deep and for bf16 too.
-    "mma_volta",  # Also for fp16 alone, and with a layout of its own.
-    "wmma_gfx11",
-    "wmma_gfx12",
+    "async_copy",  # cp.async copies from global to shared memory without using registers.
+    "mfma",  # CDNA has the MFMA matrix instructions.
+    "mfma_bf16_1k",  # From CDNA 2 on, a bf16 MFMA has the same K as an fp16 one.
+    "mma",  # Turing's mma.sync has K = 8, and takes only fp16.
+    "mma_k16",  # Ampere's mma.sync has K = 16, and also takes bf16.
+    "mma_volta",  # Volta's mma.sync takes only fp16, in a fragment layout of its own.
+    "wmma_gfx11",  # RDNA 3 has the WMMA matrix instructions.
+    "wmma_gfx12",  # RDNA 4's WMMA has another fragment layout than RDNA 3's.
 ]
 CAPABILITIES = TILE_CAPABILITIES + [
     "bf16_rounding",  # One instruction rounds fp32 to bf16.

@@ -37,7 +37,7 @@ struct Segment {
   // The segment's file, in which each rank locks the byte at its own number while it lives.
   int descriptor;
   uint32_t rank, ranks;
-  bool has_core_each;  // If so, a rank that waits may spin.
+  bool has_core_each;  // When every rank has a core of its own, a rank that waits may spin.
 
   static constexpr size_t bytes_for(uint32_t ranks) {
     return sizeof(Mailbox) * kMaxStripes * ranks;

@@ -8,7 +8,7 @@
 
 namespace opkiln::fp6 {
 
-constexpr uint32_t kPanel = 64;
+constexpr uint32_t kPanel = 64;  // A panel is a square of this many channels by this many features.
 constexpr uint32_t kPanelWords = kPanel * kPanel * 6 / 32;
 
 // A channel's 64 features in a panel fall into four parts, each of which is two runs of eight.

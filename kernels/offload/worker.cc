@@ -11,7 +11,7 @@
 namespace opkiln::offload {
 namespace {
 
-constexpr uint32_t kMostFruitlessCalls = 1000;
+constexpr uint32_t kMaxRetries = 1000;
 
 // Returns whether an error is transient. ECANCELED is, because io_uring cancels a call for which it
 // could not start a thread.
@@ -50,7 +50,7 @@ void Worker::begin(const Schedule::Block& block) {
   free_slots_.pop_back();
   Slot& slot = slots_[index];
   const Transfer& part = block.part;
-  slot = {block, part.memory, /*moved=*/0, /*fruitless_calls=*/0, std::move(slot.bounce)};
+  slot = {block, part.memory, /*moved=*/0, /*retries=*/0, std::move(slot.bounce)};
 
   if (part.is_direct() && reinterpret_cast<uintptr_t>(part.memory) % part.file.alignment != 0) {
     if (slot.bounce == nullptr) {
@@ -77,7 +77,7 @@ std::optional<int> Worker::advance(Slot& slot, int64_t result) {
   Transfer& part = slot.block.part;
   if (result > 0) {
     slot.moved += result;
-    slot.fruitless_calls = 0;
+    slot.retries = 0;
     return slot.moved == part.bytes ? std::optional(0) : std::nullopt;
   }
   const int error = -result;
@@ -87,8 +87,8 @@ std::optional<int> Worker::advance(Slot& slot, int64_t result) {
     part.file.direct = kNoDescriptor;
     return std::nullopt;
   }
-  if (!may_pass(error) || ++slot.fruitless_calls == kMostFruitlessCalls) return error;
-  usleep(slot.fruitless_calls);
+  if (!may_pass(error) || ++slot.retries == kMaxRetries) return error;
+  usleep(slot.retries);
   return std::nullopt;
 }
 

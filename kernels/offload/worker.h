@@ -28,7 +28,7 @@ class Worker {
     Schedule::Block block;
     std::byte* memory;  // The block's own memory, or `bounce`.
     uint64_t moved;
-    uint32_t fruitless_calls;
+    uint32_t retries;
     // A bounce buffer, for memory that is not aligned for direct I/O.
     std::unique_ptr<std::byte, Free> bounce;
   };

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 class Op(NamedTuple):
     deepspeed_name: str  # The NAME of DeepSpeed's builder.
-    builder: str  # That builder's class.
+    builder: str  # The name of the builder's class.
     front_end: str  # DeepSpeed's module that loads the op.
     family: str  # The op's row in the self-test, a module of `selftest/_families`.
     purpose: str  # The op's entry in the manual's table.

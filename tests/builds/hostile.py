@@ -37,7 +37,7 @@ def _decoys(folder):
 
 
 def _loader_and_libc():
-    """And the shell, through which nvcc and our Python launcher start their programs."""
+    """Returns glibc's files and the shell, through which nvcc and our Python launcher start."""
     libraries = re.findall(r"(/\S+) \(0x", run("ldd", "/bin/sh").stdout)
     (folder,) = {Path(each).parent for each in libraries if each.endswith("/libc.so.6")}
     return {"/bin/sh", *libraries, *(str(folder / name) for name in _GLIBC.split())}

@@ -73,7 +73,7 @@ def test_work_around_the_launch_is_never_skipped(gpu):
         torch.testing.assert_close(ops.swiglu(x, y.half()), functional.silu(x) * y.half())
 
 
-def test_only_so_many_calls_are_remembered(gpu, monkeypatch):
+def test_only_so_many_calls_are_cached(gpu, monkeypatch):
     monkeypatch.setattr(launch_cache, "_MAX_SIGNATURES", 3)
     for rows in range(1, 9):
         ops.softmax(gpu.on_gpu(torch.ones(rows, 8)), 1)

@@ -14,7 +14,7 @@ from tests.mock_device.session import mock_gpus
 
 @pytest.mark.parametrize("wave_size", [32, 64])
 @pytest.mark.parametrize("splits_rows", [False, True])
-def test_teams_cover_the_matrix_in_whole_waves(wave_size, splits_rows):
+def test_row_groups_cover_the_matrix_in_whole_warps(wave_size, splits_rows):
     generator = random.Random(0)
     shapes = [(2**23 + 16, 256), (1, 2**32 + 1), (2**31 + 8, 8)]
     shapes += [[int(2 ** generator.uniform(0, 16)) for _ in range(2)] for _ in range(500)]

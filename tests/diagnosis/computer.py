@@ -55,7 +55,7 @@ class Computer:
         _write(self.root / "sys/class/kfd/kfd/topology/nodes/0/properties", "simd_count 0\n")
         _write(folder / "start/sitecustomize.py", "import _opkiln_autoload")
         self.packages.mkdir()
-        for needed in (elftools, msgpack):  # By the mock.
+        for needed in (elftools, msgpack):  # The mock device imports these.
             (self.packages / needed.__name__).symlink_to(needed.__path__[0])
         standard = [path for path in sys.path if "site-packages" not in path]
         self.path = [str(self.packages), *standard]

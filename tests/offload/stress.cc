@@ -24,7 +24,7 @@ namespace {
 constexpr uint64_t kBytes = 200'000;
 
 struct Fault {
-  uint32_t one_in;  // Of the calls.
+  uint32_t one_in;  // One call in this many is faulty.
   int64_t result;   // What such a call returns. If positive, it really moves some of its bytes.
   int expected;     // The errno that the caller must then see.
 };

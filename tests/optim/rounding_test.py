@@ -10,7 +10,7 @@ from tests.support import references
 from tests.support.training import clones, everything, give_gradients, random_params
 
 SIZE = 2**16
-ULP = 2.0**-8  # Of bfloat16, just below 1.
+ULP = 2.0**-8  # This is the spacing of bfloat16 just below 1.
 
 
 def ones(put, count=1, size=SIZE):

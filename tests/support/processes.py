@@ -51,7 +51,7 @@ def pytest_on_releases(releases, scratch, *arguments):
         env={
             "PYTHONPATH": ":".join([*folders, os.environ["PYTHONPATH"]]),
             "DS_ACCELERATOR": "cpu",
-            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # Those of the newer releases are out of reach.
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # The newer releases' plugins cannot load.
         },
     )
 

@@ -27,7 +27,7 @@ def config(
     """`rule` adds the block from which DeepSpeed makes an optimizer of its own."""
     # The default buckets take gigabytes.
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": 4096}
-    if stage == 3:  # Or parameters as small as these would never be released.
+    if stage == 3:  # By default, ZeRO-3 never releases parameters as small as these.
         zero["stage3_param_persistence_threshold"] = 0
     if offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": True}

@@ -76,7 +76,8 @@ def test_the_transformer_ops_have_every_function_that_is_named(version):
     named = set(re.findall(r"\b(?:inference|(?:\w+_)?cuda)_module\.(\w+)", text))
     assert len(named) > 40
     served = {name for op in OPS for name in importlib.import_module(op.adapter).__all__}
-    assert named - served <= LACKED_BY_DEEPSPEED_TOO | {"config", "workspace"}  # Of a layer.
+    attributes_of_a_layer = {"config", "workspace"}
+    assert named - served <= LACKED_BY_DEEPSPEED_TOO | attributes_of_a_layer
 
 
 def test_calls_are_followed_and_each_kind_of_gap_is_found(tmp_path):

@@ -27,7 +27,8 @@ def run(request, python, tmp_path_factory):
     env["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # For 0.14.5's checkpoints.
 
     def rank(number):
-        ranks = {"RANK": number, "LOCAL_RANK": number, "OPKILN_IO_URING": number}  # One of each.
+        # Rank 0 does its I/O on threads, and rank 1 through io_uring.
+        ranks = {"RANK": number, "LOCAL_RANK": number, "OPKILN_IO_URING": number}
         python(installing.SCRIPTS / "nvme.py", folder, in_front=release, **env, **ranks)
         return torch.load(folder / f"{number}.pt")
 
@@ -65,5 +66,6 @@ def test_ds_report_shows_the_ops_as_installed(run):
 def test_torch_opens_what_the_fast_checkpoint_writer_wrote(run):
     version, folder, _ = run
     saved = [torch.load(path) for path in folder.glob("fast*.pt")]
-    expected = [] if version == "0.14.5" else [nvme.Model().state_dict()] * 2  # It has no writer.
+    has_writer = version != "0.14.5"
+    expected = [nvme.Model().state_dict()] * 2 if has_writer else []
     torch.testing.assert_close(saved, expected, rtol=0, atol=0)

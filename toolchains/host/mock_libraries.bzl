@@ -71,7 +71,7 @@ def mock_libraries(name, src, family, library, uses_tiles, visibility):
     for (wave_size, capabilities), architectures in _builds(TILE_CAPABILITIES if uses_tiles else []).items():
         for variant, sanitizer in _SANITIZERS.items():
             if uses_tiles and variant == "asan" and "gfx942" not in architectures:
-                continue  # It is slow to compile, and the tests ask for no other.
+                continue  # Sanitized tile kernels are slow to compile, and tests run only gfx942's.
             libraries.append(_file_name(family, wave_size, capabilities, variant))
             cc_binary(
                 name = libraries[-1],

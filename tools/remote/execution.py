@@ -23,7 +23,7 @@ def start_database(servers: Servers, scratch: Path) -> str:
 
 
 def _buildbox() -> Path:
-    """It needs Debian's newest libraries, so each program starts through their loader."""
+    """BuildBox needs Debian's newest libraries, so each program starts through their loader."""
     mirror = debian.mirror()
     if mirror is None:
         raise cache.FetchError(f"The worker comes from Debian: {debian.HOW_TO_GET_A_MIRROR}.")

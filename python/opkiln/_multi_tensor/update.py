@@ -18,7 +18,8 @@ class Rule(NamedTuple):
     kernel: str
     state: tuple[str, ...]
     measuring_kernel: str | None = None  # A first pass, which leaves sums for each parameter.
-    # With the parameter and its state in float32: the gradient's other dtypes, and a copy's.
+    # A float32 parameter with float32 state may also have a gradient in one of `master_grads`, and
+    # the kernel may write a copy of that parameter in one of `copies`.
     master_grads: tuple[str, ...] = ()
     copies: tuple[str, ...] = ()
 
@@ -51,8 +52,8 @@ class Update(NamedTuple):
     columns: Sequence[list[torch.Tensor]]
     step_counts: list[torch.Tensor] | None = None  # Advanced by one before the update reads them.
     name_parameter: Callable[[int], str] = "parameter {}".format  # Names a row in errors.
-    # Of each row, its parameter's position in its group and its first element's index in that.
-    # Only random bits and per-parameter sums depend on them. None stands for (row, 0).
+    # A row's origin is its parameter's position in the group, and the index in that parameter of the
+    # row's first element. Only random bits and per-parameter sums use it. None stands for (row, 0).
     origins: Sequence[tuple[int, int]] | None = None
     sharding: Sharding | None = None
     host_only: bool = False

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from opkiln.offload._engines import Shape
+from opkiln.offload._engines import EngineConfig
 
 
 class Failure(RuntimeError):
@@ -31,7 +31,7 @@ def version() -> str:
     return _run("--version").strip()
 
 
-def seconds(path: Path, size: int, shape: Shape, engine: str, *, writes: bool) -> float:
+def seconds(path: Path, size: int, config: EngineConfig, engine: str, *, writes: bool) -> float:
     """Returns one transfer's time by fio's own clock, which leaves out its start-up."""
     verb = "write" if writes else "read"
     options = {
@@ -40,8 +40,8 @@ def seconds(path: Path, size: int, shape: Shape, engine: str, *, writes: bool) -
         "filename": path.name,
         "rw": verb,
         "size": size,
-        "bs": min(shape.block_bytes, size),
-        "iodepth": shape.queue_depth * shape.threads,
+        "bs": min(config.block_bytes, size),
+        "iodepth": config.queue_depth * config.threads,
         "ioengine": engine,
         "direct": 1,
         "output-format": "json",

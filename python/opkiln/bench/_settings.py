@@ -21,7 +21,7 @@ class Settings:
     matrices: Sequence[Shape] = ()
     own_elements: int | None = None  # The elements in all of `--shapes`, if it was given.
     folder: str | None = None  # Where the disk benchmarks write.
-    # By op, DeepSpeed's own module or why there is none.
+    # This maps an op's name to DeepSpeed's own build of it, or to the reason that there is none.
     deepspeed_builds: dict[str, Any] = dataclasses.field(default_factory=dict)
     stage: str = ""  # Which of the chosen benchmarks is running.
     _start: float = dataclasses.field(default_factory=time.monotonic)

@@ -24,6 +24,9 @@ class FP6Linear(torch.nn.Module):
     for a state dict to be loaded. `from_linear` packs a trained layer. There is no `weight`
     attribute; `dequantize` gives the weights. docs/quantization.md describes the stored form.
 
+    `load_state_dict` raises `ValueError` if the saved layer has another `in_features` or a newer
+    packing than this release reads, and `TypeError` if its `codes` or `scales` are not int32.
+
     Args:
         in_features: The size of the input's last dimension, from 1 to 2^31 - 1.
         out_features: The size of the output's last dimension, from 1 to 2^31 - 1.

@@ -18,7 +18,7 @@ class RMSNorm(torch.nn.RMSNorm):
         eps: Added to the mean square. None, the default, stands for float32's machine epsilon,
             2^-23, whatever the input's dtype.
         elementwise_affine: Whether the module learns a `weight` of shape `normalized_shape`, which
-            starts as ones.
+            starts as ones. The default is True.
         device: Where to create the parameters.
         dtype: The dtype of the parameters: float32, float16 or bfloat16. It may differ from the
             input's.
@@ -55,9 +55,9 @@ class LayerNorm(torch.nn.LayerNorm):
             An int stands for one dimension.
         eps: Added to the variance. The default is 1e-5.
         elementwise_affine: Whether the module learns a `weight` of shape `normalized_shape`, which
-            starts as ones.
-        bias: Whether the module also learns a `bias` of that shape, which starts as zeros. It has
-            none without `elementwise_affine`.
+            starts as ones. The default is True.
+        bias: Whether the module also learns a `bias` of that shape, which starts as zeros. The
+            default is True, but the module has no bias without `elementwise_affine`.
         device: Where to create the parameters.
         dtype: The dtype of the parameters: float32, float16 or bfloat16. It may differ from the
             input's.

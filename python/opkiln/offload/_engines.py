@@ -12,7 +12,7 @@ _MAX_THREADS = 128
 _MAX_RING_DEPTH = 1024
 
 
-class Shape(NamedTuple):
+class EngineConfig(NamedTuple):
     """How much I/O an engine keeps in flight."""
 
     block_bytes: int  # The size of one read or write that goes to the drive.
@@ -30,15 +30,15 @@ def why_no_io_uring() -> str | None:
     return None
 
 
-def start(shape: Shape) -> _native.Engine:
+def start(config: EngineConfig) -> _native.Engine:
     if why_no_io_uring() is None:
-        threads, depth = min(shape.threads, _MAX_THREADS), min(shape.queue_depth, _MAX_RING_DEPTH)
+        threads, depth = min(config.threads, _MAX_THREADS), min(config.queue_depth, _MAX_RING_DEPTH)
         try:
-            return _native.Engine.open(shape.block_bytes, threads, depth)
+            return _native.Engine.open(config.block_bytes, threads, depth)
         except OSError as error:  # Before Linux 5.12, rings count against the memlock limit.
             warnings.warn(
                 f"opkiln uses threads, as it got no io_uring of depth {depth} ({error.strerror}).",
                 stacklevel=1,
             )
-    threads = min(shape.threads * shape.queue_depth, _MAX_THREADS)
-    return _native.Engine.open(shape.block_bytes, threads, ring_depth=0)
+    threads = min(config.threads * config.queue_depth, _MAX_THREADS)
+    return _native.Engine.open(config.block_bytes, threads, ring_depth=0)

@@ -44,8 +44,8 @@ def _combined_error(failures: list[BaseException]) -> BaseException:
 class Queue:
     """A thread-safe queue of reads and writes. Its worker threads start with the first request."""
 
-    def __init__(self, shape: _engines.Shape) -> None:
-        self.shape = shape
+    def __init__(self, config: _engines.EngineConfig) -> None:
+        self.config = config
         self._requests: collections.deque[Request] = collections.deque()
         self._failures: list[BaseException] = []
         self._submitted = 0
@@ -120,7 +120,7 @@ class Queue:
         _check(tensor, offset := operator.index(offset), writes=writes)
         self._retire_requests()
         if self._engine is None:
-            self._engine = _engines.start(self.shape)
+            self._engine = _engines.start(self.config)
             _lifetime.close_when_worker_ends(os.getpid())
         file, end = OpenFile(target, writes=writes), offset + tensor.nbytes
         try:
@@ -159,7 +159,7 @@ class Queue:
     def _stage(self, request: Request, *, in_background: bool) -> None:
         is_pinned = not request.tensor.is_cpu
         if is_pinned not in self._stagings:
-            self._stagings[is_pinned] = _staging.Staging(self.shape, is_pinned=is_pinned)
+            self._stagings[is_pinned] = _staging.Staging(self.config, is_pinned=is_pinned)
         staging = self._stagings[is_pinned]
         if request.writes:
             staging.write(request)

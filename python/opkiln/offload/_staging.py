@@ -10,7 +10,7 @@ import torch
 
 from opkiln import _native, _placement
 from opkiln.offload import _locked
-from opkiln.offload._engines import Shape
+from opkiln.offload._engines import EngineConfig
 from opkiln.offload._request import Request, wait_for
 
 # Two buffers fill the drive's queue, one waits behind them, and one is being copied.
@@ -70,8 +70,8 @@ class _Buffer:
 class Staging:
     """A ring of buffers for one request at a time. An error stops the request, which reports it."""
 
-    def __init__(self, shape: Shape, *, is_pinned: bool) -> None:
-        size = shape.block_bytes * shape.queue_depth * shape.threads // 2
+    def __init__(self, config: EngineConfig, *, is_pinned: bool) -> None:
+        size = config.block_bytes * config.queue_depth * config.threads // 2
         self._size = min(max(size - size % mmap.PAGESIZE, _MIN_BYTES), _MAX_BYTES)
         self._buffers = collections.deque(
             _Buffer(self._size, is_pinned=is_pinned) for _ in range(_BUFFERS)

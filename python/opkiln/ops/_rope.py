@@ -22,7 +22,7 @@ def _frequencies(pairs: int, base: float, device: torch.device) -> Tensor:
     return (base ** (torch.arange(pairs, dtype=torch.float64) / -pairs)).float().to(device)
 
 
-def at(positions: Tensor, columns: int, base: float, is_interleaved: bool) -> RopeTables:
+def tables_at(positions: Tensor, columns: int, base: float, is_interleaved: bool) -> RopeTables:
     """Returns the tables for `positions` [sequences or 1, tokens], to rotate `columns` columns."""
     if columns <= 0 or columns % 2:
         raise ValueError(f"rotary_dim must be even and positive, not {columns}.")
@@ -44,7 +44,7 @@ def check(rotation: RopeTables, sequences: int, tokens: int, head_size: int) -> 
             )
 
 
-def rotated(heads: Tensor, rotation: RopeTables) -> Tensor:
+def apply_rope(heads: Tensor, rotation: RopeTables) -> Tensor:
     """Returns a rotated copy of `heads` [sequences, tokens, heads, head_size], rounded once."""
     pairs = rotation.pairs
     cosines, sines = (table[:, :, None, :pairs].float() for table in rotation[:2])

@@ -23,7 +23,7 @@ class Adagrad(FusedOptimizer):
 
     Args:
         params: An iterable of parameters, or of dicts that each define a parameter group. A group
-            may override any option below.
+            may override any option below but `fused`.
         lr: The learning rate: a number, or a tensor of one element. To change the rate between
             replays of a captured graph, make it a tensor on the GPU.
         lr_decay: How quickly the learning rate falls with the number of steps.

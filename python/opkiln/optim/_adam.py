@@ -43,7 +43,7 @@ class Adam(_AdamStep, torch.optim.Adam):
 
     Args:
         params: An iterable of parameters, or of dicts that each define a parameter group. A group
-            may override any option below.
+            may override any option below but `fused`.
         lr: The learning rate: a number, or a tensor of one element. To change the rate between
             replays of a captured graph, make it a tensor on the GPU.
         betas: `(beta1, beta2)`, the decay rates of `m` and `v`. Each is at least 0 and less than 1.
@@ -129,7 +129,7 @@ class AdamW(_AdamStep, torch.optim.AdamW):
 
     Args:
         params: An iterable of parameters, or of dicts that each define a parameter group. A group
-            may override any option below.
+            may override any option below but `fused`.
         lr: The learning rate: a number, or a tensor of one element. To change the rate between
             replays of a captured graph, make it a tensor on the GPU.
         betas: `(beta1, beta2)`, the decay rates of `m` and `v`. Each is at least 0 and less than 1.

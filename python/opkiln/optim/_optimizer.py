@@ -60,7 +60,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         Raises:
             TypeError: `param_group` is not a dict, or a parameter is not a tensor.
             ValueError: A parameter is in another group already, `max_grad_norm` differs from the
-                other groups', or `betas`, `state_dtype` or `seed` is invalid.
+                other groups' or is negative, `differentiable` is true, LAMB's `min_coeff` exceeds
+                its `max_coeff`, or `betas`, `state_dtype` or `seed` is invalid.
         """
         super().add_param_group(param_group)
         is_constructed = self.defaults.keys() >= set(Extras._fields)

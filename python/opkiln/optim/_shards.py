@@ -45,7 +45,7 @@ def is_spread_like(tensor: Any, param: Any) -> bool:
 
 class _Sharding(NamedTuple):
     mesh: Any
-    dimensions: tuple[int, ...]  # Those of the mesh along which ranks hold different elements.
+    dimensions: tuple[int, ...]  # The mesh dimensions along which ranks hold different elements.
 
     def add_up(self, sums: torch.Tensor) -> None:
         # With FSDP's CPU offload the sums are on the host, where NCCL cannot reach.

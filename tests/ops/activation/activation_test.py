@@ -72,7 +72,7 @@ def test_extremes(gpu, name):
 def test_gradients_that_are_infinite_or_have_no_memory(put):
     x = put(torch.tensor([-1.0, 4.0])).requires_grad_()
     ops.bias_activation(x, None, "relu").sqrt().sum().backward()
-    ops.softmax(x, 0).sgn().sum().backward()
+    ops.bias_activation(x, None, "gelu").sgn().sum().backward()
     assert x.grad.tolist() == [0, 0.25]
 
 
@@ -100,7 +100,7 @@ def test_a_float32_bias_leaves_the_dtype_alone_and_a_gate_promotes(put):
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0)])
 def test_empty(gpu, shape):
     x, bias = (gpu.on_gpu(torch.ones(each)).requires_grad_() for each in (shape, shape[1:]))
-    output = ops.softmax(ops.swiglu(ops.bias_activation(x, bias, "gelu"), x), -1)
+    output = ops.swiglu(ops.bias_activation(x, bias, "gelu"), x)
     output.sum().backward()
     assert output.shape == x.grad.shape == shape
     assert bias.grad.tolist() == [0] * shape[1]
@@ -110,9 +110,6 @@ def test_empty(gpu, shape):
 def test_bad_arguments(gpu):
     x = gpu.on_gpu(torch.ones(3, 8))
     for call, error, message in [
-        (lambda: ops.softmax(x, 2), IndexError, "dim must be one of input's 2 dimensions"),
-        (lambda: ops.softmax(x.long(), 1), TypeError, "input must be float32"),
-        (lambda: ops.softmax(x, 1, dtype=torch.float64), TypeError, "dtype must be"),
         (lambda: ops.bias_activation(x, None, "tanh"), ValueError, "one of identity, relu"),
         (lambda: ops.bias_activation(x, x, "relu"), ValueError, r"bias must have the shape \(8,\)"),
         (lambda: ops.bias_activation(x[0, 0], x[0, 0], "relu"), ValueError, "a scalar has none"),

@@ -46,7 +46,7 @@ def step(packed, heads, past, mask=None, columns=0, is_interleaved=False, limit=
     length, rotation = cache.keys.size(2), None
     if columns:
         positions = torch.arange(length - packed.size(1), length, device=packed.device)
-        rotation = _rope.at(positions[None], columns, 10000.0, is_interleaved)
+        rotation = _rope.tables_at(positions[None], columns, 10000.0, is_interleaved)
     return attend(packed, heads, mask, rotation, cache), cache
 
 

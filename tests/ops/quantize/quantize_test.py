@@ -58,7 +58,7 @@ def test_long_groups(put, format, size):
 @pytest.mark.parametrize("format", FLOATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_code_decodes_to_its_value_and_back(put, format, dtype):
-    values = codes.float_table(format)[None] / 4  # Or float16 would not hold the largest e5m2.
+    values = codes.float_table(format)[None] / 4  # The scale lets float16 hold the largest e5m2.
     data = codes.float_bytes(torch.arange(values.numel())[None], format)
     scales = put(torch.tensor([[0.25]]))
     decoded = ops.dequantize(

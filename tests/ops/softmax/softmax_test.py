@@ -39,3 +39,30 @@ def test_softmax_takes_torchs_arguments(put, rank):
     actual = ops.softmax(put(x), dtype=torch.float32)
     torch.testing.assert_close(actual.cpu(), functional.softmax(x, dtype=torch.float32))
     assert actual.is_contiguous()
+
+
+def test_a_gradient_that_has_no_memory(put):
+    x = put(torch.tensor([-1.0, 4.0])).requires_grad_()
+    ops.softmax(x, 0).sgn().sum().backward()  # The gradient of sgn is one of torch's ZeroTensors.
+    assert x.grad.tolist() == [0, 0]
+
+
+@pytest.mark.launches_nothing
+@pytest.mark.parametrize("shape", [(0, 8), (3, 0)])
+def test_empty(gpu, shape):
+    x = gpu.on_gpu(torch.ones(shape)).requires_grad_()
+    output = ops.softmax(x, -1)
+    output.sum().backward()
+    assert output.shape == x.grad.shape == shape
+
+
+@pytest.mark.launches_nothing
+def test_bad_arguments(gpu):
+    x = gpu.on_gpu(torch.ones(3, 8))
+    for call, error, message in [
+        (lambda: ops.softmax(x, 2), IndexError, "dim must be one of input's 2 dimensions"),
+        (lambda: ops.softmax(x.long(), 1), TypeError, "input must be float32"),
+        (lambda: ops.softmax(x, 1, dtype=torch.float64), TypeError, "dtype must be"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()

@@ -83,7 +83,7 @@ def save_fast(path: Path) -> None:
 
 def stand_in_for_a_gpu(accelerator: Any) -> None:
     accelerator.is_fp16_supported = lambda: True  # The swapper asks, whatever the dtype.
-    if deepspeed.__version__ != "0.20.3":  # They insist on pinned buffers, and cannot pin any.
+    if deepspeed.__version__ != "0.20.3":  # Older releases need pinned buffers, but cannot pin.
         handle = deepspeed.ops.op_builder.AsyncIOBuilder().load().aio_handle()
         accelerator.is_pinned = handle.is_pinned
         accelerator.pin_memory = lambda tensor, align_bytes=1: (
@@ -99,7 +99,8 @@ def main() -> None:
     rank = torch.distributed.get_rank()
 
     def start(*args: Any, **kwargs: Any) -> Any:
-        deepspeed.zero.Init.param_id = 0  # As in a new process. The files are named for these.
+        # Swap files are named for the parameters' ids, so those restart as in a new process.
+        deepspeed.zero.Init.param_id = 0
         settings, model = config(*args, **kwargs), Model()
         return deepspeed.initialize(
             model=model, model_parameters=model.parameters(), config=settings

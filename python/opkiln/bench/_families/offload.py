@@ -19,14 +19,14 @@ from opkiln.bench._harness import Outcomes, Samples
 from opkiln.bench._settings import Settings
 from opkiln.deepspeed._ops.async_io import aio_handle
 from opkiln.offload import _engines
-from opkiln.offload._engines import Shape
+from opkiln.offload._engines import EngineConfig
 from opkiln.offload._open_file import OpenFile
 
 ON_CPU = ["disk", "disk-memory"]
 
 _BYTES = 2**30
 # The first has the defaults of DeepSpeed's config, and the second those of its handle.
-_SHAPES = [Shape(2**20, 8, 1), Shape(2**20, 128, 1)]
+_CONFIGS = [EngineConfig(2**20, 8, 1), EngineConfig(2**20, 128, 1)]
 
 
 def _size_name(size: int) -> str:
@@ -57,9 +57,9 @@ class _Handle:
     """An I/O handle with a buffer that its own op has locked, as DeepSpeed's swappers have."""
 
     def __init__(
-        self, kind: Any, shape: Shape, path: Path, values: torch.Tensor, *, on_threads: bool
+        self, kind: Any, config: EngineConfig, path: Path, values: torch.Tensor, *, on_threads: bool
     ) -> None:
-        self._handle = kind(shape.block_bytes, shape.queue_depth, False, True, shape.threads)
+        self._handle = kind(config.block_bytes, config.queue_depth, False, True, config.threads)
         self._buffer = self._handle.new_cpu_locked_tensor(len(values), values)
         self._path, self._values = str(path), values
         self._environment = {"OPKILN_IO_URING": "0"} if on_threads else {}
@@ -88,12 +88,12 @@ def _sample(transfer: Callable[..., float], *, writes: bool) -> Samples:
 
 
 def _compare(
-    settings: Settings, kinds: dict[str, Any], shape: Shape, path: Path, values: torch.Tensor
+    settings: Settings, kinds: dict[str, Any], config: EngineConfig, path: Path, values: torch.Tensor
 ) -> Outcomes:
     with contextlib.ExitStack() as closing:
 
         def new_handle(name: str) -> _Handle:
-            handle = _Handle(kinds[name], shape, path, values, on_threads="threads" in name)
+            handle = _Handle(kinds[name], config, path, values, on_threads="threads" in name)
             return closing.enter_context(contextlib.closing(handle))
 
         handles = ((name, new_handle(name)) for name in kinds)
@@ -103,7 +103,7 @@ def _compare(
             name: handle.seconds for name, handle in verified.items()
         }
         engine = "libaio" if _engines.why_no_io_uring() else "io_uring"
-        fio = functools.partial(_fio.seconds, path, values.nbytes, shape, engine)
+        fio = functools.partial(_fio.seconds, path, values.nbytes, config, engine)
         try:
             fio(writes=True)
             yield f"fio is {_fio.version()}, with {engine}."
@@ -112,7 +112,7 @@ def _compare(
             yield f"{failure}, so it is not among the peers."
 
         for verb in ("write", "read"):
-            work = f"{verb} {_size_name(values.nbytes)}, depth {shape.queue_depth}"
+            work = f"{verb} {_size_name(values.nbytes)}, depth {config.queue_depth}"
             settings.show_progress(work)
             sample = functools.partial(_sample, writes=verb == "write")
             comparison = _harness.compare(
@@ -131,8 +131,8 @@ def disk(settings: Settings) -> Outcomes:
     values = torch.randint(2**31 - 1, [_size(settings) // 4], dtype=torch.int32, device="cpu")
     with _scratch_file(settings) as path:
         yield _describe(path)
-        for shape in _SHAPES:
-            yield from _compare(settings, kinds, shape, path, values)
+        for config in _CONFIGS:
+            yield from _compare(settings, kinds, config, path, values)
     yield from notes
 
 
@@ -140,11 +140,11 @@ def _kibibytes(file: str, name: str) -> int:
     return int(re.findall(rf"{name}:\s*(\d+)", Path(file).read_text())[0])
 
 
-def _extra_mebibytes(shape: Shape, path: Path, buffer: torch.Tensor) -> float:
+def _extra_mebibytes(config: EngineConfig, path: Path, buffer: torch.Tensor) -> float:
     """Measures the hardest case: memory that is neither pinned nor aligned, at an odd offset."""
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
     before = _kibibytes("/proc/self/status", "VmRSS")
-    handle = aio_handle(shape.block_bytes, shape.queue_depth, intra_op_parallelism=shape.threads)
+    handle = aio_handle(config.block_bytes, config.queue_depth, intra_op_parallelism=config.threads)
     handle.async_pwrite(buffer[1:], path, 3)
     handle.async_pread(buffer[1:], path, 3)
     handle.wait()
@@ -160,10 +160,10 @@ def disk_memory(settings: Settings) -> Outcomes:
                 yield f"There is too little memory or disk to move {_size_name(size)}."
                 return
             buffer = torch.ones(size, dtype=torch.uint8, device="cpu")
-            for shape in _SHAPES:
-                extra = _extra_mebibytes(shape, path, buffer)
+            for config in _CONFIGS:
+                extra = _extra_mebibytes(config, path, buffer)
                 yield (
-                    f"Writing and reading {_size_name(size)} at depth {shape.queue_depth} took "
+                    f"Writing and reading {_size_name(size)} at depth {config.queue_depth} took "
                     f"{extra:.0f} MiB more memory."
                 )
             del buffer

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opkiln._core import checks
 from opkiln.deepspeed._ops.pin_memory import pin_handle
-from opkiln.offload._engines import Shape
+from opkiln.offload._engines import EngineConfig
 from opkiln.offload._open_file import Target
 from opkiln.offload._queue import Queue
 
@@ -61,19 +61,19 @@ class aio_handle:
         # Older releases pass False on XPU, for a handle that only pins memory.
         if intra_op_parallelism is False:
             intra_op_parallelism = 1
-        shape = Shape(
+        config = EngineConfig(
             _setting("block_size", block_size),
             _setting("queue_depth", queue_depth),
             _setting("intra_op_parallelism", intra_op_parallelism),
         )
-        self._queue = Queue(shape)
+        self._queue = Queue(config)
         self._single_submit, self._overlap_events = bool(single_submit), bool(overlap_events)
 
     def get_block_size(self) -> int:
-        return self._queue.shape.block_bytes
+        return self._queue.config.block_bytes
 
     def get_queue_depth(self) -> int:
-        return self._queue.shape.queue_depth
+        return self._queue.config.queue_depth
 
     def get_single_submit(self) -> bool:
         return self._single_submit
@@ -82,12 +82,12 @@ class aio_handle:
         return self._overlap_events
 
     def get_intra_op_parallelism(self) -> int:
-        return self._queue.shape.threads
+        return self._queue.config.threads
 
     get_thread_count = get_intra_op_parallelism  # DeepSpeed 0.14 uses this name.
 
     def get_alignment(self) -> int:
-        return _SECTOR_BYTES * self._queue.shape.threads
+        return _SECTOR_BYTES * self._queue.config.threads
 
     def read(self, buffer: Tensor, filename: Target, validate: bool, file_offset: int = 0) -> int:
         """Reads from `file_offset` to the end of the file. The next `wait` does not count it."""

@@ -157,7 +157,7 @@ def attend(
     parts = packed.unflatten(2, (-1, head_size))
     query, key, value = parts.split([heads.queries, heads.keys, heads.keys], 2)
     if rotation is not None:
-        query, key = _rope.rotated(query, rotation), _rope.rotated(key, rotation)
+        query, key = _rope.apply_rope(query, rotation), _rope.apply_rope(key, rotation)
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     if cache is not None:
         cache.keys[:, :, length - tokens :] = key

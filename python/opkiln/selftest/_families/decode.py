@@ -32,7 +32,7 @@ def decode(device: torch.device) -> Checks:
         cache = _decode.extend_cache(
             KVCache(*past.to(device, copy=True)), placed, heads.cache_shape(placed), _PAST + 1
         )
-        rotation = _rope.at(placed.new_ones(1, 1), size, 1.0, False)
+        rotation = _rope.tables_at(placed.new_ones(1, 1), size, 1.0, False)
         actual = _decode.attend(placed, heads, mask.to(device, copy=True), rotation, cache)
 
         query, key, value = token.double().view(2, 4, 1, size).split([2, 1, 1], 1)

@@ -14,7 +14,7 @@ _MAGNITUDES = [m / 16 for m in range(4)] + [m / 16 * 2**e for e in range(7) for 
 def fp6(device: torch.device) -> Checks:
     codes = torch.tensor([sign * each for sign in (1, -1) for each in _MAGNITUDES])
     weight = codes[torch.randint(64, (_CHANNELS, _FEATURES))] / 64
-    weight[:, 0] = codes.max() / 64  # So that each scale is a power of two.
+    weight[:, 0] = codes.max() / 64  # This makes each row's scale a power of two.
     linear = torch.nn.Linear(_FEATURES, _CHANNELS)
     linear.load_state_dict({"weight": weight, "bias": weight[:, 1]})
     layer = opkiln.nn.FP6Linear.from_linear(linear.to(device)).requires_grad_(False)

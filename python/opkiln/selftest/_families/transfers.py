@@ -1,4 +1,7 @@
-"""The ops that move tensors to files and back, and the all-reduce between processes."""
+"""The ops that move tensors to files and back, and the all-reduce between processes.
+
+These are the families `offload` and `all_reduce`. The row's name is part of the command's JSON.
+"""
 
 import os
 import tempfile

@@ -161,7 +161,7 @@ def softmax_context(
     rotation = None
     if rotary_dim > 0 and (rotate_half or rotate_every_two):
         positions = torch.arange(length - tokens, length, device=query_key_value.device)
-        rotation = _rope.at(positions[None], rotary_dim, rope_theta, not rotate_half)
+        rotation = _rope.tables_at(positions[None], rotary_dim, rope_theta, not rotate_half)
     context = _decode.attend(query_key_value, split, bias, rotation, cache)
     _workspace.layers[layer_id] = cache
     return context, *cache
@@ -222,10 +222,10 @@ def apply_rotary_pos_emb(
     query, key = (each.unflatten(2, (num_heads, -1)) for each in (mixed_query, key_layer))
     sequences, tokens, _, head_size = query.shape
     positions = torch.arange(offset, offset + tokens, device=query.device)
-    rotation = _rope.at(positions[None], rotary_dim, rope_theta, not rotate_half)
+    rotation = _rope.tables_at(positions[None], rotary_dim, rope_theta, not rotate_half)
     _rope.check(rotation, sequences, tokens, head_size)
     for heads in (query, key):
-        heads.copy_(_rope.rotated(heads, rotation))
+        heads.copy_(_rope.apply_rope(heads, rotation))
     return mixed_query, key_layer
 
 

@@ -74,7 +74,7 @@ def _rotation(config: Any, named: Named, input: Tensor, length: int) -> RopeTabl
     positions = named.get("position_ids")
     if positions is None:
         positions = torch.arange(length - input.size(1), length, device=input.device)[None]
-    return _rope.at(positions, config.rotary_dim, config.rope_theta, not config.rotate_half)
+    return _rope.tables_at(positions, config.rotary_dim, config.rope_theta, not config.rotate_half)
 
 
 def _attention(
