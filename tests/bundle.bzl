@@ -3,6 +3,7 @@
 load("//toolchains:code_objects.bzl", "architecture_of")
 load("//tools/wheel:defs.bzl", "WheelInfo")
 load(":architectures.bzl", "TABLE")
+load(":package.bzl", "OwnKernelsInfo")
 
 visibility("//tests/...")
 
@@ -12,7 +13,9 @@ def _test_files_impl(_target, ctx):
     if ctx.rule.kind == "test_suite":
         tests = ctx.rule.attr.tests + ctx.rule.attr._implicit_tests
         return _TestFilesInfo(files = depset(transitive = [each[_TestFilesInfo].files for each in tests]))
-    return _TestFilesInfo(files = depset(ctx.rule.files.data))
+    (package,) = [each for each in ctx.rule.attr.data if OwnKernelsInfo in each]
+    test_file = ctx.rule.files.srcs[0]  # The other source is the launcher, which only Bazel needs.
+    return _TestFilesInfo(files = depset([test_file] + ctx.rule.files.data + package[OwnKernelsInfo].code_objects))
 
 _test_files = aspect(implementation = _test_files_impl, attr_aspects = ["tests", "_implicit_tests"])
 

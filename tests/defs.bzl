@@ -114,17 +114,11 @@ def device_test(name, uses = [], loads = [], kernels = [], data = [], mocks = US
             env = {"OPKILN_TEST_MODE": variant},
         )
 
-    native.filegroup(
-        name = name + ".files",
-        testonly = True,
-        srcs = [src] + data + [each + ".all" for each in kernels],
-        tags = ["manual"],
-    )
     _pytest(
         name + "_device",
         src,
-        package | dict(variants = []),
-        data = [name + ".files"],
+        package | dict(variants = [], any_python = True),
+        data = data,
         env = {"OPKILN_TEST_MODE": "device", "OPKILN_DEVICE_PYTHON": "$(DEVICE_PYTHON)"},
         # Unsandboxed, one at a time, and never cached.
         tags = ["device", "local", "exclusive", "external"],

@@ -12,6 +12,8 @@ load(":parts.bzl", "EVERYTHING", "part_of", "with_needs")
 
 visibility("//tests/...")
 
+OwnKernelsInfo = provider("A test's own kernels, for every architecture.", fields = ["code_objects"])
+
 _PRIVATE = {"tags": ["manual"], "testonly": True, "visibility": ["//visibility:private"]}
 
 _VENDORS = ["cuda", "rocm"]
@@ -57,13 +59,16 @@ _chosen_hosts = rule(
 )
 
 def _python(ctx):
-    """Returns the sources of the parts, and a stand-in for each op family that is left out."""
-    sources = [file for file in ctx.files._sources if _has(ctx.attr.parts, part_of(file))]
-    stand_ins = {
-        "opkiln/ops/_{}.py".format(part_of(file)): ctx.file._absent_family
-        for file in ctx.files._sources
-        if file.short_path.startswith("python/opkiln/ops/") and file not in sources
-    }
+    """Returns the sources of the parts, and stand-ins for the op families and adapters left out."""
+    sources, stand_ins = [], {}
+    for file in ctx.files._sources:
+        part = part_of(file)
+        if _has(ctx.attr.parts, part):
+            sources.append(file)
+        elif file.short_path.startswith("python/opkiln/ops/"):
+            stand_ins["opkiln/ops/_{}.py".format(part)] = ctx.file._absent_part
+        elif part.startswith("deepspeed/") and "deepspeed" in ctx.attr.parts:
+            stand_ins["opkiln/{}.py".format(part.replace("/", "/_ops/"))] = ctx.file._absent_part
     return sources, stand_ins
 
 def _package_impl(ctx):
@@ -89,11 +94,12 @@ def _package_impl(ctx):
     ]
 
     sources, stand_ins = _python(ctx)
-    placed = stand_ins | built_files(ctx, ctx.attr.version, [ctx.file.core, ctx.file._module], loaded)
-    return DefaultInfo(runfiles = ctx.runfiles(
+    placed = stand_ins | built_files(ctx, ctx.attr.version, [ctx.file.core] + ctx.files.modules, loaded)
+    runfiles = ctx.runfiles(
         files = sources + own + mocks,
         symlinks = {"python/" + path: file for path, file in placed.items()},
-    ))
+    )
+    return [DefaultInfo(runfiles = runfiles), OwnKernelsInfo(code_objects = ctx.files.own_code_objects)]
 
 _package = rule(
     implementation = _package_impl,
@@ -103,14 +109,14 @@ _package = rule(
         "core": attr.label(allow_single_file = True),
         "flags": attr.label_list(providers = [SelectionInfo]),
         "loads": attr.string_list(),
+        "modules": attr.label(allow_files = True),
         "own_code_objects": attr.label_list(),
         "own_mocks": attr.label_list(),
         "parts": attr.string_list(),
         "variants": attr.string_list(),
         "version": attr.string(),
-        "_absent_family": attr.label(default = "//tests:absent_family.py", allow_single_file = True),
+        "_absent_part": attr.label(default = "//tests:absent_part.py", allow_single_file = True),
         "_mocks": attr.label(default = "//kernels:mock"),
-        "_module": attr.label(default = "//python/native:_native.cpython-311-x86_64-linux-gnu.so", allow_single_file = True),
         "_sources": attr.label(default = "//python:sources"),
     },
 )
@@ -123,7 +129,7 @@ def _core_library(parts):
         core_library(name = name + "/libopkiln.so", families = name, **_PRIVATE)
     return name + "/libopkiln.so"
 
-def opkiln_package(name, uses, architectures = None, loads = [], kernels = [], variants = ["plain"]):
+def opkiln_package(name, uses, architectures = None, loads = [], kernels = [], variants = ["plain"], any_python = False):
     """Declares runfiles that hold `python/opkiln`, as an install would lay it out.
 
     Args:
@@ -134,6 +140,7 @@ def opkiln_package(name, uses, architectures = None, loads = [], kernels = [], v
       loads: Further families, whose code objects are read or loaded but never launched.
       kernels: `gpu_kernel` targets of the test's own.
       variants: The builds that the mock device may run: `plain`, `asan`, both or neither.
+      any_python: Whether it must import under every supported CPython, and not only under Bazel's.
     """
     parts = with_needs(uses)
     code_objects = []
@@ -149,6 +156,7 @@ def opkiln_package(name, uses, architectures = None, loads = [], kernels = [], v
         core = _core_library(parts),
         flags = _FLAGS if architectures == None else [],
         loads = loads,
+        modules = "//python/native:" + ("modules" if any_python else "_native.cpython-311-x86_64-linux-gnu.so"),
         own_code_objects = [each + ".all" for each in kernels],
         own_mocks = [each + ".mock" for each in kernels],
         parts = parts,
