@@ -146,8 +146,9 @@ def test_without_torch_the_error_says_which_to_install(python):
 
 
 def test_the_command_is_installed(environment):
-    result = subprocess.run([environment / "bin/opkiln", "--help"], capture_output=True, check=True)
-    assert b"bench" in result.stdout
+    # The inherited PYTHONPATH would put the checkout's opkiln in front of the installed one.
+    env = {"PYTHONPATH": processes.runfile("*pypi/site-packages")}
+    assert b"bench" in subprocess.check_output([environment / "bin/opkiln", "--help"], env=env)
 
 
 def test_an_op_that_is_left_to_deepspeed_keeps_its_warnings(python):

@@ -1,4 +1,4 @@
-"""A test gets the parts that it lists in `uses`, and no others. This one has softmax and the hook."""
+"""A test gets only the parts that it lists in `uses`. This one has softmax and the hook."""
 
 from pathlib import Path
 

@@ -108,7 +108,7 @@ def test_the_cache_ends_with_its_generation(gpu, monkeypatch):
         storages.append(weakref.ref(cache.keys.untyped_storage()))
         return cache
 
-    monkeypatch.setattr(kv_cache, "allocate", noting)
+    monkeypatch.setattr(kv_cache, "allocate_cache", noting)
     engine = inject(new_model("gpt2").to(gpu.device))
     greedy(engine, prompts(gpu.device), 4)
     gc.collect()

@@ -17,7 +17,7 @@ def _listed(dtypes: Collection[torch.dtype]) -> str:
 
 
 def check(name: str, tensor: object, dtypes: Collection[torch.dtype] | None = DTYPES) -> None:
-    """Raises unless `tensor` is dense and has one of `dtypes`. torch.compile can trace the check."""
+    """Raises unless `tensor` is dense and has one of `dtypes`. torch.compile can trace this."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
     if dtypes is not None and tensor.dtype not in dtypes:

@@ -27,7 +27,7 @@ def _layout(name: str) -> tuple[struct.Struct, list[str]]:
 
 @functools.cache
 def packer(name: str) -> struct.Struct:
-    """Returns a kernel struct's packer, which takes fields in order and so is quicker than `pack`."""
+    """Returns a kernel struct's packer, which takes fields in order and is quicker than `pack`."""
     return _layout(name)[0]
 
 
@@ -37,7 +37,7 @@ def pointer_fields(name: str) -> list[int]:
 
 
 def pack(name: str, /, **values: float) -> bytes:
-    """Packs a kernel struct from named fields, those of inner structs too. Pointers are addresses."""
+    """Packs a kernel struct from named fields, inner structs' too. Pointers are addresses."""
     layout, fields = _layout(name)
     if len(values) != len(fields):
         raise KeyError(f"{name} has the fields {fields}, not {list(values)}")

@@ -116,7 +116,10 @@ class Plan(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RowKernels:
-    """The kernels of one OPKILN_ROW_KERNELS. Their struct is a grid, matrices, vectors, the rest."""
+    """The kernels of one OPKILN_ROW_KERNELS.
+
+    Their argument struct holds the grid, then the matrices, the vectors and any other fields.
+    """
 
     family: str
     name: str

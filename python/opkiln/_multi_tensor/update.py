@@ -52,8 +52,8 @@ class Update(NamedTuple):
     columns: Sequence[list[torch.Tensor]]
     step_counts: list[torch.Tensor] | None = None  # Advanced by one before the update reads them.
     name_parameter: Callable[[int], str] = "parameter {}".format  # Names a row in errors.
-    # A row's origin is its parameter's position in the group, and the index in that parameter of the
-    # row's first element. Only random bits and per-parameter sums use it. None stands for (row, 0).
+    # A row's origin is its parameter's position in the group, and the index in that parameter of
+    # the row's first element. Only random bits and per-parameter sums use it. None means (row, 0).
     origins: Sequence[tuple[int, int]] | None = None
     sharding: Sharding | None = None
     host_only: bool = False

@@ -88,7 +88,11 @@ def _sample(transfer: Callable[..., float], *, writes: bool) -> Samples:
 
 
 def _compare(
-    settings: Settings, kinds: dict[str, Any], config: EngineConfig, path: Path, values: torch.Tensor
+    settings: Settings,
+    kinds: dict[str, Any],
+    config: EngineConfig,
+    path: Path,
+    values: torch.Tensor,
 ) -> Outcomes:
     with contextlib.ExitStack() as closing:
 

@@ -1,6 +1,6 @@
 """Launches group-wise quantization to 4- and 8-bit integers. The shapes have been checked."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +14,10 @@ from opkiln.ops._quantize.groups import Groups, are_aligned, code_bytes, new_see
 INTEGER_BITS = (4, 8)
 
 
-def _by_bits(name: str, struct: str, **options: object) -> dict[int, RowKernels]:
+def _by_bits(name: str, struct: str, **options: Any) -> dict[int, RowKernels]:
     return {
         bits: RowKernels("quantize", name.format(bits), struct, **options) for bits in INTEGER_BITS
-    }  # type: ignore[arg-type]
+    }
 
 
 _ENCODE = _by_bits(
