@@ -34,7 +34,7 @@ def host_test(
         loads = [],
         kernels = [],
         variants = ["plain"],
-        wheel = False,
+        wheel = None,
         every_architecture = False,
         older_releases = [],
         src = None,
@@ -55,7 +55,8 @@ def host_test(
       loads: Further families, whose code objects it reads or loads but never launches.
       kernels: `gpu_kernel` targets of the test's own.
       variants: The builds that its mock GPUs run: `plain`, `asan` or both.
-      wheel: Whether it is a test of the wheel, which it finds through tests/support/wheels.py.
+      wheel: When it gets a wheel, which it finds through tests/support/wheels.py. A test of the
+        wheel says `always`. With `nightly`, only the nightly `<name>_from_the_wheel` gets one.
       every_architecture: Whether the nightly `<name>_every_architecture` repeats it with code for
         all of them.
       older_releases: Repositories that its cases marked `older_release` need. Those cases run in
@@ -68,20 +69,27 @@ def host_test(
       tags: As for any test.
       **kwargs: Attributes that all tests have.
     """
-    runs = {name: (gpus, "//tests/tools:small_wheel", "'not older_release'", [])}
+    small, whole = {
+        None: (None, None),
+        "always": ("//tests/tools:small_wheel", "//tests:whole_wheel"),
+        "nightly": (None, "//tests:whole_wheel"),
+    }[wheel]
+    runs = {name: (gpus, small, "'not older_release'", [])}
+    if wheel == "nightly":
+        runs[name + "_from_the_wheel"] = (gpus, whole, "'not older_release'", [])
     if every_architecture:
-        runs[name + "_every_architecture"] = (TABLE.keys(), "//tests:whole_wheel", "'not older_release'", [])
+        runs[name + "_every_architecture"] = (TABLE.keys(), whole, "'not older_release'", [])
     if older_releases:
-        runs[name + "_older_releases"] = (gpus, "//tests:whole_wheel", "older_release", older_releases)
+        runs[name + "_older_releases"] = (gpus, whole, "older_release", older_releases)
     for target, (architectures, wheel_target, markers, releases) in runs.items():
         _pytest(
             target,
             src or name + ".py",
             dict(uses = uses, architectures = architectures, loads = loads, kernels = kernels, variants = variants),
             args = args + (["-m", markers] if older_releases else []),
-            data = data + releases + ([wheel_target] if wheel else []),
+            data = data + releases + ([wheel_target] if wheel_target else []),
             deps = deps + ["//tests/mock_device"],
-            env = env | ({"OPKILN_TEST_WHEEL": "$(rootpath {})".format(wheel_target)} if wheel else {}),
+            env = env | ({"OPKILN_TEST_WHEEL": "$(rootpath {})".format(wheel_target)} if wheel_target else {}),
             tags = tags + ([] if target == name else ["nightly"]),
             **kwargs
         )

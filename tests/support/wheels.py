@@ -10,7 +10,7 @@ from opkiln import _code_objects
 
 
 def path():
-    """Returns the wheel of a `host_test(wheel = True)`."""
+    """Returns the wheel of a `host_test` that has asked for one."""
     (wheel,) = Path(os.environ["OPKILN_TEST_WHEEL"]).absolute().glob("*.whl")
     return wheel
 

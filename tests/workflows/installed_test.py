@@ -1,4 +1,4 @@
-"""Workflows of several processes, with the wheel as pip installs it. Nobody calls enable().
+"""Workflows of several processes, with opkiln installed. Nobody calls enable().
 
 These processes have no mock, so every op runs opkiln's code for the CPU.
 """

@@ -1,8 +1,9 @@
-"""An environment with the wheel as pip installs it."""
+"""An environment in which opkiln is installed, so that its .pth file starts the hook."""
 
 import os
 import socket
 import subprocess
+import venv
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,9 +13,23 @@ ROOT = Path(__file__).parents[2]
 SCRIPTS = Path(__file__).parent / "scripts"
 
 
+def _link(path: Path) -> None:
+    """Makes an environment with the parts that the test uses, as an editable install would."""
+    venv.create(path, symlinks=True)
+    (packages,) = path.glob("lib/python3.*/site-packages")
+    (packages / "parts.pth").write_text(
+        f"import site; site.addsitedir({str(ROOT / 'python')!r})\n"
+        # Walking torch's objects for garbage would take a quarter of each process's time.
+        "import atexit, gc; gc.set_threshold(100_000); atexit.register(gc.freeze)\n"
+    )
+
+
 def environment(path: Path) -> Callable[..., str]:
     """Returns what runs its interpreter, given arguments and variables, and gives the output."""
-    wheels.install(path)
+    if "OPKILN_TEST_WHEEL" in os.environ:
+        wheels.install(path)
+    else:
+        _link(path)
 
     def run(*arguments: object, in_front: Path = ROOT, **env: str) -> str:
         common = {

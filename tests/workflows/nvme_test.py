@@ -1,4 +1,4 @@
-"""ZeRO-3 on NVMe with two ranks, from the installed wheel and with no compiler on the PATH."""
+"""ZeRO-3 on NVMe with two ranks, with opkiln installed and no compiler on the PATH."""
 
 import itertools
 import re
