@@ -53,6 +53,29 @@ def test_a_read_follows_what_the_stream_has_queued(gpu, tmp_path, is_async):
 
 
 @pytest.mark.real_gpu
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_read_into_a_strided_tensor_has_ended_for_every_stream(
+    gpu, tmp_path, monkeypatch, is_async
+):
+    handle, values, copy = aio_handle(), torch.randn(7, 3), torch.Tensor.copy_
+    (tmp_path / "values").write_bytes(values.numpy().tobytes())
+    back = gpu.on_gpu(torch.zeros(3, 7))
+
+    def scatter_late(destination, source):
+        """Takes the same two steps as torch, on a GPU that is slow to start the second."""
+        temporary = source.to(destination.device)
+        torch.cuda._sleep(10**8)
+        return copy(destination, temporary)
+
+    with monkeypatch.context() as patch, torch.cuda.stream(torch.cuda.Stream()):
+        handle.sync_pread(back.clone().t(), tmp_path / "values")  # Loading a kernel synchronises.
+        patch.setattr(torch.Tensor, "copy_", scatter_late)
+        handle.pread(back.t(), tmp_path / "values", False, is_async)
+        handle.wait()
+    assert torch.equal(back.cpu().t(), values)
+
+
+@pytest.mark.real_gpu
 def test_torchs_pinned_memory_needs_no_staging(gpu, tmp_path):
     handle, values = aio_handle(), torch.randn(1 << 20).pin_memory()
     back = torch.zeros_like(values).pin_memory()

@@ -41,6 +41,11 @@ def _copy(destination: torch.Tensor, source: torch.Tensor) -> None:
     else:
         with torch.inference_mode():  # Only inference mode may write to an inference tensor.
             destination.copy_(source)
+        # torch fills a strided GPU tensor in two steps. It waits for the transfer to a contiguous
+        # temporary, but not for the kernel that scatters it, which another stream could overtake.
+        if not destination.is_cpu:
+            device = destination.device
+            torch.get_device_module(device).current_stream(device).synchronize()
 
 
 def stream_follower(device: torch.device) -> Callable[[], None]:
