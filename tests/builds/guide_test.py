@@ -36,5 +36,6 @@ def test_the_guides_op_is_new_files_and_three_edits_and_passes_every_check(sourc
         for mock in ("wave32", "wave64", "cuda"):
             assert "18 passed" in (logs / f"leaky_test_{mock}/test.log").read_text()
         assert "1 passed" in (logs / "leaky_selftest/test.log").read_text()
-        bundled = clone.bazel("query", "somepath(//tests:bundle, //tests/ops/leaky:leaky_test.py)")
+        route = "somepath(//tests:bundle, //tests/ops/leaky:leaky_test.py)"
+        bundled = clone.bazel("cquery", route)
         assert "leaky_test.py" in bundled.stdout

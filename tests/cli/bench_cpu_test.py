@@ -6,10 +6,17 @@ import shutil
 import subprocess
 import sys
 
+# The ranks of the all-reduce are new processes, which must not compile either. Each of DeepSpeed's
+# CPU optimizers asks cpuinfo, which starts yet another process and sleeps for a second.
+IN_EVERY_PROCESS = """
+import functools, cpuinfo, torch.utils.cpp_extension
+torch.utils.cpp_extension.load = None
+cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
+"""
+
 
 def test_with_no_gpu_the_cpu_is_timed_and_the_json_is_all_that_is_printed(tmp_path):
-    # The ranks of the all-reduce are new processes, which must not compile either.
-    (tmp_path / "sitecustomize.py").write_text("import torch.utils.cpp_extension as c; c.load = 0")
+    (tmp_path / "sitecustomize.py").write_text(IN_EVERY_PROCESS)
     flags = ["--shapes=30X20:2, 7", "--dtypes=float32", "--threads=3", "--repeats=1"]
     chart = tmp_path / "a chart $(x).svg"
     (tmp_path / "a folder: $(x)").mkdir()

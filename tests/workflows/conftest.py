@@ -1,12 +1,10 @@
 """Lets many DeepSpeed runs share one process, on a real GPU or on the mock."""
 
-import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-import cpuinfo
 import pytest
 import torch
 
@@ -16,8 +14,6 @@ from tests.workflows import watching
 
 # Before any test imports DeepSpeed, as in an install.
 opkiln.deepspeed.enable()
-# Every CPU optimizer of DeepSpeed's asks, and the answer takes a second.
-cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
 
 
 @pytest.fixture

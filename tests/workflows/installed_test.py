@@ -7,9 +7,7 @@ import pytest
 import torch
 
 from tests.workflows import installing, problem, references
-from tests.workflows.installing import SCRIPTS, free_port
-
-ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+from tests.workflows.installing import ONE_RANK, SCRIPTS, free_port
 
 
 @pytest.fixture(scope="module")
@@ -47,11 +45,3 @@ def test_zenflow_steps_in_a_process_of_its_own(python, tmp_path):
     assert {"cpu_adam.zenflow_adam_submit", "cpu_adam.zenflow_adam_wait"} <= set(calls)
     problem.assert_identical(copies, weights)
     problem.assert_close(weights, references.trained_with_alternating_moments())
-
-
-@pytest.mark.parametrize("order", ["accelerate deepspeed", "deepspeed accelerate"])
-def test_accelerate_keeps_our_optimizer_whichever_is_imported_first(python, tmp_path, order):
-    python(SCRIPTS / "import_order.py", tmp_path / "result.pt", *order.split(), **ONE_RANK)
-    weights, is_ours = torch.load(tmp_path / "result.pt")
-    assert is_ours
-    problem.assert_close(weights, references.trained("Lion"))

@@ -1,13 +1,19 @@
 """Shows whose code a workflow ran."""
 
 import contextlib
+import functools
 import importlib.util
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NoReturn
 from unittest import mock
 
+import cpuinfo
 import torch.utils.cpp_extension
+
+# Every CPU optimizer of DeepSpeed's asks, and the answer takes a second. This is here because the
+# tests and the scripts that they start all import this module.
+cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
 
 _FUSED_LAMB = "opkiln.deepspeed._ops.fused_lamb"
 
