@@ -1,5 +1,6 @@
 """The quantizers beside DeepSpeed's. A group is a row of the workload."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,20 @@ ON_GPU = ["integers", "floats"]
 _TOLERANCES = {"int8": 0.015, "int4": 0.2, "e4m7": 0.003, "e4m3": 0.04}
 _TOLERANCES |= {"e5m2": 0.07, "e3m2": 0.07, "e2m1": 0.3}
 
+# DeepSpeed's kernels give each block several rows, and the last block does not stop at the last
+# row. Its reads and writes stay within this many elements of the end of a tensor.
+_OVERRUN = 2**15
+
 Codec = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+def _empty_with_room(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    tensor = torch.empty(math.prod(shape) + _OVERRUN, dtype=dtype, device=device)
+    return tensor.resize_(shape)  # A tensor that shrinks keeps its memory.
+
+
+def _copy_with_room(x: Tensor) -> Tensor:
+    return _empty_with_room(x.shape, x.dtype, x.device).copy_(x)
 
 
 def _both_ways(
@@ -27,9 +41,12 @@ def _both_ways(
 ) -> Outcomes:
     """Each contender's decoder checks its encoder, and is given that encoder's codes."""
     codecs = {"opkiln.ops": (lambda x: ops.quantize(x, format), ops.dequantize)} | codecs
-    encoders = {name: Contender(encode, finish=decode) for name, (encode, decode) in codecs.items()}
+    encoders = {
+        name: Contender(encode, lambda x: [_copy_with_room(x)], finish=decode)
+        for name, (encode, decode) in codecs.items()
+    }
     decoders = {
-        name: Contender(decode, lambda x, encode=encode: [encode(x)])
+        name: Contender(decode, lambda x, encode=encode: [encode(_copy_with_room(x))])
         for name, (encode, decode) in codecs.items()
     }
     for verb, contenders in (("quantize", encoders), ("dequantize", decoders)):
@@ -66,7 +83,7 @@ def _float_codec(module: Any, name: str) -> Codec:
 
     def encode(x: Tensor) -> tuple[Tensor, Tensor]:
         rows, width = x.shape
-        stored = x.new_empty((rows, (width * format.bits + 7) // 8 + 4), dtype=torch.uint8)
+        stored = _empty_with_room((rows, (width * format.bits + 7) // 8 + 4), torch.uint8, x.device)
         return module.quantize(stored, x, width, False, format.bits, format.mantissa_bits), x
 
     def decode(encoded: tuple[Tensor, Tensor]) -> Tensor:
