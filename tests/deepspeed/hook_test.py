@@ -50,7 +50,7 @@ def compiler(monkeypatch):
 
 @pytest.fixture
 def machine():
-    with mock_gpus("gfx1036", "gfx1030") as machine:
+    with mock_gpus("gfx1100", "gfx1030") as machine:
         yield machine
 
 
@@ -79,7 +79,7 @@ def test_other_ops_are_deepspeeds(machine, compiler):
 
 
 def test_deepspeeds_own_build_is_given_its_own_enums(machine, compiler, monkeypatch):
-    narrow_to(monkeypatch, "gfx1036")
+    narrow_to(monkeypatch, "gfx1100")
     compiler.module.Asymmetric, compiler.module.quantize = "its own", lambda *args: args[1:]
     op = QuantizerBuilder().load()
     assert op.quantize(memory.put(torch.ones(8), 1), 1, 8, op.Asymmetric) == (1, 8, "its own")
@@ -92,7 +92,7 @@ def test_with_no_gpu_the_cpu_accelerator_is_served(compiler):
 
 
 def test_a_cpu_op_needs_no_code_for_the_gpu(machine, monkeypatch):
-    narrow_to(monkeypatch, "gfx1100")
+    narrow_to(monkeypatch, "gfx942")
     assert isinstance(CPUAdamBuilder().load(), ServedOp)
 
 
@@ -135,13 +135,13 @@ def test_releases(machine, monkeypatch, version, served):
 
 
 def test_with_no_code_deepspeed_builds_or_the_error_names_the_wheel(machine, compiler, monkeypatch):
-    narrow_to(monkeypatch, "gfx1100")
+    narrow_to(monkeypatch, "gfx942")
     assert not deepspeed.git_version_info.installed_ops["fused_adam"]
     FusedAdamBuilder().load()
     assert compiler.built == ["fused_adam"]
 
     compiler.works = False
-    with pytest.raises(RuntimeError, match=r"(?s)--config=rocm --gfx=gfx1036`.*CUDA_HOME"):
+    with pytest.raises(RuntimeError, match=r"(?s)--config=rocm --gfx=gfx1100`.*CUDA_HOME"):
         FusedAdamBuilder().load()
 
 

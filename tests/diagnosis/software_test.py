@@ -150,8 +150,8 @@ def test_the_switches_of_the_hook(computer, monkeypatch):
 @pytest.mark.parametrize(
     ("file", "content", "still_served"),
     [
-        ("_code/gfx1100/adam.hsaco", b"\x7fELF", True),
-        ("_code/gfx1100/adam.hsaco", None, True),
+        ("_code/gfx1100/tokens.hsaco", b"\x7fELF", True),
+        ("_code/gfx1100/tokens.hsaco", None, True),
         ("_code/manifest.json", b"{}", False),
         ("libopkiln.so", b"", False),
     ],
@@ -171,8 +171,8 @@ def test_a_damaged_wheel(computer, monkeypatch, file, content, still_served):
     assert report.problems == ["wheel-damaged"]
     assert "--force-reinstall" in report.commands("wheel-damaged", f"{file}.*Reinstall it")[0]
     assert not any(report.of_gpus("load_errors"))  # The runtime never saw it.
-    assert "served" not in list(report.json["ops"]["fused_adam"].values())[1]
-    assert (list(report.json["ops"]["fused_lion"].values())[1] == "served") == still_served
+    assert "served" not in list(report.json["ops"]["random_ltd"].values())[1]
+    assert (list(report.json["ops"]["spatial_inference"].values())[1] == "served") == still_served
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from opkiln._code_objects import manifest, runnable_on
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="//tests/mock_device:python", description=__doc__)
-    built = list(manifest().families["multi_tensor"])  # --gfx and --sm narrow these.
+    built = list(next(iter(manifest().families.values())))  # --gfx and --sm narrow these.
     default = "gfx1100" if "gfx1100" in built else built[0]
     parser.add_argument("--device", default=default, help="architectures, with commas between")
     parser.add_argument("--seed", type=int, default=0, help="for the order of blocks and waves")

@@ -17,14 +17,13 @@ def launch(*arguments, cwd):
 
 def test_runs_a_script_with_its_arguments(tmp_path):
     (tmp_path / "my script.py").write_text(
-        "import sys, torch, opkiln.optim\n"
-        "p = torch.ones(3); p.grad = torch.ones(3)\n"
-        "opkiln.optim.Adam([p], lr=0.1).step()\n"
-        "print(sys.argv[1:], round(p[0].item(), 6))\n"
+        "import sys, torch, opkiln.ops\n"
+        "halves, quarters = (opkiln.ops.softmax(torch.ones(1, size), 1) for size in (2, 4))\n"
+        "print(sys.argv[1:], halves.tolist())\n"
     )
     result = launch("--device=gfx90a", "my script.py", "--device=mine", "a b", cwd=tmp_path)
-    assert result.stdout == "['--device=mine', 'a b'] 0.9\n"
-    assert "mock gfx90a ran: advance_step_counts x 1, adam_float32 x 1" in result.stderr
+    assert result.stdout == "['--device=mine', 'a b'] [[0.5, 0.5]]\n"
+    assert "mock gfx90a ran: softmax_streamed x 1, softmax_float32 x 1" in result.stderr
 
 
 @pytest.mark.parametrize(

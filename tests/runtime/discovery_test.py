@@ -6,16 +6,11 @@ from pathlib import Path
 from tests.mock_device.runtimes import Hip
 from tests.support import processes
 
-STEP = """
-    import ctypes, os, torch, opkiln.optim
+IMPORTS = """
+    import ctypes
     from opkiln import _devices
     from tests.mock_device.session import mock_gpus
-
-    def step():
-        param = torch.ones(3)
-        param.grad = torch.ones(3)
-        opkiln.optim.Adam([param], lr=0.1).step()
-        return round(param[0].item(), 6)
+    from tests.runtime.launching import launch
 """
 OLD_HIP = Hip.library.with_name("libamdhip64.so.5")
 
@@ -65,46 +60,49 @@ def test_a_runtime_that_is_only_on_the_search_path_is_not_loaded():
 def test_a_second_runtime_on_the_search_path_is_never_mapped(tmp_path):
     shutil.copy(OLD_HIP, tmp_path / "libamdhip64.so")
     child = processes.python(
-        f"""{STEP}
+        f"""{IMPORTS}
     with mock_gpus("gfx1100"):
-        print(step(), _devices.driver("rocm").library_path)
+        launch()
+        print(_devices.driver("rocm").library_path)
     print({str(tmp_path)!r} in open("/proc/self/maps").read())
         """,
         env={"LD_LIBRARY_PATH": str(tmp_path)},
     )
-    assert child.stdout.split() == ["0.9", str(Hip.library), "False"]
+    assert child.stdout.split() == [str(Hip.library), "False"]
 
 
 def test_of_two_mapped_runtimes_torchs_is_used():
-    child = processes.python(f"""{STEP}
+    child = processes.python(f"""{IMPORTS}
     ctypes.CDLL({str(OLD_HIP)!r})
     with mock_gpus("gfx1100"):
         ctypes.CDLL({str(Path(__file__).with_name("libc10_hip.so"))!r})
-        print(step(), _devices.driver("rocm").library_path)
+        launch()
+        print(_devices.driver("rocm").library_path)
     """)
-    assert child.stdout.split() == ["0.9", str(Hip.library)]
+    assert child.stdout.split() == [str(Hip.library)]
 
 
 def test_rocm_5_has_the_architecture_at_another_offset():
-    child = processes.python(f"""{STEP}
+    child = processes.python(f"""{IMPORTS}
     with mock_gpus("gfx906:sramecc+:xnack-", library={str(OLD_HIP)!r}) as machine:
-        print(step(), machine.launches[0].architecture, "hipGetDeviceProperties" in machine.calls)
+        launch()
+        print(machine.launches[0].architecture, "hipGetDeviceProperties" in machine.calls)
     """)
-    assert child.stdout.split() == ["0.9", "gfx906", "True"]
+    assert child.stdout.split() == ["gfx906", "True"]
 
 
 def test_the_runtimes_word_is_all_that_is_needed():
     """As under WSL2 or in a slim container, and under an override that the runtime ignores."""
     child = processes.python(
-        f"""{STEP}
+        f"""{IMPORTS}
     import sys
-    torch.optim.SGD([torch.ones(1)])
     looked_at = []
     sys.addaudithook(lambda event, args: looked_at.append(f"{{event}} {{args[:1]}}"))
     with mock_gpus("gfx1201") as machine:
-        print(step(), machine.launches[0].architecture)
+        launch()
+        print(machine.launches[0].architecture)
     print([each for each in looked_at[:] if "kfd" in each or each.startswith("subprocess")])
         """,
         env={"PATH": "", "HSA_OVERRIDE_GFX_VERSION": "11.0.0"},
     )
-    assert child.stdout.split() == ["0.9", "gfx1201", "[]"]
+    assert child.stdout.split() == ["gfx1201", "[]"]

@@ -1,4 +1,4 @@
-"""Choosing, loading and launching code on the right GPU."""
+"""Loading and launching code on the right GPU."""
 
 import shutil
 from types import SimpleNamespace
@@ -10,6 +10,7 @@ import opkiln.optim
 from opkiln import _code_objects, _placement
 from tests.mock_device import memory
 from tests.mock_device.session import mock_gpus
+from tests.runtime.launching import loaded
 from tests.support.adam import assert_all, ones_with_grad
 from tests.support.wheels import narrow_to
 
@@ -25,10 +26,6 @@ def step(*params, **options):
     opkiln.optim.Adam(params, **{"lr": 0.1} | options).step()
 
 
-def loaded(machine):
-    return {(module.device, module.code.architecture) for module in machine.modules.values()}
-
-
 @pytest.mark.parametrize("architecture", _code_objects.manifest().families["adam"])
 def test_every_architecture_gets_its_own_code(architecture):
     with mock_gpus(architecture) as machine:
@@ -37,41 +34,14 @@ def test_every_architecture_gets_its_own_code(architecture):
     assert loaded(machine) == {(0, architecture)}
 
 
-@pytest.mark.parametrize(
-    ("gpu", "wheel", "chosen"),
-    [
-        ("gfx90a:sramecc+:xnack-", ["gfx908", "gfx90a"], "gfx90a"),
-        ("gfx1103", ["gfx1100", "gfx1103"], "gfx1103"),
-        ("gfx1100", ["gfx1100", "gfx1103"], "gfx1100"),  # Also a gfx1103 that poses as one.
-        ("sm_87", ["sm_80", "sm_86", "sm_89"], "sm_86"),
-        ("sm_89", ["sm_80", "sm_90"], "sm_80"),
-        ("sm_121", ["sm_100", "sm_120"], "sm_120"),
-    ],
-)
-def test_the_nearest_code_that_runs(monkeypatch, gpu, wheel, chosen):
-    narrow_to(monkeypatch, *wheel)
-    with mock_gpus(gpu) as machine:
-        step(param_on(0))
-    assert loaded(machine) == {(0, chosen)}
-
-
-@pytest.mark.parametrize(
-    ("gpus", "message"),
-    [
-        (["gfx1100", "gfx1103"], "build //:wheel --config=rocm --gfx=gfx1103`"),
-        (["gfx1100", "gfx803"], "for gfx803, and cannot be built"),
-        (["sm_89", "sm_87"], "build //:wheel --config=cuda --sm=86`"),
-        (["sm_89", "sm_61"], "for sm_61, and cannot be built"),
-    ],
-)
-def test_no_code_for_one_gpu_stops_the_step_on_all(monkeypatch, gpus, message):
-    narrow_to(monkeypatch, "gfx1100", "sm_89")
-    with mock_gpus(*gpus) as machine, pytest.raises(RuntimeError, match=message):
+def test_no_code_for_one_gpu_stops_the_step_on_all(monkeypatch):
+    narrow_to(monkeypatch, "gfx1100")
+    with mock_gpus("gfx1100", "gfx942") as machine, pytest.raises(RuntimeError, match="gfx942`"):
         step(param_on(0), param_on(1))
     assert machine.launches == []
 
 
-@pytest.mark.parametrize("gpus", [("gfx1036", "gfx1030"), ("sm_75", "sm_90")], ids=str)
+@pytest.mark.parametrize("gpus", [("gfx1100", "gfx1030"), ("sm_75", "sm_90")], ids=str)
 def test_the_tensors_gpu_and_stream_are_used_and_the_current_gpu_kept(gpus):
     with mock_gpus(*gpus) as machine, machine.new_stream(0), machine.new_stream(1) as stream:
         step(param := param_on(1))

@@ -1,0 +1,18 @@
+"""A launch of the smallest kernel, which is quick to compile for every architecture."""
+
+import torch
+
+from opkiln import _placement
+from opkiln.ops import _tokens
+from tests.mock_device.machine import Machine
+
+
+def launch() -> None:
+    """Has the first GPU pick the second of two tokens, and checks that it did."""
+    tokens, chosen = torch.tensor([[[3.0], [5.0]]]), torch.zeros(1, 1, 1)
+    _tokens.move(_placement.placement(tokens), tokens, chosen, torch.tensor([[1]]), scatters=False)
+    assert chosen.item() == 5
+
+
+def loaded(machine: Machine) -> set[tuple[int, str]]:
+    return {(module.device, module.code.architecture) for module in machine.modules.values()}
