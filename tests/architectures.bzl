@@ -22,7 +22,7 @@ REPRESENTATIVES = [
     "sm_90",
 ]
 
-# The mock GPUs that a device test runs on by default, by the suffix of the test's name.
+# The mock GPUs that a device test runs on by default, under the names that its `mocks` may give.
 USUAL_GPUS = {"wave32": "gfx1100", "wave64": "gfx942", "cuda": "sm_90"}
 
 # Between them, these have every way of multiplying tiles.

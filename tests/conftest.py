@@ -5,20 +5,23 @@ import sys
 
 import pytest
 
-# Importing torch makes millions of objects that last, and the collector would walk them often.
-gc.set_threshold(100_000)
-
 
 def pytest_collection_finish():
-    gc.freeze()
-
-
-def pytest_sessionfinish():
-    gc.freeze()
+    gc.freeze()  # What has been imported lasts, so no test's collection need walk it.
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", help="the architecture of a mock GPU to run on, not a real one")
+    parser.addoption(
+        "--device",
+        action="append",
+        help="the architecture of a mock GPU to run on, not a real one; repeat it for several",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    mocks = metafunc.config.getoption("--device")
+    if mocks and "gpu" in metafunc.fixturenames:
+        metafunc.parametrize("gpu", mocks, indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -k leaves any out.
@@ -41,8 +44,7 @@ def gpu(request):
 
     torch.manual_seed(0)
     random.seed(0)  # DeepSpeed draws sparse layouts from it.
-    architecture = request.config.getoption("--device")
-    if architecture is None:
+    if not request.config.getoption("--device"):
         if not torch.cuda.is_available():
             pytest.fail(f"torch {torch.__version__} of {sys.executable} sees no GPU", pytrace=False)
         yield RealGpu()
@@ -51,7 +53,7 @@ def gpu(request):
 
     from tests.mock_device.session import mock_gpus
 
-    with mock_gpus(architecture) as machine, contextlib.ExitStack() as cleanup:
+    with mock_gpus(request.param) as machine, contextlib.ExitStack() as cleanup:
         yield MockGpu(machine, cleanup)
     if request.node.get_closest_marker("launches_nothing"):
         assert machine.launches == []

@@ -97,6 +97,9 @@ def host_test(
 def device_test(name, uses = [], loads = [], kernels = [], data = [], mocks = USUAL_GPUS.keys(), asan = False):
     """A test that takes the `gpu` fixture, and runs on each mock, on a real GPU and in the bundle.
 
+    The mocks share one target, because importing torch takes longer than most files' tests.
+    `<name>_device` is the target for a real GPU.
+
     Args:
       name: The file's name, without `.py`.
       uses: The parts of opkiln that it needs, as parts.bzl names them.
@@ -104,19 +107,19 @@ def device_test(name, uses = [], loads = [], kernels = [], data = [], mocks = US
       kernels: `gpu_kernel` targets of the test's own.
       data: Other files that it reads.
       mocks: What to run it on: `wave32`, `wave64`, `cuda`, or architectures by name.
-      asan: Whether to run it under AddressSanitizer too.
+      asan: Whether `<name>_asan` runs it under AddressSanitizer too.
     """
     src = name + ".py"
     package = dict(uses = uses, loads = loads, kernels = kernels)
-    runs = {mock: (USUAL_GPUS.get(mock, mock), "plain") for mock in mocks}
+    runs = {name: ([USUAL_GPUS.get(mock, mock) for mock in mocks], "plain")} if mocks else {}
     if asan:
-        runs["asan"] = (USUAL_GPUS["wave64"], "asan")
-    for suffix, (gpu, variant) in runs.items():
+        runs[name + "_asan"] = ([USUAL_GPUS["wave64"]], "asan")
+    for target, (gpus, variant) in runs.items():
         _pytest(
-            "{}_{}".format(name, suffix),
+            target,
             src,
-            package | dict(architectures = [gpu], variants = [variant]),
-            args = ["--device=" + gpu],
+            package | dict(architectures = gpus, variants = [variant]),
+            args = ["--device=" + gpu for gpu in gpus],
             data = data + (ASAN_LIBRARIES if variant == "asan" else []),
             deps = ["//tests/mock_device"],
             env = {"OPKILN_TEST_MODE": variant},

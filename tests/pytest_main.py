@@ -34,6 +34,7 @@ def main() -> None:
         python, env = _users_interpreter()
     else:
         env = {"OMP_WAIT_POLICY": "passive"}  # Other tests could use the core that torch spins on.
+        env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # None is used, and they take half a second.
         env |= processes.address_sanitizer() if mode == "asan" else {}
 
     # Beside Triton, older DeepSpeeds write there on import. By default it is the read-only home.

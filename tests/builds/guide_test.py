@@ -33,8 +33,7 @@ def test_the_guides_op_is_new_files_and_three_edits_and_passes_every_check(sourc
         edited = run("git", "diff", "--name-only", cwd=clone.path).stdout.split()
         assert edited == ["docs/api.md", "python/opkiln/ops/__init__.py", "tests/api/surface.txt"]
         logs = clone.path / "bazel-testlogs/tests/ops/leaky"
-        for mock in ("wave32", "wave64", "cuda"):
-            assert "18 passed" in (logs / f"leaky_test_{mock}/test.log").read_text()
+        assert "54 passed" in (logs / "leaky_test/test.log").read_text()  # 18 on each of 3 mocks.
         assert "1 passed" in (logs / "leaky_selftest/test.log").read_text()
         route = "somepath(//tests:bundle, //tests/ops/leaky:leaky_test.py)"
         bundled = clone.bazel("cquery", route)

@@ -9,6 +9,7 @@ import sys
 # The ranks of the all-reduce are new processes, which must not compile either. Each of DeepSpeed's
 # CPU optimizers asks cpuinfo, which starts yet another process and sleeps for a second.
 IN_EVERY_PROCESS = """
+import tests.startup.sitecustomize
 import functools, cpuinfo, torch.utils.cpp_extension
 torch.utils.cpp_extension.load = None
 cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)

@@ -3,13 +3,11 @@
 import os
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from tests.support import processes, wheels
 
-ROOT = Path(__file__).parents[2]
 PREAMBLE = """
     import sys, torch, torch.utils.cpp_extension
     def refuse(name, **_):
@@ -41,7 +39,8 @@ def python(environment):
     programs = f"{packages.resolve().parents[2]}/bin:{os.environ['PATH']}"  # For ninja.
 
     def run(code, *, bare=False, check=True, **env):
-        env = {"PYTHONPATH": "" if bare else f"{ROOT}:{packages}", "PATH": programs} | env
+        search_path = "" if bare else processes.path_without_opkiln()
+        env = {"PYTHONPATH": search_path, "PATH": programs} | env
         return processes.python(code, env=env, check=check, interpreter=environment / "bin/python")
 
     return run

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import opkiln.optim
 from tests.mock_device.session import mock_gpus
-from tests.support import references
+from tests.support import ranks, references
 
 RANKS = 4
 
@@ -143,7 +143,6 @@ CASES = [
 
 
 def on_rank(rank, case, folder):
-    torch.set_num_threads(1)
     store = torch.distributed.FileStore(str(folder / "store"), RANKS)
     patience = datetime.timedelta(seconds=120)
     torch.distributed.init_process_group(
@@ -154,15 +153,8 @@ def on_rank(rank, case, folder):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-def test_on_four_ranks(case, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.optim.SGD([torch.ones(1)])  # Imports torch's compiler once, and not on every rank.
-    ranks = torch.multiprocessing.start_processes(
-        on_rank, (case, tmp_path), RANKS, join=False, start_method="fork"
-    )
-    while not ranks.join():
-        pass
-    assert [process.exitcode for process in ranks.processes] == [0] * RANKS
+def test_on_four_ranks(case, tmp_path):
+    ranks.run(RANKS, on_rank, case, tmp_path)
 
 
 @pytest.mark.parametrize("mark", ["_fsdp_flattened", "_is_flat_param"])

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import tests.startup.sitecustomize  # noqa: F401  # This file hides it from Python.
+
 
 def _install(architecture: str, fault: str, log: str) -> None:
     import torch

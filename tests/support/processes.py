@@ -7,11 +7,18 @@ import sys
 import textwrap
 from pathlib import Path
 
+ROOT = Path(__file__).parents[2]
+
 
 def runfile(pattern):
     """Returns the one file of another Bazel repository that matches, such as `*llvm/bin/clang`."""
     (path,) = Path(os.environ["RUNFILES_DIR"]).glob(pattern)
     return path
+
+
+def path_without_opkiln():
+    """Returns a PYTHONPATH with the tests and their packages, for an opkiln that is installed."""
+    return f"{ROOT}:{ROOT}/tests/startup:{runfile('*pypi/site-packages')}"
 
 
 def address_sanitizer():
@@ -51,28 +58,11 @@ def pytest_on_releases(releases, scratch, *arguments):
         env={
             "PYTHONPATH": ":".join([*folders, os.environ["PYTHONPATH"]]),
             "DS_ACCELERATOR": "cpu",
-            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # The newer releases' plugins cannot load.
         },
     )
 
 
-def ranks(count, *command):
-    """Runs a script as nodes of two ranks, over loopback. Returns their exit statuses."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    # The CPU accelerator counts LOCAL_SIZE devices in a node.
-    common = {"WORLD_SIZE": str(count), "LOCAL_SIZE": "2", "DS_ACCELERATOR": "cpu"}
-    common |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    children = [
-        subprocess.Popen(
-            [sys.executable, *command],
-            env=os.environ | address | common | {"RANK": str(rank), "LOCAL_RANK": str(rank % 2)},
-        )
-        for rank in range(count)
-    ]
-    try:
-        return [child.wait(timeout=240) for child in children]
-    finally:
-        for child in children:
-            child.kill()
+        return probe.getsockname()[1]

@@ -6,8 +6,9 @@ These processes have no mock, so every op runs opkiln's code for the CPU.
 import pytest
 import torch
 
+from tests.support.processes import free_port
 from tests.workflows import installing, problem, references
-from tests.workflows.installing import ONE_RANK, SCRIPTS, free_port
+from tests.workflows.installing import ONE_RANK, SCRIPTS
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,14 @@
 """An environment in which opkiln is installed, so that its .pth file starts the hook."""
 
 import os
-import socket
 import subprocess
 import venv
 from collections.abc import Callable
 from pathlib import Path
 
 from tests.support import processes, wheels
+from tests.support.processes import ROOT
 
-ROOT = Path(__file__).parents[2]
 SCRIPTS = Path(__file__).parent / "scripts"
 ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 
@@ -18,11 +17,7 @@ def _link(path: Path) -> None:
     """Makes an environment with the parts that the test uses, as an editable install would."""
     venv.create(path, symlinks=True)
     (packages,) = path.glob("lib/python3.*/site-packages")
-    (packages / "parts.pth").write_text(
-        f"import site; site.addsitedir({str(ROOT / 'python')!r})\n"
-        # Walking torch's objects for garbage would take a quarter of each process's time.
-        "import atexit, gc; gc.set_threshold(100_000); atexit.register(gc.freeze)\n"
-    )
+    (packages / "parts.pth").write_text(f"import site; site.addsitedir({str(ROOT / 'python')!r})\n")
 
 
 def environment(path: Path) -> Callable[..., str]:
@@ -34,7 +29,7 @@ def environment(path: Path) -> Callable[..., str]:
 
     def run(*arguments: object, in_front: Path = ROOT, **env: str) -> str:
         common = {
-            "PYTHONPATH": f"{in_front}:{ROOT}:{processes.runfile('*pypi/site-packages')}",
+            "PYTHONPATH": f"{in_front}:{processes.path_without_opkiln()}",
             "DS_ACCELERATOR": "cpu",
             "GLOO_SOCKET_IFNAME": "lo",
         }
@@ -49,9 +44,3 @@ def environment(path: Path) -> Callable[..., str]:
         return child.stdout
 
     return run
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.support import releases
+from tests.support import processes, releases
 from tests.workflows import installing
 from tests.workflows.scripts import nvme
 
@@ -22,7 +22,7 @@ def run(request, python, tmp_path_factory):
     """Gives the release, its folder, and each rank's results."""
     version, folder = request.param, tmp_path_factory.mktemp("run")
     release = releases.site_packages(version)
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(installing.free_port())}
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(processes.free_port())}
     env |= {"WORLD_SIZE": "2", "LOCAL_SIZE": "2", "OMP_NUM_THREADS": "1", "PATH": str(folder)}
     env["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # For 0.14.5's checkpoints.
 

@@ -1,0 +1,11 @@
+"""Python imports this at the start of every test, and of every interpreter that a test starts.
+
+Importing torch makes a million objects that last. Walking them for garbage, as they are made and
+again on exit, would take a third of a short process's time.
+"""
+
+import atexit
+import gc
+
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)

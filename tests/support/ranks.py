@@ -1,0 +1,28 @@
+"""The ranks of a distributed test. They are forks, so that none has to import torch again."""
+
+import os
+
+import torch
+
+from tests.support import processes
+
+
+def _as_launched(rank, variables, function, arguments):
+    os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank % 2))
+    torch.set_num_threads(1)
+    function(rank, *arguments)
+
+
+def run(count, function, *arguments):
+    """Calls `function(rank, *arguments)` on nodes of two ranks, and raises if any rank fails."""
+    variables = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(processes.free_port()),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "WORLD_SIZE": str(count),
+        "LOCAL_SIZE": "2",  # DeepSpeed's CPU accelerator counts this many devices in a node.
+    }
+    torch.optim.SGD([torch.ones(1)])  # The first optimizer imports torch's compiler.
+    torch.multiprocessing.start_processes(
+        _as_launched, (variables, function, arguments), count, start_method="fork"
+    )
