@@ -8,7 +8,7 @@
 // The trust ratio needs norms over the whole parameter, so a step takes two passes. lamb_moments
 // updates the moments and sums the squares. lamb_apply works the direction out again, because
 // storing it would take a temporary as large as the model.
-#include "kernels/adam/rule.h"
+#include "kernels/adam/moments.h"
 #include "kernels/lamb/options.h"
 #include "kernels/multi_tensor/elementwise.h"
 
