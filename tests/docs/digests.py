@@ -15,9 +15,7 @@ def _table(head: list[str], rows: list[list[str]]) -> str:
 def _cell(comparison: Comparison) -> str:
     ours, peer = comparison.timings[0], comparison.best_peer
     share = f"{comparison.limit / ours.replayed:.1%}"
-    if peer.replayed < comparison.limit / 2:  # Such a peer cannot have moved the bytes.
-        return share
-    return f"{share}, {peer.in_a_loop / ours.in_a_loop:.2f}x"
+    return f"{share}, {peer.in_a_loop / ours.in_a_loop:.2f}x" if peer else share
 
 
 def by_width(*results: Results) -> str:
