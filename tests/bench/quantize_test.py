@@ -20,7 +20,8 @@ def test_deepspeeds_last_block_has_room_for_its_eight_rows(tiny, settings, monke
         return fp_quantizer.quantize(stored, values, *options)
 
     own = SimpleNamespace(quantize=noting, dequantize=fp_quantizer.dequantize)
-    monkeypatch.setattr(quantize._peers, "modules", lambda *_: {"DeepSpeed": own})
+    modules = {"DeepSpeed on opkiln": fp_quantizer, "DeepSpeed": own}
+    monkeypatch.setattr(quantize._peers, "modules", lambda *_: modules)
     chosen = settings("bfloat16")
     chosen.matrices = [(1, 1536)]  # Its float quantizer takes no wider rows.
     list(quantize.floats(chosen))

@@ -27,7 +27,7 @@ def test_the_device_tests_of_every_folder_are_in_it(root):
 def test_two_workers_agree_on_every_id_and_fail_without_a_gpu(root, tmp_path):
     (wheel,) = root.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site-packages")
-    packages = [path for path in sys.path if path.endswith(("site-packages", "tests/startup"))]
+    packages = [path for path in sys.path if path.endswith("site-packages")]
     # All files are imported. Some others hold tests of the CPU, which rightly pass.
     chosen = "portable_test or training_test or zero_test or examples_test"
     result = subprocess.run(

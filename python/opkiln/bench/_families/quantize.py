@@ -39,15 +39,19 @@ def _copy_with_room(x: Tensor) -> Tensor:
 def _both_ways(
     settings: Settings, format: str, bits: int, codecs: dict[str, Codec], *dtypes: str
 ) -> Outcomes:
-    """Each contender's decoder checks its encoder, and is given that encoder's codes."""
+    """Each contender's decoder checks its encoder, and is timed on codes in the same layout."""
     codecs = {"opkiln.ops": (lambda x: ops.quantize(x, format), ops.dequantize)} | codecs
     encoders = {
         name: Contender(encode, lambda x: [_copy_with_room(x)], finish=decode)
         for name, (encode, decode) in codecs.items()
     }
+    # DeepSpeed's float decoder takes wider rows than its encoder, so its codes come from our op.
+    sources = {name: encode for name, (encode, _) in codecs.items()}
+    if "DeepSpeed" in sources:
+        sources["DeepSpeed"] = sources["DeepSpeed on opkiln"]
     decoders = {
-        name: Contender(decode, lambda x, encode=encode: [encode(_copy_with_room(x))])
-        for name, (encode, decode) in codecs.items()
+        name: Contender(decode, lambda x, encode=sources[name]: [encode(x)])
+        for name, (_, decode) in codecs.items()
     }
     for verb, contenders in (("quantize", encoders), ("dequantize", decoders)):
         benchmark = OpBenchmark(
