@@ -25,7 +25,7 @@ def optimizer_family(name, deps = [], host_deps = []):
 
     Args:
       name: The family's name.
-      deps: The `headers` targets of families that it builds on.
+      deps: Libraries of the headers that it takes from other families.
       host_deps: What else it puts in the core library.
     """
     _family(name, "options.cc", deps + [Label("//kernels/multi_tensor:elementwise")], True, host_deps)

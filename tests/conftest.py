@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+import tests.startup.sitecustomize  # noqa: F401  # For the bundle, which is not started by Bazel.
+
 
 def pytest_collection_finish():
     gc.freeze()  # What has been imported lasts, so no test's collection need walk it.

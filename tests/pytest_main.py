@@ -35,6 +35,7 @@ def main() -> None:
     else:
         env = {"OMP_WAIT_POLICY": "passive"}  # Other tests could use the core that torch spins on.
         env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # None is used, and they take half a second.
+        env["PYTHONPATH"] = f"{os.environ['PYTHONPATH']}:{processes.STARTUP}"
         env |= processes.address_sanitizer() if mode == "asan" else {}
 
     # Beside Triton, older DeepSpeeds write there on import. By default it is the read-only home.

@@ -34,9 +34,14 @@ def test_every_architecture_gets_its_own_code(architecture):
     assert loaded(machine) == {(0, architecture)}
 
 
-def test_no_code_for_one_gpu_stops_the_step_on_all(monkeypatch):
-    narrow_to(monkeypatch, "gfx1100")
-    with mock_gpus("gfx1100", "gfx942") as machine, pytest.raises(RuntimeError, match="gfx942`"):
+@pytest.mark.parametrize(
+    "gpus",
+    [("gfx1100", "gfx1103"), ("gfx1100", "gfx803"), ("sm_90", "sm_87"), ("sm_90", "sm_61")],
+    ids=str,
+)
+def test_no_code_for_one_gpu_stops_the_step_on_all(monkeypatch, gpus):
+    narrow_to(monkeypatch, gpus[0])
+    with mock_gpus(*gpus) as machine, pytest.raises(RuntimeError, match=f"for {gpus[1]}"):
         step(param_on(0), param_on(1))
     assert machine.launches == []
 

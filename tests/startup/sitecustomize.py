@@ -1,4 +1,4 @@
-"""Python imports this at the start of every test, and of every interpreter that a test starts.
+"""Makes Python collect garbage less often, in a test and in children that inherit its PYTHONPATH.
 
 Importing torch makes a million objects that last. Walking them for garbage, as they are made and
 again on exit, would take a third of a short process's time.

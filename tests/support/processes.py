@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+STARTUP = ROOT / "tests" / "startup"
 
 
 def runfile(pattern):
@@ -18,7 +19,7 @@ def runfile(pattern):
 
 def path_without_opkiln():
     """Returns a PYTHONPATH with the tests and their packages, for an opkiln that is installed."""
-    return f"{ROOT}:{ROOT}/tests/startup:{runfile('*pypi/site-packages')}"
+    return f"{ROOT}:{STARTUP}:{runfile('*pypi/site-packages')}"
 
 
 def address_sanitizer():
