@@ -12,7 +12,7 @@ enum : uint32_t { kIdentity, kRelu, kSilu, kGelu, kGeluTanh };
 struct Activation {
   rows::Grid grid;
   rows::Operand input, up, output;
-  rows::Operand bias;  // One vector for all rows. It may be absent.
+  rows::PerColumn bias;  // It may be absent.
   uint32_t function;
 };
 
@@ -20,7 +20,7 @@ struct Activation {
 struct ActivationBackward {
   rows::Grid grid;
   rows::Operand input, up, output_grad, input_grad, up_grad;
-  rows::Operand bias;
+  rows::PerColumn bias;
   uint32_t function;
 };
 
@@ -28,7 +28,7 @@ struct ActivationBackward {
 struct BiasedSum {
   rows::Grid grid;
   rows::Operand input, other, output;
-  rows::Operand bias, other_bias;
+  rows::PerColumn bias, other_bias;
   uint32_t rounds_terms;  // If set, each bracket is rounded to float16 before the sum.
 };
 

@@ -36,6 +36,7 @@ OPKILN_DEVICE Totals add_rows(const rows::Operand& input, rows::Packet<kWidth> a
 
 }  // namespace
 
+OPKILN_GEOMETRY(column_sums, columns_in_block, kAcross* kWidth)
 OPKILN_KERNEL(column_sums, kThreads, ColumnSums) {
   const auto& [input, output, width, row_count, rows_in_chunk, blocks_in_chunk] = arguments;
   const uint32_t chunk = block_index() / blocks_in_chunk, across = thread_index() % kAcross;

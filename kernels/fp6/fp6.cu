@@ -170,9 +170,12 @@ OPKILN_DEVICE void decode(const Fp6Decode& job) {
   }
 }
 
-OPKILN_KERNEL(fp6_linear_float16, kThreads, Fp6Linear) { linear<Half>(arguments); }
-OPKILN_KERNEL(fp6_linear_bfloat16, kThreads, Fp6Linear) { linear<BFloat16>(arguments); }
-OPKILN_KERNEL(fp6_decode_float16, tile::kSize* kParts, Fp6Decode) { decode<Half>(arguments); }
-OPKILN_KERNEL(fp6_decode_bfloat16, tile::kSize* kParts, Fp6Decode) { decode<BFloat16>(arguments); }
+#define OPKILN_FP6_KERNELS(dtype, T)                                               \
+  OPKILN_GEOMETRY(fp6_linear_##dtype, tokens_in_block, tile::kSize)                \
+  OPKILN_KERNEL(fp6_linear_##dtype, kThreads, Fp6Linear) { linear<T>(arguments); } \
+  OPKILN_KERNEL(fp6_decode_##dtype, tile::kSize* kParts, Fp6Decode) { decode<T>(arguments); }
+
+OPKILN_FP6_KERNELS(float16, Half)
+OPKILN_FP6_KERNELS(bfloat16, BFloat16)
 
 }  // namespace opkiln::fp6

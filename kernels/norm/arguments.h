@@ -9,7 +9,7 @@ struct Norm {
   rows::Grid grid;
   // Only `norm_of_sum` reads `residual`. If `sum` is present, it receives input + residual.
   rows::Operand input, residual, output, sum;
-  rows::Operand weight, bias;  // Each is one vector for all rows, and may be absent.
+  rows::PerColumn weight, bias;  // Each may be absent.
   // Unless null, this receives each row's mean and 1 / sqrt(variance + eps) for the backward pass.
   float* statistics;
   float eps;
@@ -22,9 +22,10 @@ struct NormBackward {
   // `input` is what was normalized: with a residual, that is the sum. `sum_grad` is the gradient of
   // that sum, if any, and is added to `input_grad`.
   rows::Operand input, output_grad, sum_grad, input_grad;
+  rows::PerColumn weight;  // It may be absent.
   // The totals receive partial gradients of the weight and the bias in fp32, one row for each row
-  // group, which column_sums then adds up. Each of the three may be absent.
-  rows::Operand weight, weight_totals, bias_totals;
+  // group, which column_sums then adds up. Each may be absent.
+  rows::Operand weight_totals, bias_totals;
   const float* statistics;  // What the forward pass stored.
   float inverse_width;      // 1 / grid.width.
 };

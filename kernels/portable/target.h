@@ -5,6 +5,9 @@
 //   OPKILN_KERNEL(name, threads, Arguments)  opens a kernel that runs in blocks of `threads`, with
 //                                            one struct by value, named `arguments`.
 //
+// OPKILN_GEOMETRY(kernel, name, value) states a number that the host needs to size a kernel's grid.
+// Python reads it as `kernel.geometry[name]`.
+//
 // Kernels are freestanding C++20: no vendor SDK and no standard library beyond <stdint.h>.
 #pragma once
 
@@ -20,7 +23,9 @@
   (OPKILN_HAS_MFMA || OPKILN_HAS_MMA || OPKILN_HAS_MMA_VOLTA || OPKILN_HAS_WMMA_GFX11 || \
    OPKILN_HAS_WMMA_GFX12)
 
-#if defined(OPKILN_MOCK_DEVICE)
+#if defined(OPKILN_FACTS_ONLY)
+#include "kernels/portable/vendor/facts.h"
+#elif defined(OPKILN_MOCK_DEVICE)
 #include "kernels/portable/vendor/mock.h"
 #elif OPKILN_ON_CPU
 #include "kernels/portable/vendor/cpu.h"
@@ -30,6 +35,10 @@
 #include "kernels/portable/vendor/nvidia.h"
 #else
 #error "This is device code. Compile it with gpu_kernel() or cpu_kernel()."
+#endif
+
+#if !defined(OPKILN_FACTS_ONLY)
+#define OPKILN_GEOMETRY(kernel, name, value)
 #endif
 
 namespace opkiln {

@@ -1,5 +1,5 @@
-// The parts from which every row kernel's arguments are made. python/opkiln/_core/row_launch.py
-// fills in their fields, in this order.
+// The parts from which every row kernel's arguments are made. python/opkiln/_core/row_kernels.py
+// fills them in.
 #pragma once
 
 #include <stdint.h>
@@ -25,11 +25,14 @@ struct Grid {
 // The values of Operand::dtype.
 enum : uint32_t { kFloat32, kFloat16, kBFloat16 };
 
-// A matrix whose rows are each contiguous. With a stride of zero, it is one vector for all rows.
+// A matrix whose rows are each contiguous.
 struct Operand {
   void* address;        // It is null if the operand is absent.
   uint64_t row_stride;  // In bytes.
   uint32_t dtype;
 };
+
+// One vector that all rows share, such as a bias. Its stride is zero.
+using PerColumn = Operand;
 
 }  // namespace opkiln::rows

@@ -24,8 +24,7 @@
 namespace opkiln::rows {
 
 // The layout of a resident kernel that reduces along the row: the most threads in a block, and the
-// 16-byte vectors that each thread holds of each operand. The op's RowKernels
-// (python/opkiln/_core/row_launch.py) must be given the same two numbers.
+// 16-byte vectors that each thread holds of each operand.
 template <uint32_t kMaxBlockThreads, uint32_t kVectors>
 struct Reducing {
   static constexpr uint32_t kThreads = kMaxBlockThreads, kVectorsPerThread = kVectors;
@@ -33,8 +32,7 @@ struct Reducing {
 };
 
 // The layout of a resident elementwise kernel, in which each thread takes kVectors 16-byte vectors.
-// With no reduction, a long row can be split among several row groups. The op's RowKernels must be
-// given 256 threads and the same kVectors.
+// With no reduction, a long row can be split among several row groups.
 template <uint32_t kVectors>
 struct Mapping {
   static constexpr uint32_t kThreads = 256, kVectorsPerThread = kVectors;
@@ -235,25 +233,30 @@ OPKILN_DEVICE Floats<Row::kWidth> with_bias(const Row& row, const Operand& bias,
 // Each macro below defines kernels that make a Row and call `function(row, arguments)`. Most ops
 // want OPKILN_ROW_KERNELS, which defines <name>_streamed and the resident <name>_float16,
 // <name>_bfloat16 and <name>_float32. Its Layout is a Mapping or a Reducing, and its Arguments has
-// a field `grid`. python/opkiln/_core/row_launch.py chooses among the kernels by those suffixes.
-#define OPKILN_ROW_KERNEL(name, threads, Arguments, function, ...) \
-  OPKILN_KERNEL(name, threads, Arguments) {                        \
-    __VA_ARGS__ row(arguments.grid);                               \
-    function(row, arguments);                                      \
+// a field `grid`. python/opkiln/_core/row_kernels.py chooses among the kernels by those suffixes.
+#define OPKILN_ROW_KERNEL(name, threads, columns, splits, Arguments, function, ...) \
+  OPKILN_GEOMETRY(name, columns_in_thread, columns)                                 \
+  OPKILN_GEOMETRY(name, splits_rows, splits)                                        \
+  OPKILN_KERNEL(name, threads, Arguments) {                                         \
+    __VA_ARGS__ row(arguments.grid);                                                \
+    function(row, arguments);                                                       \
   }
 
-#define OPKILN_STREAMED_KERNEL(name, Arguments, function) \
-  OPKILN_ROW_KERNEL(name##_streamed, rows::kStreamedThreads, Arguments, function, rows::Streamed)
+// Of its Layout, a streamed kernel takes only whether rows may be split.
+#define OPKILN_STREAMED_KERNEL(name, Layout, Arguments, function)                    \
+  OPKILN_ROW_KERNEL(name##_streamed, rows::kStreamedThreads, rows::kStreamedColumns, \
+                    Layout::kSplitsRows, Arguments, function, rows::Streamed)
 
 #if OPKILN_ON_CPU
 #define OPKILN_RESIDENT_KERNEL(...)
 #else
-#define OPKILN_RESIDENT_KERNEL(name, Layout, Arguments, function, T) \
-  OPKILN_ROW_KERNEL(name, Layout::kThreads, Arguments, function, rows::Resident<T, Layout>)
+#define OPKILN_RESIDENT_KERNEL(name, Layout, Arguments, function, T)                              \
+  OPKILN_ROW_KERNEL(name, Layout::kThreads, Layout::kVectorsPerThread* kWidestAccess / sizeof(T), \
+                    Layout::kSplitsRows, Arguments, function, rows::Resident<T, Layout>)
 #endif
 
 #define OPKILN_16_BIT_ROW_KERNELS(name, Layout, Arguments, function)        \
-  OPKILN_STREAMED_KERNEL(name, Arguments, function)                         \
+  OPKILN_STREAMED_KERNEL(name, Layout, Arguments, function)                 \
   OPKILN_RESIDENT_KERNEL(name##_float16, Layout, Arguments, function, Half) \
   OPKILN_RESIDENT_KERNEL(name##_bfloat16, Layout, Arguments, function, BFloat16)
 

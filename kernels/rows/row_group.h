@@ -12,7 +12,8 @@
 namespace opkiln::rows {
 
 constexpr uint32_t kMaxThreads = 1024;
-constexpr uint32_t kStreamedThreads = 512;
+// A streamed kernel's largest block, and the columns for each thread in a row that fits it.
+constexpr uint32_t kStreamedThreads = 512, kStreamedColumns = 32;
 
 class RowGroup {
  public:

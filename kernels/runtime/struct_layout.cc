@@ -2,23 +2,22 @@
 #include "kernels/runtime/struct_layout.h"
 
 #include <cstring>
+#include <utility>
 
 namespace opkiln {
 namespace {
 
-constinit const StructLayout* shared_layouts = nullptr;
+constinit const NamedLayout* newest = nullptr;
 
 }  // namespace
 
-void StructLayout::enlist() {
-  next_ = shared_layouts;
-  shared_layouts = this;
-}
+NamedLayout::NamedLayout(const char* name, LayoutGetter layout)
+    : name_(name), layout_(layout), next_(std::exchange(newest, this)) {}
 
-const StructLayout* StructLayout::find(const char* struct_name) {
-  const StructLayout* layout = shared_layouts;
-  while (layout != nullptr && std::strcmp(layout->name, struct_name) != 0) layout = layout->next_;
-  return layout;
+const StructLayout* NamedLayout::find(const char* name) {
+  const NamedLayout* each = newest;
+  while (each != nullptr && std::strcmp(each->name_, name) != 0) each = each->next_;
+  return each == nullptr ? nullptr : &each->layout_();
 }
 
 }  // namespace opkiln

@@ -8,42 +8,46 @@
 
 #include "kernels/runtime/status.h"
 
-// Put this in one .cc file of the core library.
+// Lets Python find a struct by its name. Put this in one .cc file of the core library. The struct
+// that a kernel takes needs none: see kernel_facts.h.
 #define OPKILN_SHARE_WITH_PYTHON(Struct) \
-  static const ::opkiln::StructLayout k##Struct##Layout(#Struct, Struct{})
+  static const ::opkiln::NamedLayout k##Struct##Layout(#Struct, ::opkiln::StructLayout::of<Struct>)
 
 namespace opkiln {
 
-class OPKILN_EXPORT StructLayout {
+class StructLayout {
  public:
+  // An inner struct is a field too, and its own fields follow it one level deeper.
   struct Field {
     const char* name;
-    char format;  // A format character of Python's `struct` module.
+    const char* type;  // As the header spells it.
+    size_t depth;
+    char format;  // A format character of Python's `struct` module, or zero for an inner struct.
     size_t offset;
   };
 
   template <typename Struct>
-  StructLayout(const char* struct_name, const Struct& example)
-      : name(struct_name), size(sizeof(Struct)) {
-    static_assert(sizeof(Struct) / 4 <= kMaxFields);
-    // Clang calls this like printf: for a field, with its indent, type, name and the field itself.
-    const auto visit = [&](const char* /*format*/, const auto&... pieces) {
-      if constexpr (sizeof...(pieces) == 4) add_field(&example, pieces...);
-    };
-    __builtin_dump_struct(&example, visit);
-    enlist();
+  static const StructLayout& of() {
+    static const StructLayout layout(Struct{});
+    return layout;
   }
 
-  // Returns null if no struct of that name is shared.
-  static const StructLayout* find(const char* struct_name);
-
-  static constexpr size_t kMaxFields = 96;
-  const char* const name;
+  static constexpr size_t kMaxFields = 128;
   const size_t size;
   Field fields[kMaxFields];
   size_t field_count = 0;
 
  private:
+  template <typename Struct>
+  explicit StructLayout(const Struct& example) : size(sizeof(Struct)) {
+    // Clang calls this like printf: with a field's indent, type and name, and then, unless it is a
+    // struct, with the field itself.
+    const auto visit = [&](const char* /*format*/, const auto&... pieces) {
+      if constexpr (sizeof...(pieces) >= 3) add_field(&example, pieces...);
+    };
+    __builtin_dump_struct(&example, visit);
+  }
+
   template <typename T>
   static constexpr char format_of() {
     if constexpr (std::is_pointer_v<T>)
@@ -55,19 +59,36 @@ class OPKILN_EXPORT StructLayout {
     else if constexpr (std::is_same_v<T, uint64_t>)
       return 'Q';
     else
-      static_assert(false, "a field must be a pointer, float, uint32_t or uint64_t");
+      static_assert(false, "a field must be a pointer, float, uint32_t, uint64_t or a struct");
+  }
+
+  Field& add_field(const void* /*base*/, const char* indent, const char* type, const char* name) {
+    if (field_count == kMaxFields) __builtin_trap();
+    return fields[field_count++] = {name, type, __builtin_strlen(indent) / 2 - 1, 0, 0};
   }
 
   template <typename T>
-  void add_field(const void* base, const char* /*indent*/, const char* /*type*/,
-                 const char* field_name, const T& field) {
-    const size_t offset = reinterpret_cast<const char*>(&field) - static_cast<const char*>(base);
-    fields[field_count++] = {field_name, format_of<T>(), offset};
+  void add_field(const void* base, const char* indent, const char* type, const char* name,
+                 const T& value) {
+    Field& field = add_field(base, indent, type, name);
+    field.format = format_of<T>();
+    field.offset = reinterpret_cast<const char*>(&value) - static_cast<const char*>(base);
   }
+};
 
-  void enlist();
+using LayoutGetter = const StructLayout& (*)();
 
-  const StructLayout* next_ = nullptr;
+class OPKILN_EXPORT NamedLayout {
+ public:
+  NamedLayout(const char* name, LayoutGetter layout);
+
+  // Returns null if no struct of that name is shared.
+  static const StructLayout* find(const char* name);
+
+ private:
+  const char* const name_;
+  const LayoutGetter layout_;
+  const NamedLayout* const next_;
 };
 
 }  // namespace opkiln

@@ -46,6 +46,7 @@ OPKILN_DEVICE void move_tokens(const TokenGroup& group, const TokenMove& op) {
   group.copy<1>(destination, source);
 }
 
-OPKILN_ROW_KERNEL(move_tokens_streamed, rows::kStreamedThreads, TokenMove, move_tokens, TokenGroup)
+OPKILN_ROW_KERNEL(move_tokens_streamed, rows::kStreamedThreads, rows::kStreamedColumns,
+                  /*splits=*/true, TokenMove, move_tokens, TokenGroup)
 
 }  // namespace opkiln

@@ -5,16 +5,17 @@
 
 #include <functional>
 #include <iterator>
-#include <stdexcept>
 #include <string>
 #include <string_view>
 
 #include "kernels/multi_tensor/launch.h"
 #include "kernels/runtime/driver.h"
-#include "kernels/runtime/struct_layout.h"
+#include "kernels/runtime/kernel_facts.h"
 #include "python/native/all_reduce.h"
 #include "python/native/batcher.h"
+#include "python/native/driver_error.h"
 #include "python/native/offload.h"
+#include "python/native/plans/bind.h"
 #include "python/native/resources.h"
 #include "python/native/state_walker.h"
 #include "python/native/tensor_reader.h"
@@ -27,16 +28,6 @@ using namespace py::literals;
 // Calls release the GIL because a driver may block: on a full queue, on another thread's graph
 // capture, or on loading code. On the CPU, a launch lasts as long as its work.
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
-
-struct DriverError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-void check(const Status& status) {
-  if (!status.failed()) return;
-  const std::string code = status.code == 0 ? "" : " (error " + std::to_string(status.code) + ")";
-  throw DriverError(std::string(status.subject) + ": " + status.problem + code);
-}
 
 // Calls `function`, whose last parameter receives a Result.
 template <typename Result, typename Function, typename... Arguments>
@@ -137,22 +128,37 @@ void bind_queue(py::module_& module) {
           ReleaseGil());
 }
 
-void bind_struct_layout(py::module_& module) {
+py::tuple as_python(const StructLayout& layout) {
+  py::list fields;
+  for (const auto& field : std::span(layout.fields, layout.field_count)) {
+    const std::string format(field.format != 0, field.format);
+    fields.append(py::make_tuple(field.name, field.type, field.depth, format, field.offset));
+  }
+  return py::make_tuple(layout.size, fields);
+}
+
+void bind_layouts(py::module_& module) {
   module.def("struct_layout", [](const std::string& name) {
-    const StructLayout* layout = StructLayout::find(name.c_str());
+    const StructLayout* layout = NamedLayout::find(name.c_str());
     if (layout == nullptr) throw py::key_error(name);
-    py::list fields;
-    for (const auto& field : std::span(layout->fields, layout->field_count)) {
-      fields.append(py::make_tuple(field.name, field.format, field.offset));
+    return as_python(*layout);
+  });
+  module.def("kernel_facts", [](std::string_view kernel, uint32_t wave_size) {
+    py::object arguments = py::none();
+    py::dict geometry;
+    for (const KernelFact* fact = KernelFact::first(); fact != nullptr; fact = fact->next) {
+      if (fact->kernel != kernel || fact->wave_size != wave_size) continue;
+      geometry[fact->name] = fact->value;
+      if (fact->arguments != nullptr) arguments = as_python(fact->arguments());
     }
-    return py::make_tuple(layout->size, fields);
+    return py::make_tuple(arguments, geometry);
   });
 }
 
 void bind_tensors(py::module_& module) {
   py::class_<TensorReader>(module, "TensorReader")
-      .def(py::init<py::handle, py::function, bool>(), "example"_a, "describe"_a,
-           "use_c_functions"_a)
+      .def(py::init<py::handle, py::type, py::function, bool>(), "example"_a, "parameter_type"_a,
+           "describe"_a, "use_c_functions"_a)
       .def_property_readonly("has_c_functions", &TensorReader::has_c_functions)
       .def("bump_versions", &TensorReader::bump_versions);
 
@@ -226,9 +232,10 @@ PYBIND11_MODULE(_native, module) {
   bind_driver(module);
   bind_cpu(module);
   bind_queue(module);
-  bind_struct_layout(module);
+  bind_layouts(module);
   bind_tensors(module);
   bind_batch(module);
+  plans::bind(module);
   resources::bind(module);
   all_reduce::bind(module);
   offload::bind(module);

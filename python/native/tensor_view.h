@@ -21,7 +21,11 @@ struct TensorView {
   static constexpr int64_t kHostMemory = -1;
 
   char* address;
-  const DType* dtype;
+  int64_t storage_offset;
+  int64_t dtype_code;  // A number that only tells dtypes apart.
+  const DType* dtype;  // Null unless it is one of kDTypes.
+  bool is_lazy;        // Whether the memory holds the negatives or conjugates of the values.
+  bool is_meta;
   int64_t device;  // kHostMemory, or else a number that only tells devices apart.
   int64_t rank;
   const int64_t* shape;
@@ -32,6 +36,19 @@ struct TensorView {
     uint64_t size = 1;
     for (int64_t axis = 0; axis < rank; ++axis) size *= shape[axis];
     return size;
+  }
+
+  // For a tensor with no memory, torch gives its storage offset as an address from null.
+  bool has_memory(uint32_t element_bytes) const {
+    return reinterpret_cast<int64_t>(address) > storage_offset * element_bytes || size() == 0;
+  }
+
+  bool is_contiguous() const {
+    int64_t covered = 1;
+    for (int64_t axis = rank - 1; axis >= 0; covered *= shape[axis--]) {
+      if (shape[axis] != 1 && strides[axis] != covered) return size() == 0;
+    }
+    return true;
   }
 
   // Returns whether the elements fill one stretch of memory, in any order of the axes.

@@ -27,40 +27,47 @@ class TorchFunctions {
     TorchFunctions torch;
     const MappedLibrary library("libtorch_cpu");
     if (!library.found() || !torch.resolve(library) || !torch.find_handle(example)) return {};
+    const auto storage = example.attr("untyped_storage")().attr("_cdata").cast<uintptr_t>();
+    torch.sees_storage_ = uintptr_t(torch.implementation_of(example)[kStorage]) == storage;
     return torch;
   }
 
-  // `object` is a torch.Tensor.
+  // `object` is a torch.Tensor. Returns false unless it is strided and has a storage.
   bool read(py::handle object, TensorView& view) const {
     const Handle tensor = handle_of(object);
     int32_t layout = strided_, dtype, device_type, device_index;
-    int64_t offset;
     void* address;
-    // torch 2.4 lacks this getter. A sparse tensor then fails below, and torch logs that it did.
-    if (get_layout_.function != nullptr) get_layout_.function(tensor, &layout);
-    if (layout != strided_ || is_neg_(tensor) || get_dtype_.function(tensor, &dtype) ||
+    // Without this, a getter would fail below, and torch would log that it did.
+    if (sees_storage_ && implementation_of(object)[kStorage] == nullptr) return false;
+    if (get_layout_.function != nullptr) get_layout_.function(tensor, &layout);  // Not in 2.4.
+    if (layout != strided_ || get_dtype_.function(tensor, &dtype) ||
         get_device_type_.function(tensor, &device_type) ||
         get_device_index_.function(tensor, &device_index) ||
         get_rank_.function(tensor, &view.rank) || get_shape_.function(tensor, &view.shape) ||
-        get_strides_.function(tensor, &view.strides) || get_offset_.function(tensor, &offset) ||
+        get_strides_.function(tensor, &view.strides) ||
+        get_offset_.function(tensor, &view.storage_offset) ||
         get_address_.function(tensor, &address)) {
       return false;
     }
     const size_t index = std::ranges::find(dtypes_, dtype) - dtypes_;
-    if (index == std::size(kDTypes)) return false;
-    view.dtype = &kDTypes[index];
+    view.dtype_code = dtype;
+    view.dtype = index < std::size(kDTypes) ? &kDTypes[index] : nullptr;
+    view.is_lazy = is_neg_(tensor) || (view.dtype == nullptr && is_conj_(tensor));
+    view.is_meta = device_type == kMeta;
     view.address = static_cast<char*>(address);
     view.device = device_type == cpu_ ? TensorView::kHostMemory
                                       : int64_t{device_type} << 32 | uint32_t(device_index);
-    // For a tensor with no memory, torch gives its storage offset as an address from null.
-    return reinterpret_cast<int64_t>(address) > offset * view.dtype->bytes || view.size() == 0;
+    return true;
   }
 
-  // Call this in inference mode. Outside it, torch throws for a tensor that has no version.
+  // A tensor that was made in inference mode has no version.
+  bool has_version(py::handle object) const { return !is_inference_(handle_of(object)); }
+
+  // Outside inference mode, torch throws for a tensor that has no version.
   void bump_version(py::handle object) const { bump_version_(handle_of(object)); }
 
-  // The words of a TensorImpl that point to its other parts, as of torch 2.13. They serve only as
-  // hints to the cache, so a release that moves them costs some speed and nothing else.
+  // The words of a TensorImpl that point to its other parts, as of torch 2.13. `find` checks the
+  // first. The others are only hints to the cache, so a release that moves them costs some speed.
   enum Part { kStorage = 2, kAutograd = 3, kVersion = 5 };
 
   void prefetch_implementation(py::handle object, Part part) const {
@@ -77,6 +84,8 @@ class TorchFunctions {
 
  private:
   using Handle = const void*;  // Points to an at::Tensor.
+  using Predicate = bool (*)(Handle);
+  static constexpr int32_t kMeta = 9;  // c10::DeviceType::Meta, for which torch 2.4 has no getter.
 
   Handle handle_of(py::handle object) const {
     return reinterpret_cast<const char*>(object.ptr()) + handle_offset_;
@@ -106,17 +115,21 @@ class TorchFunctions {
     for (size_t i = 0; i < std::size(kDTypes); ++i) {
       if (!constant("aoti_torch_dtype_" + std::string(kDTypes[i].name), dtypes_[i])) return false;
     }
-    // These two take a `const at::Tensor&`. They are not in the stable interface, but each symbol
+    // These take a `const at::Tensor&`. They are not in the stable interface, but each symbol
     // spells out its parameter, so a changed one would not be found.
     bump_version_ = reinterpret_cast<void (*)(Handle)>(
         library.symbol("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"));
-    is_neg_ = reinterpret_cast<bool (*)(Handle)>(
-        library.symbol("_ZN2at25compositeimplicitautograd6is_negERKNS_6TensorE"));
+    const auto predicate = [&](const std::string& name, Predicate& function) {
+      const std::string symbol = "_ZN2at25compositeimplicitautograd" + std::to_string(name.size()) +
+                                 name + "ERKNS_6TensorE";
+      return (function = reinterpret_cast<Predicate>(library.symbol(symbol.c_str()))) != nullptr;
+    };
     static_cast<void>(library.resolve(get_layout_));
     const Status getters =
         library.resolve(get_dtype_, get_device_type_, get_device_index_, get_rank_, get_shape_,
                         get_strides_, get_offset_, get_address_);
-    return bump_version_ != nullptr && is_neg_ != nullptr && !getters.failed() &&
+    return bump_version_ != nullptr && !getters.failed() && predicate("is_neg", is_neg_) &&
+           predicate("is_conj", is_conj_) && predicate("is_inference", is_inference_) &&
            constant("aoti_torch_layout_strided", strided_) &&
            constant("aoti_torch_device_type_cpu", cpu_);
   }
@@ -131,11 +144,12 @@ class TorchFunctions {
   Entry<Handle, int64_t*> get_offset_{"aoti_torch_get_storage_offset"};
   Entry<Handle, void**> get_address_{"aoti_torch_get_data_ptr"};
   void (*bump_version_)(Handle) = nullptr;
-  bool (*is_neg_)(Handle) = nullptr;
+  Predicate is_neg_ = nullptr, is_conj_ = nullptr, is_inference_ = nullptr;
 
   int32_t dtypes_[std::size(kDTypes)] = {};
   int32_t strided_ = 0, cpu_ = 0;
   size_t handle_offset_ = sizeof(PyObject);
+  bool sees_storage_ = false;
 };
 
 }  // namespace opkiln

@@ -14,7 +14,7 @@ def driver(vendor: str) -> _native.Driver:
 class Device:
     def __init__(self, vendor: str, index: int) -> None:
         self.driver = driver(vendor)
-        self.index = index
+        self.vendor, self.index = vendor, index
         # Our code objects specify neither xnack nor sramecc, so those suffixes do not matter.
         self.architecture = self.driver.architecture(index).partition(":")[0]
         self._modules: dict[str, _native.Module] = {}

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from opkiln import _devices, _placement
-from opkiln._core import launch_cache
+from opkiln._core import planning
 from tests.mock_device import allocations, memory, runtimes
 from tests.mock_device.machine import Machine, on_host, on_interpreter
 
@@ -15,7 +15,7 @@ from tests.mock_device.machine import Machine, on_host, on_interpreter
 def _forget_devices() -> None:
     _devices.driver.cache_clear()
     _devices.device.cache_clear()
-    launch_cache.forget()
+    planning.forget()
 
 
 @contextlib.contextmanager

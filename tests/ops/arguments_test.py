@@ -11,7 +11,7 @@ import torch
 
 import opkiln.nn
 from opkiln import ops
-from opkiln._core import launch_cache
+from opkiln._core import planning
 
 INTEGERS = [np.int64, np.int32, np.uint8, np.array, torch.tensor]
 FLOATS = [np.float64, np.float32, np.float16, np.array, fractions.Fraction]
@@ -59,7 +59,7 @@ def results(function, x):
 
 def assert_same(function, x, kinds, plain):
     for kind in kinds:
-        launch_cache.forget()
+        planning.forget()
         actual = results(functools.partial(function, n=kind), x)
         expected = results(functools.partial(function, n=plain), x)
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, msg=str(kind))

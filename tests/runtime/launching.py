@@ -2,15 +2,20 @@
 
 import torch
 
-from opkiln import _placement
+from opkiln._core.planning import planned
 from opkiln.ops import _tokens
 from tests.mock_device.machine import Machine
+
+
+@planned
+def _gather(plan, tokens, chosen, positions):
+    _tokens.move(plan, tokens, chosen, positions, scatters=False)
 
 
 def launch() -> None:
     """Has the first GPU pick the second of two tokens, and checks that it did."""
     tokens, chosen = torch.tensor([[[3.0], [5.0]]]), torch.zeros(1, 1, 1)
-    _tokens.move(_placement.placement(tokens), tokens, chosen, torch.tensor([[1]]), scatters=False)
+    _gather(tokens, chosen, torch.tensor([[1]]))
     assert chosen.item() == 5
 
 

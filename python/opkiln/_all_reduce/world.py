@@ -15,7 +15,7 @@ from torch import distributed
 
 from opkiln._all_reduce.connection import Connection, Correspondent
 from opkiln._all_reduce.segment import Member
-from opkiln._core import checks, in_place
+from opkiln._core import checks, overlap
 
 _OPS = {
     name: getattr(distributed.ReduceOp, name)
@@ -80,7 +80,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
         checks.common_place(tensor=tensor)
     if tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()):
         return tensor
-    if in_place.repeats_itself(tensor):
+    if overlap.repeats_itself(tensor):
         raise ValueError("tensor is written, but its elements share memory; clone it.")
     return checks.dense(tensor.detach().resolve_conj())
 

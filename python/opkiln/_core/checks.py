@@ -1,4 +1,4 @@
-"""Checks an op's tensors, and gives them a layout that its kernels can follow."""
+"""Checks an op's arguments. Planners and torch.compile can both run these."""
 
 from collections.abc import Collection, Sequence
 
@@ -7,6 +7,8 @@ from torch import Tensor
 
 from opkiln import _placement, _spelling
 from opkiln._core.dtypes import DTYPE_NAMES, DTYPES
+from opkiln._core.symbols import Symbol
+from opkiln._core.tensor_spec import AnyTensor, TensorSpec
 
 ALIGNMENT = 8  # The 16-bit elements in one 16-byte vector access.
 
@@ -16,13 +18,17 @@ def _listed(dtypes: Collection[torch.dtype]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
+def _type_name(value: object) -> str:
+    return "int" if isinstance(value, Symbol) else type(value).__name__
+
+
 def check(name: str, tensor: object, dtypes: Collection[torch.dtype] | None = DTYPES) -> None:
-    """Raises unless `tensor` is dense and has one of `dtypes`. torch.compile can trace this."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+    """Raises unless `tensor` is dense and has one of `dtypes`."""
+    if not isinstance(tensor, (Tensor, TensorSpec)):
+        raise TypeError(f"{name} must be a tensor, not {_type_name(tensor)}.")
     if dtypes is not None and tensor.dtype not in dtypes:
         raise TypeError(f"{name} must be {_listed(dtypes)}, not {tensor.dtype}; convert it.")
-    if tensor.layout is not torch.strided or tensor.is_nested:
+    if isinstance(tensor, Tensor) and (tensor.layout is not torch.strided or tensor.is_nested):
         raise TypeError(f"{name} must be dense, not sparse or nested; see Tensor.to_dense().")
 
 
@@ -39,7 +45,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.{hint}")
 
 
-def check_shape(name: str, tensor: Tensor | None, shape: Sequence[int], why: str) -> None:
+def check_shape(name: str, tensor: AnyTensor | None, shape: Sequence[int], why: str) -> None:
     """Raises unless `tensor` is None or a float tensor of `shape`. `why` explains that shape."""
     if tensor is not None:
         check(name, tensor)
@@ -49,7 +55,7 @@ def check_shape(name: str, tensor: Tensor | None, shape: Sequence[int], why: str
             )
 
 
-def dtype_name(name: str, tensor: Tensor) -> str:
+def dtype_name(name: str, tensor: AnyTensor) -> str:
     """Returns the dtype's name in an MMA kernel's name, or raises if it is not a 16-bit one."""
     if tensor.dtype not in DTYPE_NAMES:
         raise TypeError(
@@ -84,28 +90,8 @@ def common_place(**tensors: Tensor | None) -> _placement.Placement | None:
     return place
 
 
-def native_place(**tensors: Tensor | None) -> _placement.Placement | None:
-    """Does what `common_place` does, and refuses devices other than GPUs and the CPU."""
-    place = common_place(**tensors)
-    name, first = next(iter(tensors.items()))
-    if place is None and first is not None and not first.is_cpu:
-        raise ValueError(
-            f"{name} must be on the CPU or on an AMD or NVIDIA GPU, but is on {first.device}; "
-            "move it there."
-        )
-    return place
-
-
 def dense(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().contiguous()
-
-
-def as_rows(tensor: Tensor | None, width: int) -> Tensor | None:
-    """Returns a contiguous tensor, or a matrix with dense rows. It copies only if it must."""
-    if tensor is None or (tensor.is_contiguous() and not tensor.is_neg()) or not tensor.numel():
-        return tensor
-    matrix = tensor.resolve_neg().reshape(-1, width)
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
 def new_like(tensor: Tensor) -> Tensor:

@@ -56,6 +56,14 @@ def footprints_overlap(a: Footprint, b: Footprint) -> bool:
     return _first_to_collide(_from_zero([a, b]), 1) is not None
 
 
+def tensors_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.numel() > 0 < b.numel() and footprints_overlap(footprint(a), footprint(b))
+
+
+def repeats_itself(tensor: torch.Tensor) -> bool:
+    return not tensor.is_contiguous() and footprint(tensor).repeats_itself
+
+
 def find_overlap(footprints: Sequence[Footprint], written: Sequence[bool]) -> list[int] | None:
     """Returns the indices of two footprints that overlap, of which one at least is written.
 

@@ -1,7 +1,7 @@
 """Turns the numbers that callers pass, such as NumPy's, into Python's own.
 
-A kernel's plan, a cache key and a saved file can then rely on `int` and `float`. Symbolic numbers
-pass unchanged, because converting one would tie a compiled graph to its present value.
+A plan and a saved file can then rely on `int` and `float`. Symbolic numbers
+pass unchanged, because converting one would tie a graph or a plan to its present value.
 """
 
 import numbers
@@ -10,10 +10,12 @@ from typing import Any, cast
 
 import torch
 
+from opkiln._core.symbols import Symbol
+
 
 def count(name: str, value: Any) -> int:
     """Returns any type of integer as an `int`. Anything else, even 4.0, raises `ValueError`."""
-    if type(value) is int or isinstance(value, torch.SymInt):
+    if type(value) is int or isinstance(value, (torch.SymInt, Symbol)):
         return cast(int, value)
     if isinstance(value, torch.Tensor) and torch.jit.is_tracing():  # Its sizes are tensors.
         return cast(int, value)

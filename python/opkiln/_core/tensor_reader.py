@@ -5,7 +5,6 @@ from collections.abc import Iterable
 import torch
 
 from opkiln import _native
-from opkiln._core.dtypes import DTYPES
 
 _HOST_MEMORY = -1
 
@@ -13,23 +12,35 @@ _HOST_MEMORY = -1
 def describe(tensor: torch.Tensor) -> tuple[object, ...] | None:
     """Reads a tensor's layout in Python, for a torch whose C functions the binding cannot find."""
     try:
-        if tensor.is_neg() or (tensor.untyped_storage().data_ptr() == 0 and tensor.numel() > 0):
-            return None
-        device = _HOST_MEMORY if tensor.is_cpu else abs(hash(tensor.device))
-        return tensor.data_ptr(), DTYPES[tensor.dtype], device, tensor.shape, tensor.stride()
-    except (KeyError, RuntimeError):  # Sparse, nested, or a subclass with no memory of its own.
+        return (
+            tensor.data_ptr(),
+            tensor.storage_offset(),
+            str(tensor.dtype).removeprefix("torch."),
+            _HOST_MEMORY if tensor.is_cpu else abs(hash(tensor.device)),
+            tensor.shape,
+            tensor.stride(),
+            tensor.is_neg() or tensor.is_conj(),
+            tensor.is_meta,
+        )
+    except RuntimeError:  # Sparse, nested, or a subclass with no memory of its own.
         return None
 
 
-READER = _native.TensorReader(torch.empty(0, device="cpu"), describe, use_c_functions=True)
+READER = _native.TensorReader(
+    torch.empty(0, device="cpu"), torch.nn.Parameter, describe, use_c_functions=True
+)
+
+
+def _bump_in_python(tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+
+bump_versions = READER.bump_versions if READER.has_c_functions else _bump_in_python
 
 
 def mark_written(columns: Iterable[list[torch.Tensor]]) -> None:
     """Lets autograd notice if a backward pass still needs the old values."""
-    with torch.inference_mode():  # Elsewhere, marking a tensor made in this mode is an error.
-        for tensors in columns:
-            if READER.has_c_functions:
-                READER.bump_versions(tensors)
-            else:
-                for tensor in tensors:
-                    torch.autograd.graph.increment_version(tensor)
+    for tensors in columns:
+        bump_versions(tensors)

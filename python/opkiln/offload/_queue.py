@@ -17,7 +17,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import torch
 
 from opkiln import _native
-from opkiln._core import checks, in_place, scalars, tensor_reader
+from opkiln._core import checks, overlap, scalars, tensor_reader
 from opkiln.offload import _engines, _lifetime, _staging
 from opkiln.offload._open_file import OpenFile, Target
 from opkiln.offload._request import Request
@@ -34,7 +34,7 @@ def _check(tensor: torch.Tensor, offset: int, *, writes: bool) -> None:
     if tensor.is_meta:
         raise ValueError("buffer has no memory, as it is a meta tensor.")
     checks.common_place(buffer=tensor)
-    if not writes and in_place.repeats_itself(tensor):
+    if not writes and overlap.repeats_itself(tensor):
         raise ValueError("buffer is read into, but its elements share memory; clone it.")
     if not 0 <= offset < 2**63 - tensor.nbytes:
         raise ValueError(f"file_offset must be from 0 to 2**63 less the buffer, not {offset}.")

@@ -1,5 +1,6 @@
 """Softmax along any dimension: the checks, the launches of kernels/softmax, and autograd."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,37 +8,45 @@ import torch
 from torch import Tensor
 
 from opkiln._core import checks, custom_op, scalars
-from opkiln._core.checks import as_rows, new_like
+from opkiln._core.checks import new_like
 from opkiln._core.dtypes import DTYPES
-from opkiln._core.launch_cache import cached_launch
-from opkiln._core.row_launch import RowKernels
+from opkiln._core.plan import Plan
+from opkiln._core.planning import checked_once
+from opkiln._core.row_kernels import RowKernels
+from opkiln._core.tensor_spec import AnyTensor, TensorSpec
 
-_SOFTMAX = RowKernels("softmax", "softmax", "Softmax", threads=1024, vectors_per_thread=4)
-_SOFTMAX_BACKWARD = RowKernels(
-    "softmax", "softmax_backward", "SoftmaxBackward", threads=512, vectors_per_thread=4
-)
+_SOFTMAX = RowKernels("softmax", "softmax")
+_SOFTMAX_BACKWARD = RowKernels("softmax", "softmax_backward")
 
 
-def _forward(input: Tensor) -> Tensor:
-    place = checks.common_place(input=input)
-    if place is None:
-        return input.softmax(-1).contiguous()
-    output, width = new_like(input), input.size(-1)
-    _SOFTMAX.launch(
-        place, width and input.numel() // width, width, (as_rows(input, width), output), ()
-    )
+def _rows_and_width(tensor: TensorSpec) -> tuple[int, int]:
+    return math.prod(tensor.shape[:-1]), tensor.shape[-1]
+
+
+def _forward(plan: Plan, input: TensorSpec) -> object:
+    if plan.gpu is None:
+        return plan.call(lambda x: x.softmax(-1).contiguous(), input)
+    output = plan.new_like(input)
+    _SOFTMAX.launch(plan, *_rows_and_width(input), input=input, output=output)
     return output
 
 
-@cached_launch
-def _gradients(output: Tensor, output_grad: Tensor) -> Tensor:
-    place = checks.common_place(output=output, output_grad=output_grad)
-    input_grad, width = new_like(output), output.size(-1)
-    if place is None:
-        y, dy = output.float(), output_grad.float()
-        return input_grad.copy_(y * (dy - (y * dy).sum(-1, keepdim=True)))
-    matrices = as_rows(output, width), as_rows(output_grad, width), input_grad
-    _SOFTMAX_BACKWARD.launch(place, width and output.numel() // width, width, matrices, ())
+def _gradients_with_torch(output: Tensor, output_grad: Tensor) -> Tensor:
+    y, dy = output.float(), output_grad.float()
+    return new_like(output).copy_(y * (dy - (y * dy).sum(-1, keepdim=True)))
+
+
+def _gradients(plan: Plan, output: TensorSpec, output_grad: TensorSpec) -> object:
+    if plan.gpu is None:
+        return plan.call(_gradients_with_torch, output, output_grad)
+    input_grad = plan.new_like(output)
+    _SOFTMAX_BACKWARD.launch(
+        plan,
+        *_rows_and_width(output),
+        output=output,
+        output_grad=output_grad,
+        input_grad=input_grad,
+    )
     return input_grad
 
 
@@ -59,25 +68,19 @@ _BACKWARD: Callable[..., Tensor] = custom_op.define(
 )
 
 
-@cached_launch
-def _softmax(input: Tensor, dim: int | None, dtype: torch.dtype | None) -> Tensor:
+@checked_once
+def _check(input: AnyTensor, dim: int | None, dtype: torch.dtype | None) -> int | None:
+    """Returns the dimension, or None if it is the last."""
+    dim = None if dim is None else scalars.integer("dim", dim)
     checks.check("input", input, DTYPES if dtype is None else None)
-    if dtype is None:
-        input = input.float() if custom_op.is_widened_by_autocast(input) else input
-    else:
+    if dtype is not None:
         checks.check_dtype(dtype)
-        input = input.to(dtype)
     rank = input.dim()
     if dim is None:
         dim = 0 if rank in (0, 1, 3) else 1
     if not -(rank or 1) <= dim < (rank or 1):
         raise IndexError(f"dim must be one of input's {rank} dimensions, not {dim}.")
-
-    if rank == 0:
-        return _FORWARD(input.view(1)).view(())
-    if dim in (-1, rank - 1):
-        return _FORWARD(input)
-    return _FORWARD(input.movedim(dim, -1)).movedim(-1, dim).contiguous()
+    return None if rank and dim in (-1, rank - 1) else dim
 
 
 def softmax(input: Tensor, dim: int | None = None, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -105,4 +108,13 @@ def softmax(input: Tensor, dim: int | None = None, *, dtype: torch.dtype | None 
             `input`'s dtype) is not one of the three.
         IndexError: `dim` is not a dimension of `input`.
     """
-    return _softmax(input, None if dim is None else scalars.integer("dim", dim), dtype)
+    dim = _check(input, dim, dtype)
+    if dtype is not None:
+        input = input.to(dtype)
+    elif custom_op.is_widened_by_autocast(input):
+        input = input.float()
+    if dim is None:
+        return _FORWARD(input)
+    if input.dim() == 0:
+        return _FORWARD(input.view(1)).view(())
+    return _FORWARD(input.movedim(dim, -1)).movedim(-1, dim).contiguous()

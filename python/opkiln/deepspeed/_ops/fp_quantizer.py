@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from opkiln._core import checks, in_place
+from opkiln._core.plan import Plan
+from opkiln._core.planning import planned
+from opkiln._core.tensor_spec import TensorSpec
 from opkiln.deepspeed._hook import serving
 from opkiln.ops import _quantize, _tokens
 from opkiln.ops._quantize import FLOAT_FORMATS, FloatFormat, Groups
@@ -39,7 +42,7 @@ def _format(exponent_bits: int, mantissa_bits: int) -> FloatFormat:
     return format._replace(has_subnormals=not serving.is_older_than(_FIRST_WITH_SUBNORMALS))
 
 
-def _count_groups(val: Tensor, group_size: int) -> int:
+def _count_groups(val: TensorSpec, group_size: int) -> int:
     checks.check("val", val)
     if group_size < 1 or val.numel() % group_size:
         raise ValueError(
@@ -48,7 +51,9 @@ def _count_groups(val: Tensor, group_size: int) -> int:
     return val.numel() // group_size
 
 
-def _check_rows(name: str, stored: Tensor, row_bytes: int, count: int, *, exactly: bool) -> None:
+def _check_rows(
+    name: str, stored: TensorSpec, row_bytes: int, count: int, *, exactly: bool
+) -> None:
     checks.check(name, stored, (torch.uint8, torch.int8))
     rows, extra = divmod(stored.numel(), row_bytes)
     if extra or rows < count or (exactly and rows > count):
@@ -62,9 +67,54 @@ def _row_bytes(group_size: int, format: FloatFormat) -> int:
     return _quantize.code_bytes(group_size, format.bits) + _SCALE_BYTES
 
 
-def _groups_in(stored: Tensor, row_bytes: int) -> Groups:
-    rows = stored.contiguous().view(stored.numel() // row_bytes, row_bytes)
-    return Groups(rows, rows[:, -_SCALE_BYTES:])
+def _groups_in(plan: Plan, stored: TensorSpec, row_bytes: int) -> Groups:
+    rows = plan.dense(stored).view(stored.numel() // row_bytes, row_bytes)
+    return Groups(rows, rows.narrow(1, row_bytes - _SCALE_BYTES, _SCALE_BYTES))
+
+
+@planned
+def _encode(
+    plan: Plan,
+    val: TensorSpec,
+    out: TensorSpec,
+    group_size: int,
+    format: FloatFormat,
+    is_stochastic: bool,
+) -> None:
+    count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
+    _check_rows("out", out, row_bytes, count, exactly=True)
+    with in_place.writing(plan, (val,), out=out) as (written,):
+        groups = _groups_in(plan, written, row_bytes)
+        _quantize.encode_floats(plan, val, groups, format, is_stochastic)
+
+
+@planned
+def _decode(
+    plan: Plan,
+    val_q: TensorSpec,
+    val: TensorSpec,
+    group_size: int,
+    format: FloatFormat,
+    *selection: TensorSpec,
+) -> None:
+    """`selection` is empty, or else has the indices of the slices to decode."""
+    count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
+    _check_rows("val_q", val_q, row_bytes, 0 if selection else count, exactly=not selection)
+    for indexes in selection:
+        checks.check("indexes", indexes, _tokens.INDEX_DTYPES)
+        plan.rename(indexes=indexes)
+        if indexes.dim() != 1 or (count % indexes.size(0) if indexes.size(0) else count):
+            raise ValueError(
+                f"indexes must be a vector whose length divides the {count} groups of val, not of "
+                f"shape {indexes.shape}."
+            )
+    with in_place.writing(plan, (val_q, *selection), val=val) as (written,):
+        if not val_q.numel():  # The kernel reads the first group in place of a missing one.
+            plan.call(Tensor.fill_, written, math.nan)
+            return
+        groups, rows = _groups_in(plan, val_q, row_bytes), written.view(count, group_size)
+        slices = (_tokens.as_int32(plan, each) for each in selection)
+        _quantize.decode_floats(plan, groups, format, rows, *slices)
 
 
 def quantize(
@@ -76,12 +126,7 @@ def quantize(
     q_mantisa_bits: int,
 ) -> Tensor:
     format = _format(q_bits - q_mantisa_bits - 1, q_mantisa_bits)
-    count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
-    _check_rows("out", out, row_bytes, count, exactly=True)
-    place = checks.native_place(val=val, out=out)
-    with in_place.writing((val,), out=out) as (written,):
-        groups = _groups_in(written, row_bytes)
-        _quantize.encode_floats(place, val, groups, format, bool(stochastic_rounding))
+    _encode(val, out, group_size, format, bool(stochastic_rounding))
     return out
 
 
@@ -89,14 +134,7 @@ def dequantize(
     val: Tensor, val_q: Tensor, group_size: int, q_mantisa_bits: int, q_exponent_bits: int
 ) -> None:
     """Decodes `val_q` into `val`."""
-    format = _format(q_exponent_bits, q_mantisa_bits)
-    count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
-    _check_rows("val_q", val_q, row_bytes, count, exactly=True)
-    place = checks.native_place(val_q=val_q, val=val)
-    with in_place.writing((val_q,), val=val) as (written,):
-        _quantize.decode_floats(
-            place, _groups_in(val_q, row_bytes), format, written.view(count, group_size)
-        )
+    _decode(val_q, val, group_size, _format(q_exponent_bits, q_mantisa_bits))
 
 
 def selective_dequantize(
@@ -108,22 +146,7 @@ def selective_dequantize(
     q_exponent_bits: int,
 ) -> None:
     """Decodes into `val` the slices that `indexes` names. An index out of range gives NaN."""
-    format = _format(q_exponent_bits, q_mantisa_bits)
-    count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
-    _check_rows("val_q", val_q, row_bytes, 0, exactly=False)
-    checks.check("indexes", indexes, _tokens.INDEX_DTYPES)
-    if indexes.dim() != 1 or (count % len(indexes) if len(indexes) else count):
-        raise ValueError(
-            f"indexes must be a vector whose length divides the {count} groups of val, not of "
-            f"shape {tuple(indexes.shape)}."
-        )
-    place = checks.native_place(val_q=val_q, val=val, indexes=indexes)
-    with in_place.writing((val_q, indexes), val=val) as (written,):
-        if not val_q.numel():  # The kernel reads the first group in place of a missing one.
-            written.fill_(math.nan)
-            return
-        groups, rows = _groups_in(val_q, row_bytes), written.view(count, group_size)
-        _quantize.decode_floats(place, groups, format, rows, _tokens.as_int32(indexes))
+    _decode(val_q, val, group_size, _format(q_exponent_bits, q_mantisa_bits), indexes)
 
 
 def get_scales(out: Tensor, num_groups: int) -> Tensor:

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from opkiln._core import checks, in_place
+from opkiln._core.plan import Plan
+from opkiln._core.planning import planned
+from opkiln._core.tensor_spec import TensorSpec
 from opkiln.ops import _activation
 from opkiln.ops._norm import normalize
 
@@ -26,6 +29,7 @@ __all__ = [
 # The keys are the values of DeepSpeed's ActivationType.
 _ACTIVATIONS = {0: "gelu_tanh", 1: "relu", 2: "silu", 6: "identity"}
 _GATES = {3: "gelu_tanh", 4: "relu", 5: "silu"}
+_NORM_AND_SUM = "norm_output", "res_output"
 
 
 def _function(functions: dict[int, str], code: int) -> str:
@@ -34,7 +38,7 @@ def _function(functions: dict[int, str], code: int) -> str:
     return functions[code]
 
 
-def _check_rows(input: Tensor) -> None:
+def _check_rows(input: TensorSpec) -> None:
     checks.check("input", input)
     if input.dim() == 0:
         raise ValueError("input must have at least one dimension.")
@@ -45,11 +49,10 @@ def bias_activation(activation: Tensor, bias: Tensor | None, activation_type: in
     _activation.activate_in_place(_function(_ACTIVATIONS, activation_type), activation, bias)
 
 
-def gated_activation(
-    output: Tensor, input: Tensor, bias: Tensor | None, activation_type: int
+@planned
+def _gate_pairs(
+    plan: Plan, input: TensorSpec, bias: TensorSpec | None, output: TensorSpec, function: str
 ) -> None:
-    """Each even channel of `input + bias` gates the next."""
-    function = _function(_GATES, activation_type)
     _check_rows(input)
     _activation.check_bias("bias", bias, input)
     if input.size(-1) % 2:
@@ -57,45 +60,55 @@ def gated_activation(
     shape = *input.shape[:-1], input.size(-1) // 2
     checks.check("output", output)
     checks.check_shape("output", output, shape, "half as wide as input")
-    place = checks.common_place(input=input, bias=bias, output=output)
-    with in_place.writing((input, bias), elementwise=False, output=output) as (written,):
-        _activation.gate_pairs(place, function, input, bias, written)
+    with in_place.writing(plan, (input, bias), elementwise=False, output=output) as (written,):
+        _activation.gate_pairs(plan, function, input, bias, written)
 
 
+def gated_activation(
+    output: Tensor, input: Tensor, bias: Tensor | None, activation_type: int
+) -> None:
+    """Each even channel of `input + bias` gates the next."""
+    _gate_pairs(input, bias, output, _function(_GATES, activation_type))
+
+
+@planned
 def _norm(
-    input: Tensor,
-    residual: Tensor | None,
-    gamma: Tensor,
-    beta: Tensor | None,
+    plan: Plan,
+    input: TensorSpec,
+    residual: TensorSpec | None,
+    gamma: TensorSpec,
+    beta: TensorSpec | None,
     epsilon: float,
     is_centered: bool,
-    **outputs: Tensor,
+    names: tuple[str, ...],
+    *results: TensorSpec,
 ) -> None:
     """Computes LayerNorm if `is_centered`, and RMSNorm if not, of `input + residual`.
 
-    The first of `outputs` receives the norm. The second, if there is one, receives the sum.
+    The first of `results` receives the norm. The second, if there is one, receives the sum.
     """
     _check_rows(input)
     _activation.check_bias("gamma", gamma, input)
     _activation.check_bias("beta", beta, input)
     checks.check_shape("residual", residual, input.shape, "like input")
+    outputs = dict(zip(names, results, strict=True))
     for name, output in outputs.items():
         checks.check(name, output)
         checks.check_shape(name, output, input.shape, "like input")
-    place = checks.common_place(input=input, residual=residual, gamma=gamma, beta=beta, **outputs)
+    plan.rename(**outputs)
     inputs = input, residual, gamma, beta
-    with in_place.writing(inputs, elementwise=True, **outputs) as written:
-        normalize(place, input.size(-1), epsilon, is_centered, *inputs, *written)
+    with in_place.writing(plan, inputs, elementwise=True, **outputs) as written:
+        normalize(plan, input.size(-1), epsilon, is_centered, *inputs, *written)
 
 
 def layer_norm(output: Tensor, input: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> None:
-    _norm(input, None, gamma, beta, epsilon, True, output=output)
+    _norm(input, None, gamma, beta, epsilon, True, ("output",), output)
 
 
 def post_layer_norm(
     output: Tensor, input: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
 ) -> None:
-    _norm(input, residual, gamma, beta, epsilon, True, output=output)
+    _norm(input, residual, gamma, beta, epsilon, True, ("output",), output)
 
 
 def pre_layer_norm(
@@ -107,13 +120,11 @@ def pre_layer_norm(
     beta: Tensor,
     epsilon: float,
 ) -> None:
-    _norm(
-        input, residual, gamma, beta, epsilon, True, norm_output=norm_output, res_output=res_output
-    )
+    _norm(input, residual, gamma, beta, epsilon, True, _NORM_AND_SUM, norm_output, res_output)
 
 
 def rms_norm(norm_output: Tensor, input: Tensor, gamma: Tensor, epsilon: float) -> None:
-    _norm(input, None, gamma, None, epsilon, False, norm_output=norm_output)
+    _norm(input, None, gamma, None, epsilon, False, ("norm_output",), norm_output)
 
 
 def rms_pre_norm(
@@ -124,17 +135,15 @@ def rms_pre_norm(
     gamma: Tensor,
     epsilon: float,
 ) -> None:
-    _norm(
-        input, residual, gamma, None, epsilon, False, norm_output=norm_output, res_output=res_output
-    )
+    _norm(input, residual, gamma, None, epsilon, False, _NORM_AND_SUM, norm_output, res_output)
 
 
 def create_handle() -> None:
     """Does nothing, because torch owns the BLAS handles."""
 
 
-def blas_linear(output: Tensor, input: Tensor, weights: Tensor) -> None:
-    """Writes `input` times the transpose of `weights`, over any batch dimensions."""
+@planned
+def _linear(plan: Plan, input: TensorSpec, weights: TensorSpec, output: TensorSpec) -> None:
     _check_rows(input)
     checks.check("weights", weights, (input.dtype,))
     checks.check("output", output, (input.dtype,))
@@ -146,11 +155,15 @@ def blas_linear(output: Tensor, input: Tensor, weights: Tensor) -> None:
         )
     shape = *input.shape[:-1], weights.size(-2)
     if output.dim() > 0:  # Qwen2-MoE pads its one column to eight.
-        output = output[..., : shape[-1]]
+        output = output.narrow(-1, 0, shape[-1])
     checks.check_shape("output", output, shape, "that of the product")
-    checks.common_place(input=input, weights=weights, output=output)
-    with in_place.writing((input, weights), elementwise=False, output=output) as (written,):
-        torch.matmul(input, weights.mT, out=written)
+    with in_place.writing(plan, (input, weights), elementwise=False, output=output) as (written,):
+        plan.call(torch.matmul, input, weights.transpose(-2, -1), out=written)
+
+
+def blas_linear(output: Tensor, input: Tensor, weights: Tensor) -> None:
+    """Writes `input` times the transpose of `weights`, over any batch dimensions."""
+    _linear(input, weights, output)
 
 
 blas_4d_matmul = blas_linear

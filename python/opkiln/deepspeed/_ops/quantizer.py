@@ -5,16 +5,19 @@ quantization-aware training, uses the `ds_*` functions, which round values in pl
 """
 
 import enum
+import functools
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from opkiln._core import checks, in_place
-from opkiln._core.launch_cache import cached_launch
-from opkiln._placement import Placement
+from opkiln._core.plan import Plan
+from opkiln._core.planning import planned
+from opkiln._core.tensor_spec import Shape, TensorSpec
 from opkiln.ops import _quantize
-from opkiln.ops._quantize import Encoding, Groups
+from opkiln.ops._quantize import Groups, Shuffle
 
 __all__ = [
     "Asymmetric",
@@ -63,7 +66,7 @@ def _codes_in_byte(bits: int) -> int:
     return 8 // bits
 
 
-def _scale_last_dim(shape: torch.Size, times: int, over: int = 1) -> tuple[int, ...]:
+def _scale_last_dim(shape: Shape, times: int, over: int = 1) -> Shape:
     """Returns the shape with its last dimension multiplied by `times / over`."""
     *leading, last = shape or (1,)
     if last * times % over:
@@ -71,102 +74,126 @@ def _scale_last_dim(shape: torch.Size, times: int, over: int = 1) -> tuple[int, 
     return *leading, last * times // over
 
 
-def _has_fast_math(place: Placement | None) -> bool:
+def _has_fast_math(plan: Plan) -> bool:
     """Whether DeepSpeed's own build would use fast math, which can change a scale's last bit.
 
     DeepSpeed's builder passes that flag to nvcc, and not to hipcc.
     """
-    return place is not None and place.vendor == "cuda"
+    return plan.gpu is not None and plan.gpu.vendor == "cuda"
 
 
-def _to_gapless(codes: Tensor, size: int, bits: int) -> Tensor:
+def _close_gaps(padded: Tensor, size: int, gapless: Tensor) -> None:
     """Converts the kernels' codes, where each group is padded to a whole byte, to DeepSpeed's.
 
     DeepSpeed packs 4-bit codes without gaps, so two groups of odd size share a byte.
     """
-    if size * bits % 8:
-        nibbles = torch.stack([codes >> 4, codes & 15], dim=-1).flatten(1)[:, :size].reshape(-1, 2)
-        codes = nibbles[:, 0] << 4 | nibbles[:, 1]
-    return codes.view(torch.int8).view(-1)
+    nibbles = torch.stack([padded >> 4, padded & 15], dim=-1).flatten(1)[:, :size].reshape(-1, 2)
+    gapless.view(-1).view(torch.uint8).copy_(nibbles[:, 0] << 4 | nibbles[:, 1])
 
 
-def _to_padded_groups(codes: Tensor, count: int, size: int, bits: int) -> Tensor:
-    """Converts DeepSpeed's gapless codes to the kernels', with a row of whole bytes per group."""
-    codes = codes.contiguous().view(-1).view(torch.uint8)
-    if size * bits % 8 == 0:
-        return codes.view(count, size * bits // 8)
-    nibbles = torch.stack([codes >> 4, codes & 15], dim=-1).view(count, size)
+def _open_gaps(gapless: Tensor, size: int, padded: Tensor) -> None:
+    codes = gapless.contiguous().view(-1).view(torch.uint8)
+    nibbles = torch.stack([codes >> 4, codes & 15], dim=-1).view(len(padded), size)
     nibbles = torch.nn.functional.pad(nibbles, (0, 1))
-    return nibbles[:, 0::2] << 4 | nibbles[:, 1::2]
+    padded.copy_(nibbles[:, 0::2] << 4 | nibbles[:, 1::2])
+
+
+def _as_groups(plan: Plan, codes: TensorSpec, count: int, size: int, bits: int) -> TensorSpec:
+    """Returns DeepSpeed's codes as the kernels read them, with a row of whole bytes per group."""
+    shape = count, _quantize.code_bytes(size, bits)
+    if size * bits % 8 == 0:
+        return plan.dense(codes).view(*shape)
+    plan.call(_open_gaps, codes, size, padded := plan.new(shape, torch.uint8))
+    return padded
 
 
 def _encode(
-    values: Tensor,
+    plan: Plan,
+    values: TensorSpec,
     count: int,
     bits: int,
     kind: int,
-    shuffle: tuple[int, int, int, int] = (0, 0, 0, 0),
-    error: Tensor | None = None,
+    *,
+    shape: Shape | None = None,
+    shuffle: Shuffle | None = None,
+    error: TensorSpec | None = None,
     error_decay: float = 0.0,
-) -> list[Tensor]:
-    """Returns the flat codes, and each group's scale and offset, which DeepSpeed calls params."""
-    place = checks.native_place(input_vals=values, error_feedback=error)
+) -> list[TensorSpec]:
+    """Returns the codes, flat or in `shape`, and each group's scale and offset, or "params"."""
     size = _exact_quotient("values", values.numel(), "groups", count)
-    _exact_quotient("values", values.numel(), "The number of codes in a byte", _codes_in_byte(bits))
-    has_offset = QuantizationType(kind) == Asymmetric
-    groups = _quantize.new_groups(values, count, size, bits, has_offset)
-    if size == 0:
-        groups.scales.zero_()
-    quickly = _has_fast_math(place) and values.dtype == torch.float16
-    encoding = Encoding(shuffle, None, error_decay, quickly)
+    name = "The number of codes in a byte"
+    length = _exact_quotient("values", values.numel(), name, _codes_in_byte(bits))
+    codes = plan.new((length,) if shape is None else shape, torch.int8)
+    columns = 2 if QuantizationType(kind) == Asymmetric else 1
+    params = (plan.new if size else plan.zeros)((count, columns), torch.float32)
+    rows, has_gaps = (count, _quantize.code_bytes(size, bits)), size * bits % 8 != 0
+    groups = Groups(plan.new(rows, torch.uint8) if has_gaps else codes.view(*rows), params)
+    encode = functools.partial(
+        _quantize.encode_integers,
+        shuffle=shuffle,
+        error_decay=error_decay,
+        divides_quickly=_has_fast_math(plan) and values.dtype == torch.float16,
+    )
     if error is None:
-        _quantize.encode_integers(place, values.detach(), groups, bits, encoding)
+        encode(plan, values, groups, bits)
     else:
         if error.numel() != values.numel():
             raise ValueError(
                 f"error_feedback must have {values.numel()} elements, not {error.numel()}."
             )
-        if in_place.overlap(values, error):  # The swizzle would let one group overwrite another.
-            values = values.clone()
-        with in_place.writing((error,), error_feedback=error) as (written,):
-            _quantize.encode_integers(place, values, groups, bits, encoding._replace(error=written))
-    return [_to_gapless(groups.codes, size, bits), groups.scales]
+        if in_place.may_overlap(values, error):  # The swizzle would let groups overwrite others.
+            values = plan.copy(plan.new_like(values), values)
+        with in_place.writing(plan, (error,), error_feedback=error) as (written,):
+            encode(plan, values, groups, bits, error=written)
+    if has_gaps:
+        plan.call(_close_gaps, groups.codes, size, codes)
+    return [codes, params]
 
 
 def _decode(
-    codes: Tensor,
-    params: Tensor,
+    plan: Plan,
+    quantized_data: TensorSpec,
+    params: TensorSpec,
     count: int,
     bits: int,
     kind: int,
     dtype: torch.dtype,
-    parts: int = 1,
-) -> Tensor:
-    """Returns the flat values, or with several `parts`, the sum of that many equal parts."""
-    checks.check("quantized_data", codes, _BYTES)
+    parts: int | None = None,
+) -> TensorSpec:
+    """Returns the values in the codes' shape, or else the flat sum of their equal `parts`."""
+    checks.check("quantized_data", quantized_data, _BYTES)
     checks.check("params", params, (torch.float32,))
-    place = checks.native_place(quantized_data=codes, params=params)
-    size = _exact_quotient("values", codes.numel() * _codes_in_byte(bits), "groups", count)
+    size = _exact_quotient("values", quantized_data.numel() * _codes_in_byte(bits), "groups", count)
     columns = 2 if QuantizationType(kind) == Asymmetric else 1
     if params.numel() != count * columns:
         raise ValueError(
             f"params must have {columns} for each of {count} groups, not {params.numel()} in all."
         )
-    length = _exact_quotient("groups", count, "devices_per_node", parts) * size
-    output = codes.new_empty(length, dtype=dtype)
-    scales = checks.dense(params).view(count, columns)
-    groups = Groups(_to_padded_groups(codes, count, size, bits), scales)
-    _quantize.decode_integers(place, groups, bits, output, parts)
+    if parts is None:
+        shape, parts = _scale_last_dim(quantized_data.shape, 8 // bits), 1
+    else:
+        shape = (_exact_quotient("groups", count, "devices_per_node", parts) * size,)
+    output, scales = plan.new(shape, dtype), plan.dense(params).view(count, columns)
+    groups = Groups(_as_groups(plan, quantized_data, count, size, bits), scales)
+    _quantize.decode_integers(plan, groups, bits, output, parts)
     return output
 
 
-@cached_launch
+_dequantize = planned(_decode)
+
+
+@planned
+def _quantize_in_order(
+    plan: Plan, input_vals: TensorSpec, groups: int, bits: int, kind: int
+) -> list[TensorSpec]:
+    checks.check("input_vals", input_vals)
+    shape = _scale_last_dim(input_vals.shape, 1, _codes_in_byte(bits))
+    return _encode(plan, input_vals, groups, bits, kind, shape=shape)
+
+
 def quantize(input_vals: Tensor, groups: int, num_bits: int, quant_type: int) -> list[Tensor]:
     """Returns int8 codes, two to a byte along the last dimension for 4 bits, and the parameters."""
-    checks.check("input_vals", input_vals)
-    shape = _scale_last_dim(input_vals.shape, 1, _codes_in_byte(num_bits))
-    codes, params = _encode(input_vals, groups, num_bits, quant_type)
-    return [codes.view(shape), params]
+    return _quantize_in_order(input_vals, groups, num_bits, quant_type)
 
 
 def _trimmed_padding(length: int, groups: int) -> int:
@@ -182,35 +209,53 @@ def _trimmed_padding(length: int, groups: int) -> int:
     return padding if padding < max(groups, ranks) else 0
 
 
-@cached_launch
 def dequantize(
     quantized_data: Tensor, params: Tensor, groups: int, num_bits: int, quant_type: int
 ) -> Tensor:
+    options = params, groups, num_bits, quant_type, torch.float16
+    is_bytes = num_bits == 8 and isinstance(quantized_data, Tensor)
+    if not (is_bytes and (padding := _trimmed_padding(quantized_data.numel(), groups))):
+        return _dequantize(quantized_data, *options)
     checks.check("quantized_data", quantized_data, _BYTES)
-    codes, length = quantized_data, quantized_data.numel()
-    if num_bits == 8 and (padding := _trimmed_padding(length, groups)):
-        codes = torch.nn.functional.pad(codes.flatten(), (0, padding))
-    values = _decode(codes, params, groups, num_bits, quant_type, torch.float16)
-    return values[: length * 8 // num_bits].view(
-        _scale_last_dim(quantized_data.shape, 8 // num_bits)
-    )
+    values = _dequantize(torch.nn.functional.pad(quantized_data.flatten(), (0, padding)), *options)
+    return values[:-padding].view(quantized_data.shape or (1,))
 
 
 def dequantize_fp32(
     quantized_data: Tensor, params: Tensor, groups: int, num_bits: int, quant_type: int
 ) -> Tensor:
-    values = _decode(quantized_data, params, groups, num_bits, quant_type, torch.float32)
-    return values.view(_scale_last_dim(quantized_data.shape, 8 // num_bits))
+    return _dequantize(quantized_data, params, groups, num_bits, quant_type, torch.float32)
 
 
-def _shuffle(groups: int, stages: int, nodes: int, devices: int) -> tuple[int, int, int, int]:
-    if min(stages, nodes, devices) < 1:
+@planned
+def _quantize_shuffled(
+    plan: Plan,
+    input_vals: TensorSpec,
+    error_feedback: TensorSpec | None,
+    error_decay: float,
+    groups: int,
+    bits: int,
+    kind: int,
+    *cluster: int,
+) -> list[TensorSpec]:
+    """`cluster` has the numbers of pipeline stages, of nodes, and of devices in a node."""
+    checks.check("input_vals", input_vals)
+    if min(cluster) < 1:
         raise ValueError("pipeline_size, nodes and devices_per_node must each be at least 1.")
     name = "pipeline_size * nodes * devices_per_node"
-    return _exact_quotient("groups", groups, name, stages * nodes * devices), stages, nodes, devices
+    shuffle = Shuffle(_exact_quotient("groups", groups, name, math.prod(cluster)), *cluster)
+    return _encode(
+        plan,
+        input_vals,
+        groups,
+        bits,
+        kind,
+        shuffle=shuffle,
+        error=error_feedback,
+        error_decay=error_decay,
+    )
 
 
-@cached_launch
 def swizzle_quant(
     input_vals: Tensor,
     groups: int,
@@ -221,9 +266,8 @@ def swizzle_quant(
     devices_per_node: int,
 ) -> list[Tensor]:
     """Quantizes, and orders the groups for an all-to-all within each node."""
-    checks.check("input_vals", input_vals)
-    shuffle = _shuffle(groups, pipeline_size, nodes, devices_per_node)
-    return _encode(input_vals, groups, num_bits, quant_type, shuffle)
+    cluster = pipeline_size, nodes, devices_per_node
+    return _quantize_shuffled(input_vals, None, 0.0, groups, num_bits, quant_type, *cluster)
 
 
 def loco_swizzle_quant(
@@ -238,10 +282,38 @@ def loco_swizzle_quant(
     devices_per_node: int,
 ) -> list[Tensor]:
     """Does `swizzle_quant` on the values plus `error_feedback`, and updates `error_feedback`."""
-    checks.check("input_vals", input_vals)
     checks.check("error_feedback", error_feedback)
-    shuffle = _shuffle(groups, pipeline_size, nodes, devices_per_node)
-    return _encode(input_vals, groups, num_bits, quant_type, shuffle, error_feedback, err_beta)
+    options = groups, num_bits, quant_type, pipeline_size, nodes, devices_per_node
+    return _quantize_shuffled(input_vals, error_feedback, err_beta, *options)
+
+
+@planned
+def _reduce(
+    plan: Plan,
+    input_vals: TensorSpec,
+    input_scales: TensorSpec,
+    error_feedback: TensorSpec | None,
+    error_decay: float,
+    in_groups: int,
+    out_groups: int,
+    bits: int,
+    kind: int,
+    parts: int,
+) -> list[TensorSpec]:
+    if error_feedback is not None:
+        checks.check("error_feedback", error_feedback)
+    total = _decode(plan, input_vals, input_scales, in_groups, bits, kind, torch.float16, parts)
+    shape = _scale_last_dim(input_vals.shape, 1, parts)
+    return _encode(
+        plan,
+        total,
+        out_groups,
+        bits,
+        kind,
+        shape=shape,
+        error=error_feedback,
+        error_decay=error_decay,
+    )
 
 
 def loco_quantized_reduction(
@@ -256,16 +328,8 @@ def loco_quantized_reduction(
     devices_per_node: int,
 ) -> list[Tensor]:
     """Adds up the devices' parts and `error_feedback`, which it updates, and quantizes the sum."""
-    if error_feedback is not None:
-        checks.check("error_feedback", error_feedback)
-    total = _decode(
-        input_vals, input_scales, in_groups, num_bits, quant_type, torch.float16, devices_per_node
-    )
-    shape = _scale_last_dim(input_vals.shape, 1, devices_per_node)
-    codes, params = _encode(
-        total, out_groups, num_bits, quant_type, error=error_feedback, error_decay=err_beta
-    )
-    return [codes.view(shape), params]
+    options = in_groups, out_groups, num_bits, quant_type, devices_per_node
+    return _reduce(input_vals, input_scales, error_feedback, err_beta, *options)
 
 
 def quantized_reduction(
@@ -279,7 +343,33 @@ def quantized_reduction(
 ) -> list[Tensor]:
     """Adds up the devices' parts in float16, and quantizes the sum."""
     rest = in_groups, out_groups, num_bits, quant_type, devices_per_node
-    return loco_quantized_reduction(input_vals, input_scales, None, 0.0, *rest)
+    return _reduce(input_vals, input_scales, None, 0.0, *rest)
+
+
+@planned
+def _decode_unsigned(
+    plan: Plan,
+    data_in: TensorSpec,
+    scales: TensorSpec,
+    minima: TensorSpec,
+    count: int,
+    size: int,
+    bits: int,
+) -> TensorSpec:
+    checks.check("data_in", data_in, _BYTES)
+    for name, tensor in (("scales", scales), ("minima", minima)):
+        checks.check(name, tensor, (torch.float16,))
+        if tensor.numel() != count:
+            raise ValueError(f"{name} must have {count} elements, not {tensor.numel()}.")
+    if data_in.numel() * 8 != count * size * bits:
+        raise ValueError(
+            f"data_in must have {count} groups of {size} codes of {bits} bits, not "
+            f"{data_in.numel()} bytes."
+        )
+    output = plan.new((count, size), torch.float16)
+    groups = Groups(_as_groups(plan, data_in, count, size, bits), plan.dense(scales).view(count, 1))
+    _quantize.decode_unsigned(plan, groups, plan.dense(minima), bits, output)
+    return output
 
 
 def _decoder_of_unsigned(bits: int) -> Callable[..., Tensor]:
@@ -287,22 +377,7 @@ def _decoder_of_unsigned(bits: int) -> Callable[..., Tensor]:
         data_in: Tensor, scales: Tensor, minima: Tensor, num_group: int, group_size: int
     ) -> Tensor:
         """Returns `code / scale + minimum` in float16, with a row for each group."""
-        checks.check("data_in", data_in, _BYTES)
-        for name, tensor in (("scales", scales), ("minima", minima)):
-            checks.check(name, tensor, (torch.float16,))
-            if tensor.numel() != num_group:
-                raise ValueError(f"{name} must have {num_group} elements, not {tensor.numel()}.")
-        if data_in.numel() * 8 != num_group * group_size * bits:
-            raise ValueError(
-                f"data_in must have {num_group} groups of {group_size} codes of {bits} bits, not "
-                f"{data_in.numel()} bytes."
-            )
-        place = checks.native_place(data_in=data_in, scales=scales, minima=minima)
-        output = scales.new_empty((num_group, group_size))
-        codes = _to_padded_groups(data_in, num_group, group_size, bits)
-        groups = Groups(codes, checks.dense(scales).view(num_group, 1))
-        _quantize.decode_unsigned(place, groups, checks.dense(minima), bits, output)
-        return output
+        return _decode_unsigned(data_in, scales, minima, num_group, group_size, bits)
 
     return decode
 
@@ -311,26 +386,32 @@ dequantize_int4_to_half_experimental = _decoder_of_unsigned(4)
 dequantize_int8_to_half_experimental = _decoder_of_unsigned(8)
 
 
+@planned
+def _round_in_place(
+    plan: Plan, vals: TensorSpec, groups: int, bits: int, has_offset: bool, stochastic: bool
+) -> None:
+    checks.check("vals", vals)
+    if groups < 1:
+        raise ValueError(f"groups must be at least 1, not {groups}.")
+    if not 1 <= bits <= _MAX_FAKE_BITS:
+        raise ValueError(f"bits must be from 1 to {_MAX_FAKE_BITS}, not {bits}.")
+    # MoQ uses one group count for all weights, so a remainder is allowed and left unrounded.
+    size = vals.numel() // groups
+    with in_place.writing(plan, (vals,), vals=vals) as (written,):
+        _quantize.fake_quantize(
+            plan,
+            written.as_strided((groups, size), (size, 1)),
+            bits,
+            has_offset=has_offset,
+            stochastic=stochastic,
+            divides_quickly=_has_fast_math(plan) and vals.dtype != torch.bfloat16,
+        )
+
+
 def _fake_quantizer(*, has_offset: bool, stochastic: bool) -> Callable[..., Tensor]:
     def round_in_place(vals: Tensor, groups: int, bits: int) -> Tensor:
         """Rounds each group to 2^bits levels. The dtype suffix of the exported name is ignored."""
-        checks.check("vals", vals)
-        place = checks.native_place(vals=vals)
-        if groups < 1:
-            raise ValueError(f"groups must be at least 1, not {groups}.")
-        # MoQ uses one group count for all weights, so a remainder is allowed and left unrounded.
-        size = vals.numel() // groups
-        if not 1 <= bits <= _MAX_FAKE_BITS:
-            raise ValueError(f"bits must be from 1 to {_MAX_FAKE_BITS}, not {bits}.")
-        with in_place.writing((vals,), vals=vals) as (written,):
-            _quantize.fake_quantize(
-                place,
-                written.view(-1)[: groups * size].view(groups, size),
-                bits,
-                has_offset=has_offset,
-                stochastic=stochastic,
-                divides_quickly=_has_fast_math(place) and vals.dtype != torch.bfloat16,
-            )
+        _round_in_place(vals, groups, bits, has_offset, stochastic)
         return vals
 
     return round_in_place

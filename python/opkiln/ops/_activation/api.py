@@ -7,18 +7,20 @@ from torch import Tensor
 
 from opkiln._core import checks, custom_op, in_place
 from opkiln._core.checks import new_like
-from opkiln._core.launch_cache import cached_launch
+from opkiln._core.plan import Plan
+from opkiln._core.planning import checked_once, planned
+from opkiln._core.tensor_spec import AnyTensor, TensorSpec
 from opkiln.ops._activation import kernels
 from opkiln.ops._column_sums import column_sums
 
 
-def _forward(input: Tensor, bias: Tensor | None, up: Tensor | None, function: str) -> Tensor:
-    if up is None:
-        place = checks.common_place(input=input, bias=bias)
-    else:
-        place = checks.common_place(gate=input, up=up)
-    output = new_like(input)
-    kernels.activate(place, function, input, bias, up, output)
+def _forward(
+    plan: Plan, input: TensorSpec, bias: TensorSpec | None, up: TensorSpec | None, function: str
+) -> TensorSpec:
+    if up is not None:
+        plan.rename(gate=input)
+    output = plan.new_like(input)
+    kernels.activate(plan, function, input, bias, up, output)
     return output
 
 
@@ -30,19 +32,22 @@ def _fake_gradients(
     return new_like(input), input.new_empty(0) if other is None else new_like(other)
 
 
-@cached_launch
 def _gradients(
-    input: Tensor, bias: Tensor | None, up: Tensor | None, output_grad: Tensor, function: str
-) -> tuple[Tensor, Tensor]:
-    place = checks.common_place(input=input, bias=bias, up=up, output_grad=output_grad)
-    input_grad, other_grad = _fake_gradients(input, bias, up)
-    up_grad = None if up is None else other_grad
-    kernels.backward(place, function, input, bias, up, output_grad, input_grad, up_grad)
+    plan: Plan,
+    input: TensorSpec,
+    bias: TensorSpec | None,
+    up: TensorSpec | None,
+    output_grad: TensorSpec,
+    function: str,
+) -> tuple[TensorSpec, TensorSpec | None]:
+    input_grad, up_grad = plan.new_like(input), up and plan.new_like(up)
+    kernels.backward(plan, function, input, bias, up, output_grad, input_grad, up_grad)
     if bias is None:
-        return input_grad, other_grad
+        return input_grad, up_grad or plan.absent(input.dtype)
     if not input.numel():
-        return input_grad, other_grad.zero_()
-    return input_grad, column_sums(input_grad.view(-1, len(bias)), bias.dtype, bias.shape)
+        return input_grad, plan.zeros(bias.shape, bias.dtype)
+    terms = plan.as_rows(input_grad, bias.numel())
+    return input_grad, column_sums(plan, terms, bias.dtype, bias.shape)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -53,7 +58,12 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
     input, bias, up = ctx.saved_tensors
     input_grad, other_grad = _BACKWARD(input, bias, up, output_grad, ctx.function)
-    return input_grad, *(None if each is None else other_grad for each in (bias, up)), None
+    return (
+        input_grad,
+        None if bias is None else other_grad,
+        None if up is None else other_grad,
+        None,
+    )
 
 
 _FORWARD: Callable[..., Tensor] = custom_op.define(
@@ -71,18 +81,17 @@ _BACKWARD = custom_op.define(
 )
 
 
-def check_bias(name: str, bias: Tensor | None, input: Tensor) -> None:
+def check_bias(name: str, bias: AnyTensor | None, input: AnyTensor) -> None:
     if bias is not None and input.dim() == 0:
         raise ValueError(f"{name} is added along input's last dimension, and a scalar has none.")
     checks.check_shape(name, bias, input.shape[-1:], "with a value for each channel")
 
 
-@cached_launch
-def _with_bias(input: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+@checked_once
+def _check_with_bias(input: AnyTensor, bias: AnyTensor | None, activation: str) -> None:
     checks.check("input", input)
     check_bias("bias", bias, input)
     checks.check_choice("activation", activation, kernels.FUNCTIONS)
-    return _FORWARD(input, bias, None, activation)
 
 
 def bias_activation(input: Tensor, bias: Tensor | None, activation: str) -> Tensor:
@@ -111,26 +120,34 @@ def bias_activation(input: Tensor, bias: Tensor | None, activation: str) -> Tens
         ValueError: `activation` is none of those names, `bias` is not `[channels]` or is on another
             device, or `input` has no dimensions and `bias` is given.
     """
-    return _with_bias(input, bias, activation)
+    _check_with_bias(input, bias, activation)
+    return _FORWARD(input, bias, None, activation)
 
 
-def activate_in_place(function: str, activation: Tensor, bias: Tensor | None) -> Tensor:
+@planned
+def activate_in_place(
+    plan: Plan, function: str, activation: TensorSpec, bias: TensorSpec | None
+) -> TensorSpec:
     """Overwrites `activation` with `function(activation + bias)`, outside autograd."""
     checks.check("activation", activation)
     check_bias("bias", bias, activation)
-    place = checks.common_place(activation=activation, bias=bias)
-    with in_place.writing((activation, bias), activation=activation) as (written,):
-        kernels.activate(place, function, written, bias, None, written)
+    with in_place.writing(plan, (activation, bias), activation=activation) as (written,):
+        kernels.activate(plan, function, written, bias, None, written)
     return activation
 
 
-@cached_launch
-def gated(gate: Tensor, up: Tensor, function: str) -> Tensor:
-    """Returns `function(gate) * up`, for any name in `kernels.FUNCTIONS`."""
+@checked_once
+def _check_gated(gate: AnyTensor, up: AnyTensor) -> bool:
+    """Returns whether the dtypes differ."""
     checks.check("gate", gate)
     checks.check("up", up)
     checks.check_shape("up", up, gate.shape, "like gate")
-    if gate.dtype != up.dtype:
+    return gate.dtype != up.dtype
+
+
+def gated(gate: Tensor, up: Tensor, function: str) -> Tensor:
+    """Returns `function(gate) * up`, for any name in `kernels.FUNCTIONS`."""
+    if _check_gated(gate, up):
         gate, up = gate.float(), up.float()
     return _FORWARD(gate, None, up, function)
 

@@ -1,28 +1,19 @@
-"""Launches kernels/activation on checked tensors, or computes with torch on the CPU.
+"""Plans the activations on checked tensors: kernels/activation on a GPU, and torch elsewhere.
 
 Every output is contiguous, and is allocated by the caller.
 """
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opkiln._core.checks import as_rows
-from opkiln._core.dtypes import HALVES
-from opkiln._core.row_launch import RowKernels, Tensors
-from opkiln._placement import Placement
-
-_map = functools.partial(RowKernels, "activation", threads=256, reduces=False)
-_ACTIVATE = _map("activate", "Activation", vectors_per_thread=4)
-_GATE = _map("gate", "Activation", vectors_per_thread=1)
-_GATE_PAIRS = _map(
-    "gate_pairs", "Activation", vectors_per_thread=2, dtypes=HALVES, halves_rows=True
-)
-_BACKWARD = _map("activate_backward", "ActivationBackward", vectors_per_thread=1)
-_BIASED_SUM = _map("biased_sum", "BiasedSum", vectors_per_thread=1, dtypes=HALVES)
+from opkiln._core.plan import WIDEST_ACCESS, Plan
+from opkiln._core.row_kernels import RowKernels, operand
+from opkiln._core.tensor_spec import TensorSpec
 
 # Kernels know a function by its position here, so the order is kernels/activation/arguments.h's.
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -42,29 +33,16 @@ _BACKWARD_FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _launch(
-    kernels: RowKernels,
-    place: Placement,
-    input: Tensor,
-    others: Tensors,
-    biases: Tensors,
-    *rest: int,
-) -> None:
-    size = input.numel()
+def _launch(plan: Plan, name: str, *, input: TensorSpec, **fields: Any) -> None:
+    size, width = input.numel(), input.size(-1) if input.dim() else 1
     if not size:
         return
     # With nothing to tell its rows apart, a tensor is one long row, which leaves no lane idle.
-    width = input.size(-1) if input.dim() else 1
-    if biases[0] is None and biases[-1] is None and input.is_contiguous():
-        for other in others:
-            if other is not None and not other.is_contiguous():
-                break
-        else:
-            width = size
-    matrices = [as_rows(each, width) for each in (input, *others)]
-    kernels.launch(
-        place, size // width, width, matrices, [as_rows(each, width) for each in biases], *rest
-    )
+    tensors = [each for each in (input, *fields.values()) if isinstance(each, TensorSpec)]
+    has_bias = fields["bias"] or fields.get("other_bias")
+    if not has_bias and all(each.is_contiguous() for each in tensors):
+        width = size
+    RowKernels("activation", name).launch(plan, size // width, width, input=input, **fields)
 
 
 def _with_bias(input: Tensor, bias: Tensor | None) -> Tensor:
@@ -72,66 +50,114 @@ def _with_bias(input: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def activate(
-    place: Placement | None,
+    plan: Plan,
     function: str,
-    input: Tensor,
-    bias: Tensor | None,
-    up: Tensor | None,
-    output: Tensor,
+    input: TensorSpec,
+    bias: TensorSpec | None,
+    up: TensorSpec | None,
+    output: TensorSpec,
 ) -> None:
     """Writes `function(input + bias)`, or `function(input) * up`."""
-    if place is None:
+
+    def with_torch(input: Tensor, bias: Tensor | None, up: Tensor | None, output: Tensor) -> None:
         activated = FUNCTIONS[function](_with_bias(input, bias))
         output.copy_(activated if up is None else activated * up)
+
+    if plan.gpu is None:
+        plan.call(with_torch, input, bias, up, output)
     else:
-        kernels = _ACTIVATE if up is None else _GATE
-        _launch(kernels, place, input, (up, output), (bias,), _CODES[function])
+        name = "activate" if up is None else "gate"
+        _launch(plan, name, input=input, up=up, output=output, bias=bias, function=_CODES[function])
 
 
 def gate_pairs(
-    place: Placement | None, function: str, input: Tensor, bias: Tensor | None, output: Tensor
+    plan: Plan, function: str, input: TensorSpec, bias: TensorSpec | None, output: TensorSpec
 ) -> None:
     """With `y = input + bias`, writes `function(y[..., 0::2]) * y[..., 1::2]`."""
-    if place is None:
+
+    def with_torch(input: Tensor, bias: Tensor | None, output: Tensor) -> None:
         pairs = _with_bias(input, bias)
         output.copy_(FUNCTIONS[function](pairs[..., 0::2]) * pairs[..., 1::2])
-    else:
-        _launch(_GATE_PAIRS, place, input, (None, output), (bias,), _CODES[function])
+
+    if plan.gpu is None:
+        plan.call(with_torch, input, bias, output)
+    elif size := input.numel():
+        width = size if bias is None and input.is_contiguous() else input.size(-1)
+        halves = output.view(size // width, width // 2)
+        RowKernels("activation", "gate_pairs").launch(
+            plan,
+            size // width,
+            width,
+            input=input,
+            up=None,
+            output=operand(halves),
+            bias=bias,
+            function=_CODES[function],
+            streamed=output.dtype != input.dtype or output.low_bits() % WIDEST_ACCESS != 0,
+        )
 
 
-def backward(
-    place: Placement | None,
-    function: str,
-    input: Tensor,
-    bias: Tensor | None,
-    up: Tensor | None,
-    output_grad: Tensor,
-    input_grad: Tensor,
-    up_grad: Tensor | None,
-) -> None:
-    """Writes `input_grad` and `up_grad`, the gradients of `activate`."""
-    if place is not None:
-        others = up, output_grad, input_grad, up_grad
-        _launch(_BACKWARD, place, input, others, (bias,), _CODES[function])
-        return
+def _backward_with_torch(function: str, *tensors: Any) -> None:
+    input, bias, up, output_grad, input_grad, up_grad = tensors
     x, grad = _with_bias(input, bias), output_grad.float()
     input_grad.copy_(_BACKWARD_FUNCTIONS[function](grad if up is None else grad * up, x))
     if up_grad is not None:
         up_grad.copy_(grad * FUNCTIONS[function](x))
 
 
+def backward(
+    plan: Plan,
+    function: str,
+    input: TensorSpec,
+    bias: TensorSpec | None,
+    up: TensorSpec | None,
+    output_grad: TensorSpec,
+    input_grad: TensorSpec,
+    up_grad: TensorSpec | None,
+) -> None:
+    """Writes `input_grad` and `up_grad`, the gradients of `activate`."""
+    if plan.gpu is None:
+        plan.call(_backward_with_torch, function, input, bias, up, output_grad, input_grad, up_grad)
+        return
+    _launch(
+        plan,
+        "activate_backward",
+        input=input,
+        up=up,
+        output_grad=output_grad,
+        input_grad=input_grad,
+        up_grad=up_grad,
+        bias=bias,
+        function=_CODES[function],
+    )
+
+
+def _biased_sum_with_torch(rounds_terms: bool, *tensors: Any) -> None:
+    input, bias, other, other_bias, output = tensors
+    first, second = _with_bias(input, bias), _with_bias(other, other_bias)
+    output.copy_(first.half() + second.half() if rounds_terms else first + second)
+
+
 def biased_sum(
-    place: Placement | None,
-    input: Tensor,
-    bias: Tensor | None,
-    other: Tensor,
-    other_bias: Tensor | None,
-    output: Tensor,
+    plan: Plan,
+    input: TensorSpec,
+    bias: TensorSpec | None,
+    other: TensorSpec,
+    other_bias: TensorSpec | None,
+    output: TensorSpec,
     rounds_terms: bool = False,
 ) -> None:
     """Writes `(input + bias) + (other + other_bias)`, and can round each bracket to float16."""
-    if place is None:
-        first, second = _with_bias(input, bias), _with_bias(other, other_bias)
-        output.copy_(first.half() + second.half() if rounds_terms else first + second)
-    else:
-        _launch(_BIASED_SUM, place, input, (other, output), (bias, other_bias), rounds_terms)
+    if plan.gpu is None:
+        plan.call(_biased_sum_with_torch, rounds_terms, input, bias, other, other_bias, output)
+        return
+    _launch(
+        plan,
+        "biased_sum",
+        input=input,
+        other=other,
+        output=output,
+        bias=bias,
+        other_bias=other_bias,
+        rounds_terms=rounds_terms,
+    )

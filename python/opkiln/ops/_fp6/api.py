@@ -5,84 +5,98 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from opkiln._core import checks, custom_op, launch
-from opkiln._core.dtypes import DTYPE_NAMES
-from opkiln._core.launch_cache import cached_launch
-from opkiln._placement import Placement
+from opkiln._core import checks, custom_op
+from opkiln._core.dtypes import DTYPE_NAMES, ceil_div
+from opkiln._core.plan import Plan
+from opkiln._core.planning import checked_once
+from opkiln._core.tensor_spec import AnyTensor, TensorSpec
 from opkiln.ops._fp6 import packing
 
 # The fused kernel decodes the weights again for every 16 tokens. With more tokens than this, the
 # weights are decoded once, for torch's matmul.
 _MOST_FUSED_TOKENS = 64
-_LINEAR_THREADS, _DECODE_THREADS = 512, 64
 
 
-def _place(
-    codes: Tensor, scales: Tensor, features: int, **others: Tensor | None
-) -> Placement | None:
+def _check_packed(codes: TensorSpec, scales: TensorSpec, features: int) -> None:
     for name, tensor in (("codes", codes), ("scales", scales)):
         checks.check(name, tensor, [torch.int32])
-    if scales.dim() != 1 or codes.shape != packing.codes_shape(len(scales), features):
+    if scales.dim() != 1 or codes.shape != packing.codes_shape(scales.size(0), features):
         raise ValueError(
-            f"codes {tuple(codes.shape)} and scales {tuple(scales.shape)} are not those of a "
-            f"layer with {features} input features."
+            f"codes {codes.shape} and scales {scales.shape} are not those of a layer with "
+            f"{features} input features."
         )
-    return checks.common_place(codes=codes, scales=scales, **others)
 
 
-def _decode(codes: Tensor, scales: Tensor, features: int, dtype: torch.dtype) -> Tensor:
-    place, scales = _place(codes, scales, features), scales.contiguous()
-    if place is None or dtype not in DTYPE_NAMES:
-        return packing.unpack(codes, scales.view(torch.float32), features).to(dtype).contiguous()
-    codes, width = checks.aligned(codes.flatten()), features + -features % checks.ALIGNMENT
-    weight = codes.new_empty((len(scales), width), dtype=dtype)
-    fields = codes.data_ptr(), scales.data_ptr(), *weight.shape, weight.data_ptr()
-    down, across, *_ = packing.codes_shape(*weight.shape)
-    name = f"fp6_decode_{DTYPE_NAMES[dtype]}"
-    launch.on_gpu(place, name, down * across, _DECODE_THREADS, "Fp6Decode", fields)
-    return weight[:, :features].contiguous()
+def _weights(plan: Plan, codes: TensorSpec, scales: TensorSpec, width: int) -> dict[str, object]:
+    """Returns the kernels' `Weights`. `width` is the number of features, padded."""
+    words = plan.aligned(plan.dense(codes).view(codes.numel()))
+    scales, channels = plan.dense(scales), scales.size(0)
+    return {"codes": words, "scales": scales, "channels": channels, "features": width}
+
+
+def _padded(features: int) -> int:
+    return features + -features % checks.ALIGNMENT
+
+
+def _decode_with_torch(codes: Tensor, scales: Tensor, weight: Tensor) -> None:
+    weight.copy_(packing.unpack(codes, scales.view(torch.float32), weight.size(1)))
+
+
+def _decode(
+    plan: Plan, codes: TensorSpec, scales: TensorSpec, features: int, dtype: torch.dtype
+) -> TensorSpec:
+    _check_packed(codes, scales, features)
+    channels, width = scales.size(0), _padded(features)
+    if plan.gpu is None or dtype not in DTYPE_NAMES:
+        weight = plan.new((channels, features), dtype)
+        plan.call(_decode_with_torch, codes, plan.dense(scales), weight)
+        return weight
+    kernel = plan.kernel("fp6", f"fp6_decode_{DTYPE_NAMES[dtype]}")
+    weight, panels = plan.new((channels, width), dtype), codes.size(0) * codes.size(1)
+    plan.launch(kernel, panels, weights=_weights(plan, codes, scales, width), output=weight)
+    if width == features:
+        return weight
+    return plan.copy(plan.new((channels, features), dtype), weight.narrow(1, 0, features))
 
 
 def _fake(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     return input.new_empty((*input.shape[:-1], scales.shape[0]))
 
 
-def _forward(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+def _forward(
+    plan: Plan, input: TensorSpec, codes: TensorSpec, scales: TensorSpec, bias: TensorSpec | None
+) -> TensorSpec:
     features = input.size(-1)
-    place, tokens = (
-        _place(codes, scales, features, input=input, bias=bias),
-        input.numel() // features,
-    )
+    _check_packed(codes, scales, features)
     checks.check_shape("bias", bias, scales.shape, "like scales")
-    bias = None if bias is None else checks.dense(bias.to(input.dtype))
-    name = "" if place is None else f"fp6_linear_{checks.dtype_name('input', input)}"
-    rows, output = input.reshape(tokens, features), _fake(input, codes, scales, bias)
-    if place is None or not 0 < tokens <= _MOST_FUSED_TOKENS:
-        # torch's `linear` may return a view, which autograd would let nobody change in place.
-        weight, product = (
-            _decode(codes, scales, features, input.dtype),
-            output.view(tokens, len(scales)),
-        )
+    name = plan.gpu and f"fp6_linear_{checks.dtype_name('input', input)}"
+    rows, bias = plan.as_rows(input, features), bias and plan.dense(bias, input.dtype)
+    tokens, channels, width = rows.size(0), scales.size(0), _padded(features)
+    output = plan.new((*input.shape[:-1], channels), input.dtype)
+    if name is None or not 0 < tokens <= _MOST_FUSED_TOKENS:
+        factors = rows, _decode(plan, codes, scales, features, input.dtype).t()
+        product = output.view(tokens, channels)
         if bias is None:
-            torch.mm(rows, weight.t(), out=product)
+            plan.call(torch.mm, *factors, out=product)
         else:
-            torch.addmm(bias, rows, weight.t(), out=product)
+            plan.call(torch.addmm, bias, *factors, out=product)
         return output
 
-    if padding := -features % checks.ALIGNMENT:
-        rows = functional.pad(rows, (0, padding))
-    rows, words, scales = checks.aligned(rows), checks.aligned(codes.flatten()), scales.contiguous()
-    weights = words.data_ptr(), scales.data_ptr(), len(scales), rows.size(1)
-    fields = (
-        *weights,
-        rows.data_ptr(),
-        rows.stride(0),
-        tokens,
-        *map(launch.address, (bias, output)),
+    if width != features:
+        rows, unpadded = plan.zeros((tokens, width), input.dtype), rows
+        plan.copy(rows.narrow(1, 0, features), unpadded)
+    kernel, rows = plan.kernel("fp6", name), plan.aligned(rows)
+    plan.launch(
+        kernel,
+        codes.size(0) * ceil_div(tokens, kernel.geometry["tokens_in_block"]),
+        weights=_weights(plan, codes, scales, width),
+        input=rows,
+        input_stride=rows.stride(0),
+        tokens=tokens,
+        bias=bias,
+        output=output,
     )
-    launch.on_gpu(place, name, len(codes) * -(-tokens // 16), _LINEAR_THREADS, "Fp6Linear", fields)
     return output
 
 
@@ -115,12 +129,16 @@ _FORWARD: Callable[..., Tensor] = custom_op.define(
 )
 
 
-@cached_launch
+@checked_once
+def _check_input(input: AnyTensor, features: int) -> None:
+    checks.check("input", input)
+    if input.dim() == 0 or input.shape[-1] != features:
+        raise ValueError(f"input must have the shape (..., {features}), not {tuple(input.shape)}.")
+
+
 def linear(
     input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, features: int
 ) -> Tensor:
     """Returns `input @ weight^T + bias`, for the weight that `codes` and `scales` hold."""
-    checks.check("input", input)
-    if input.dim() == 0 or input.shape[-1] != features:
-        raise ValueError(f"input must have the shape (..., {features}), not {tuple(input.shape)}.")
+    _check_input(input, features)
     return _FORWARD(custom_op.narrowed_by_autocast(input), codes, scales, bias)

@@ -1,6 +1,5 @@
 """RMSNorm and LayerNorm, as functions that torch can differentiate and compile."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,122 +7,24 @@ import torch
 from torch import Tensor
 
 from opkiln._core import checks, custom_op, scalars
-from opkiln._core.checks import new_like
-from opkiln._core.launch_cache import cached_launch
-from opkiln.ops._column_sums import column_sums
-from opkiln.ops._norm import kernels
+from opkiln._core.planning import checked_once
+from opkiln._core.tensor_spec import AnyTensor
+from opkiln.ops._norm.op import FORWARD
 
 _FLOAT32_EPS = 2.0**-23
 
 
-def _fake(
-    input: Tensor, residual: Tensor | None, weight: object, bias: object, dims: int, *_: object
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Allocates the output, the sum, and each row's mean and reciprocal standard deviation."""
-    rows = math.prod(input.shape[:-dims])
-    return (
-        new_like(input),
-        input.new_empty(0) if residual is None else new_like(input),
-        input.new_empty((rows if input.numel() else 0, 2), dtype=torch.float32),
-    )
-
-
-@cached_launch
-def _forward(
-    input: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    dims: int,
+@checked_once
+def _check(
+    input: AnyTensor,
+    residual: AnyTensor | None,
+    normalized_shape: int | Sequence[int],
+    weight: AnyTensor | None,
+    bias: AnyTensor | None,
     eps: float,
-    is_centered: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    place = checks.common_place(input=input, residual=residual, weight=weight, bias=bias)
-    output, sum, statistics = _fake(input, residual, weight, bias, dims)
-    width, operands = math.prod(input.shape[-dims:]), (input, residual, weight, bias)
-    written = output, None if residual is None else sum, statistics
-    kernels.normalize(place, width, eps, is_centered, *operands, *written)
-    return output, sum, statistics
-
-
-def _fake_gradients(input: Tensor, dims: int, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    weight_grad, bias_grad = (
-        input.new_zeros(input.shape[-dims:] if dtype else 0, dtype=dtype)
-        for dtype in arguments[-2:]
-    )
-    return new_like(input), weight_grad, bias_grad
-
-
-def _gradients(input: Tensor, dims: int, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    if not input.numel():
-        return _fake_gradients(input, dims, *arguments)
-    *operands, weight_dtype, bias_dtype = arguments
-    wanted = weight_dtype is not None, bias_dtype is not None
-    input_grad, *terms = kernels.backward(input, *operands, *wanted)
-    weight_grad, bias_grad = (
-        input.new_empty(0) if each is None else column_sums(each, dtype, input.shape[-dims:])
-        for each, dtype in zip(terms, (weight_dtype, bias_dtype), strict=True)
-    )
-    return input_grad, weight_grad, bias_grad
-
-
-def _setup_context(
-    ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]
-) -> None:
-    input, residual, weight, bias, ctx.dims, _, ctx.is_centered = inputs
-    _, sum, statistics = output
-    ctx.has_residual = residual is not None
-    ctx.save_for_backward(sum if ctx.has_residual else input, weight, statistics)
-    ctx.grad_dtypes = [
-        each.dtype if each is not None and each.requires_grad else None for each in (weight, bias)
-    ]
-    ctx.mark_non_differentiable(*output[2 if ctx.has_residual else 1 :])
-    ctx.set_materialize_grads(False)
-
-
-def _backward(
-    ctx: Any, output_grad: Tensor | None, sum_grad: Tensor | None, _: object
-) -> tuple[Tensor | None, ...]:
-    input, weight, statistics = ctx.saved_tensors
-    sum_grad = sum_grad if ctx.has_residual else None
-    grad, weight_grads = sum_grad, [None, None]
-    if output_grad is not None:
-        tensors = output_grad, sum_grad, weight, statistics
-        grad, *weight_grads = _BACKWARD(
-            input, ctx.dims, *tensors, ctx.is_centered, *ctx.grad_dtypes
-        )
-    wanted = (dtype and each for each, dtype in zip(weight_grads, ctx.grad_dtypes, strict=True))
-    return grad, grad if ctx.has_residual else None, *wanted, None, None, None
-
-
-_FORWARD = custom_op.define(
-    "norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, int dims, float eps, "
-    "bool is_centered) -> (Tensor, Tensor, Tensor)",
-    _forward,
-    _fake,
-    _backward,
-    _setup_context,
-)
-_BACKWARD = custom_op.define(
-    "norm_backward(Tensor input, int dims, Tensor output_grad, Tensor? sum_grad, Tensor? weight, "
-    "Tensor statistics, bool is_centered, ScalarType? weight_grad_dtype, "
-    "ScalarType? bias_grad_dtype) -> (Tensor, Tensor, Tensor)",
-    _gradients,
-    _fake_gradients,
-)
-
-
-@cached_launch
-def _norm(
-    input: Tensor,
-    residual: Tensor | None,
-    shape: tuple[int, ...],
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    is_centered: bool,
-) -> tuple[Tensor, Any]:
-    """Checks the arguments, and returns the output and the sum. `is_centered` means LayerNorm."""
+) -> tuple[int, float]:
+    """Returns how many dimensions are normalized, and `eps` as a float."""
+    shape, eps = scalars.sizes("normalized_shape", normalized_shape), scalars.real("eps", eps)
     checks.check("input", input)
     if not shape or input.shape[-len(shape) :] != shape:
         raise ValueError(
@@ -135,24 +36,7 @@ def _norm(
     checks.check_shape("bias", bias, shape, "which is normalized_shape")
     if not 0 <= eps < 1e38:
         raise ValueError(f"eps must be a finite number that is not negative, not {eps}.")
-
-    if residual is not None and residual.dtype != input.dtype:
-        dtype = torch.promote_types(input.dtype, residual.dtype)
-        input, residual = input.to(dtype), residual.to(dtype)
-    if custom_op.is_widened_by_autocast(input):  # The sum stays as narrow as torch's would.
-        total = input if residual is None else input + residual
-        return _norm(total.float(), None, shape, weight, bias, eps, is_centered)[0], total
-    if not custom_op.is_unobserved(input, residual, weight, bias):
-        output, sum, _ = _FORWARD(input, residual, weight, bias, len(shape), eps, is_centered)
-        return output, sum
-
-    # With no backward pass to come, there are no statistics to keep.
-    place = checks.common_place(input=input, residual=residual, weight=weight, bias=bias)
-    output, sum = new_like(input), None if residual is None else new_like(input)
-    kernels.normalize(
-        place, math.prod(shape), eps, is_centered, input, residual, weight, bias, output, sum
-    )
-    return output, sum
+    return len(shape), eps
 
 
 def _normalize(
@@ -164,8 +48,16 @@ def _normalize(
     eps: float,
     is_centered: bool,
 ) -> tuple[Tensor, Any]:
-    shape, eps = scalars.sizes("normalized_shape", normalized_shape), scalars.real("eps", eps)
-    return _norm(input, residual, shape, weight, bias, eps, is_centered)
+    """Returns the output and the sum. `is_centered` means LayerNorm."""
+    dims, eps = _check(input, residual, normalized_shape, weight, bias, eps)
+    if residual is not None and residual.dtype != input.dtype:
+        dtype = torch.promote_types(input.dtype, residual.dtype)
+        input, residual = input.to(dtype), residual.to(dtype)
+    if custom_op.is_widened_by_autocast(input):  # The sum stays as narrow as torch's would.
+        total = input if residual is None else input + residual
+        return FORWARD(total.float(), None, weight, bias, dims, eps, is_centered)[0], total
+    output, sum, _ = FORWARD(input, residual, weight, bias, dims, eps, is_centered)
+    return output, sum
 
 
 def rms_norm(

@@ -1,138 +1,111 @@
-"""Launches RMSNorm and LayerNorm over checked rows, or computes them with torch on the CPU."""
+"""Plans RMSNorm and LayerNorm over checked rows: kernels/norm on a GPU, and torch elsewhere."""
 
-from typing import Any
+import math
 
 import torch
-from torch import Tensor
 
-from opkiln import _placement
-from opkiln._core.checks import as_rows, common_place, new_like
-from opkiln._core.launch_cache import cached_launch
-from opkiln._core.row_launch import RowKernels, operand
-from opkiln._placement import Placement
+from opkiln._core.plan import Plan
+from opkiln._core.row_kernels import RowKernels, operand
+from opkiln._core.symbols import smaller
+from opkiln._core.tensor_spec import TensorSpec
+from opkiln.ops._column_sums import column_sums
+from opkiln.ops._norm import fallback
 
-_NORM = RowKernels("norm", "norm", "Norm", threads=1024, vectors_per_thread=4)
-_NORM_OF_SUM = RowKernels("norm", "norm_of_sum", "Norm", threads=512, vectors_per_thread=4)
-_RMS_BACKWARD, _LAYER_BACKWARD = (
-    RowKernels(
-        "norm", name, "NormBackward", threads=512, vectors_per_thread=4, takes_many_rows=True
-    )
-    for name in ("rms_norm_backward", "layer_norm_backward")
-)
+_NORM, _NORM_OF_SUM = RowKernels("norm", "norm"), RowKernels("norm", "norm_of_sum")
+_RMS_BACKWARD = RowKernels("norm", "rms_norm_backward", is_persistent=True)
+_LAYER_BACKWARD = RowKernels("norm", "layer_norm_backward", is_persistent=True)
 
 
 def normalize(
-    place: Placement | None,
+    plan: Plan,
     width: int,
     eps: float,
     is_centered: bool,
-    input: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    output: Tensor,
-    sum: Tensor | None = None,
-    statistics: Tensor | None = None,
+    input: TensorSpec,
+    residual: TensorSpec | None,
+    weight: TensorSpec | None,
+    bias: TensorSpec | None,
+    output: TensorSpec,
+    sum: TensorSpec | None = None,
+    statistics: TensorSpec | None = None,
 ) -> None:
     """Writes LayerNorm if `is_centered`, or else RMSNorm, of each row of `input + residual`.
 
     `output`, `sum` and `statistics` are contiguous, and are written. `statistics` is float32 [rows,
     2]: each row's mean and reciprocal standard deviation.
     """
-    size = input.numel()
-    if not size:
+    if not input.numel():
         return
-    if place is not None:
-        (_NORM if residual is None else _NORM_OF_SUM).launch(
-            place,
-            size // width,
-            width,
-            (as_rows(input, width), as_rows(residual, width), output, sum),
-            (as_rows(weight, width), as_rows(bias, width)),
-            0 if statistics is None else statistics.data_ptr(),
-            eps,
-            1 / width,
-            is_centered,
-        )
+    if plan.gpu is None:
+        tensors = input, residual, weight, bias, output, sum, statistics
+        plan.call(fallback.normalize, width, eps, is_centered, *tensors)
         return
-
-    total = input if residual is None else (input + residual).to(input.dtype)
-    x = total.reshape(-1, width).float()
-    mean = x.new_zeros(len(x), 1)
-    for _ in range(2 if is_centered else 0):  # The second round takes out the first one's rounding.
-        mean += (x - mean).mean(1, keepdim=True)
-    x = x - mean
-    scale = (x.square().mean(1, keepdim=True) + eps).rsqrt()
-    x *= scale
-    if weight is not None:
-        x *= weight.reshape(width)
-    if bias is not None:
-        x += bias.reshape(width)
-    if sum is not None:
-        sum.copy_(total)
-    if statistics is not None:
-        torch.cat([mean, scale], 1, out=statistics)
-    output.view(-1, width).copy_(x)
+    (_NORM if residual is None else _NORM_OF_SUM).launch(
+        plan,
+        input.numel() // width,
+        width,
+        input=input,
+        residual=residual,
+        output=output,
+        sum=sum,
+        weight=weight,
+        bias=bias,
+        statistics=statistics,
+        eps=eps,
+        inverse_width=1 / width,
+        is_centered=is_centered,
+    )
 
 
-@cached_launch
-def _backward_on_gpu(
-    input: Tensor,
-    output_grad: Tensor,
-    sum_grad: Tensor | None,
-    weight: Tensor | None,
-    statistics: Tensor,
+def backward(
+    plan: Plan,
+    input: TensorSpec,
+    dims: int,
+    output_grad: TensorSpec,
+    sum_grad: TensorSpec | None,
+    weight: TensorSpec | None,
+    statistics: TensorSpec,
     is_centered: bool,
-    *are_wanted: bool,
-) -> list[Tensor | None]:
-    place = common_place(input=input, output_grad=output_grad, sum_grad=sum_grad, weight=weight)
-    rows = len(statistics)
-    width, input_grad = input.numel() // rows, new_like(input)
-    matrices = [as_rows(each, width) for each in (input, output_grad, sum_grad, input_grad)]
-    vectors, statistics = [as_rows(weight, width)], statistics.contiguous()
-    kernels = _LAYER_BACKWARD if is_centered else _RMS_BACKWARD
-    plan, fields = kernels.bind(place, rows, width, matrices, vectors)
+    weight_grad_dtype: torch.dtype | None,
+    bias_grad_dtype: torch.dtype | None,
+) -> tuple[TensorSpec | None, ...]:
+    """Returns the gradients of the input, the weight and the bias; without a dtype, one is absent.
 
-    shape = min(plan.grid.groups, rows), width
-    totals = [statistics.new_empty(shape) if is_wanted else None for is_wanted in are_wanted]
-    fields += *operand(totals[0]), *operand(totals[1])
-    plan.launch(place, *fields, statistics.data_ptr(), 1 / width)
-    return [input_grad, *totals]
-
-
-def _backward_with_torch(
-    input: Tensor,
-    output_grad: Tensor,
-    sum_grad: Tensor | None,
-    weight: Tensor | None,
-    statistics: Tensor,
-    is_centered: bool,
-    *are_wanted: bool,
-) -> list[Tensor | None]:
-    rows = len(statistics)
-    mean, scale = statistics.split(1, dim=1)
-    normalized = (input.reshape(rows, -1) - mean) * scale
-    grad = output_grad.reshape(rows, -1).float()
-    weighted = grad if weight is None else grad * weight.flatten()
-    dx = weighted - normalized * (weighted * normalized).mean(1, keepdim=True)
-    if is_centered:
-        dx -= weighted.mean(1, keepdim=True)
-    dx *= scale
-    if sum_grad is not None:
-        dx += sum_grad.reshape(rows, -1)
-    input_grad = new_like(input).copy_(dx.reshape(input.shape))
-    return [
-        input_grad,
-        grad * normalized if are_wanted[0] else None,
-        grad if are_wanted[1] else None,
-    ]
-
-
-def backward(input: Tensor, *arguments: Any) -> list[Any]:
-    """Returns the input's gradient, and matrices whose columns add up to those of weight and bias.
-
-    `input` is what was normalized, and is not empty. The last two arguments say which of the
-    matrices are wanted.
+    `input` is what was normalized, over its last `dims` dimensions.
     """
-    is_on_gpu = _placement.placement(input) is not None
-    return (_backward_on_gpu if is_on_gpu else _backward_with_torch)(input, *arguments)
+    shape, input_grad = input.shape[-dims:], plan.new_like(input)
+    dtypes = weight_grad_dtype, bias_grad_dtype
+    if not input.numel():
+        zeros = (plan.zeros(shape, each) if each else plan.absent(input.dtype) for each in dtypes)
+        return input_grad, *zeros
+    width = math.prod(shape)
+    rows = input.numel() // width
+    if statistics.shape != (rows, 2):
+        raise ValueError(f"statistics must have the shape {(rows, 2)}, not {statistics.shape}.")
+
+    def new_terms(count: int) -> list[TensorSpec | None]:
+        """Allocates the matrices whose columns add up to the gradients of weight and bias."""
+        return [dtype and plan.new((count, width), torch.float32) for dtype in dtypes]
+
+    if plan.gpu is None:
+        terms, saved = new_terms(rows), (input, output_grad, sum_grad, weight, statistics)
+        plan.call(fallback.backward, is_centered, *saved, input_grad, *terms)
+    else:
+        launch = (_LAYER_BACKWARD if is_centered else _RMS_BACKWARD).choose(
+            plan,
+            rows,
+            width,
+            input=input,
+            output_grad=output_grad,
+            sum_grad=sum_grad,
+            input_grad=input_grad,
+            weight=weight,
+            statistics=plan.dense(statistics, torch.float32),
+            inverse_width=1 / width,
+        )
+        terms = new_terms(smaller(launch.grid.groups, rows))
+        launch.submit(weight_totals=operand(terms[0]), bias_totals=operand(terms[1]))
+    return input_grad, *(
+        column_sums(plan, each, dtype, shape) if each and dtype else plan.absent(input.dtype)
+        for each, dtype in zip(terms, dtypes, strict=True)
+    )

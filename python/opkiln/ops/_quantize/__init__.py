@@ -5,21 +5,20 @@ from opkiln.ops._quantize.floats import FLOAT_FORMATS, FloatFormat, decode_float
 from opkiln.ops._quantize.groups import Groups, code_bytes
 from opkiln.ops._quantize.integers import (
     INTEGER_BITS,
-    Encoding,
+    Shuffle,
     decode_integers,
     decode_unsigned,
     encode_integers,
     fake_quantize,
-    new_groups,
 )
 
 __all__ = [
     "FLOAT_FORMATS",
     "INTEGER_BITS",
-    "Encoding",
     "FloatFormat",
     "Groups",
     "Quantized",
+    "Shuffle",
     "code_bytes",
     "decode_floats",
     "decode_integers",
@@ -28,6 +27,5 @@ __all__ = [
     "encode_floats",
     "encode_integers",
     "fake_quantize",
-    "new_groups",
     "quantize",
 ]

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from opkiln._core import checks, custom_op, scalars
-from opkiln._core.launch_cache import cached_launch
+from opkiln._core.plan import Plan
+from opkiln._core.tensor_spec import AnyTensor, TensorSpec
 from opkiln.ops._quantize import floats, integers
 from opkiln.ops._quantize.groups import Groups, code_bytes
 
@@ -23,7 +24,9 @@ def _count_groups(size: int, group_size: int) -> int:
     return size // group_size
 
 
-def _check_layout(codes: Tensor, scales: Tensor, format: str, count: int, group_size: int) -> None:
+def _check_layout(
+    codes: AnyTensor, scales: AnyTensor, format: str, count: int, group_size: int
+) -> None:
     has_offset = format in _INTEGERS and scales.shape[1:] == (2,)
     columns = code_bytes(group_size, _BITS[format]), 2 if has_offset else 1
     if codes.shape != (count, columns[0]) or scales.shape != (count, columns[1]):
@@ -117,20 +120,29 @@ Quantized.__module__ = "opkiln.ops"  # Saved files name the class by this.
 torch.serialization.add_safe_globals([Quantized])
 
 
-def _fake_encode(input: Tensor, format: str, group_size: int, has_offset: bool) -> Groups:
+def _fake_encode(
+    input: Tensor, format: str, group_size: int, has_offset: bool
+) -> tuple[Tensor, Tensor]:
     count = input.numel() // group_size
-    return integers.new_groups(input, count, group_size, _BITS[format], has_offset)
+    return (
+        input.new_empty((count, code_bytes(group_size, _BITS[format])), dtype=torch.uint8),
+        input.new_empty((count, 2 if has_offset else 1), dtype=torch.float32),
+    )
 
 
-@cached_launch
-def _encode(input: Tensor, format: str, group_size: int, has_offset: bool) -> tuple[Tensor, Tensor]:
-    place = checks.native_place(input=input)
-    groups = _fake_encode(input, format, group_size, has_offset)
+def _encode(
+    plan: Plan, input: TensorSpec, format: str, group_size: int, has_offset: bool
+) -> tuple[TensorSpec, TensorSpec]:
+    count, bits = input.numel() // group_size, _BITS[format]
+    codes, scales = groups = Groups(
+        plan.new((count, code_bytes(group_size, bits)), torch.uint8),
+        plan.new((count, 2 if has_offset else 1), torch.float32),
+    )
     if format in _INTEGERS:
-        integers.encode_integers(place, input, groups, _INTEGERS[format])
+        integers.encode_integers(plan, input, groups, bits)
     else:
-        floats.encode_floats(place, input, groups, floats.FLOAT_FORMATS[format])
-    return groups.codes, groups.scales
+        floats.encode_floats(plan, input, groups, floats.FLOAT_FORMATS[format])
+    return codes, scales
 
 
 def _fake_decode(
@@ -139,25 +151,28 @@ def _fake_decode(
     return codes.new_empty((codes.shape[0], group_size), dtype=dtype)
 
 
-@cached_launch
 def _decode(
-    codes: Tensor, scales: Tensor, format: str, group_size: int, dtype: torch.dtype
-) -> Tensor:
-    _check_layout(codes, scales, format, len(codes), group_size)
-    place = checks.native_place(codes=codes, scales=scales)
-    groups = Groups(codes.contiguous(), checks.dense(scales))
-    output = _fake_decode(codes, scales, format, group_size, dtype)
+    plan: Plan,
+    codes: TensorSpec,
+    scales: TensorSpec,
+    format: str,
+    group_size: int,
+    dtype: torch.dtype,
+) -> TensorSpec:
+    _check_layout(codes, scales, format, codes.size(0), group_size)
+    groups = Groups(plan.dense(codes), plan.dense(scales))
+    output = plan.new((codes.size(0), group_size), dtype)
     if format in _INTEGERS:
-        integers.decode_integers(place, groups, _INTEGERS[format], output)
+        integers.decode_integers(plan, groups, _INTEGERS[format], output)
     else:
-        floats.decode_floats(place, groups, floats.FLOAT_FORMATS[format], output)
+        floats.decode_floats(plan, groups, floats.FLOAT_FORMATS[format], output)
     return output
 
 
 _ENCODE = custom_op.define(
     "quantize(Tensor input, str format, SymInt group_size, bool has_offset) -> (Tensor, Tensor)",
     _encode,
-    lambda *arguments: tuple(_fake_encode(*arguments)),
+    _fake_encode,
 )
 _DECODE: Callable[..., Tensor] = custom_op.define(
     "dequantize(Tensor codes, Tensor scales, str format, SymInt group_size, ScalarType dtype)"

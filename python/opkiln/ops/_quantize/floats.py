@@ -1,14 +1,11 @@
-"""Launches group-wise quantization to floats of 4 to 12 bits. The shapes have been checked."""
+"""Plans group-wise quantization to floats of 4 to 12 bits. The shapes have been checked."""
 
 from typing import NamedTuple
 
-from torch import Tensor
-
-from opkiln._core.checks import as_rows
-from opkiln._core.dtypes import HALVES
-from opkiln._core.row_launch import RowKernels
-from opkiln._placement import Placement
-from opkiln.ops._quantize.groups import Groups, are_aligned, new_seed
+from opkiln._core.plan import Plan
+from opkiln._core.row_kernels import RowKernels
+from opkiln._core.tensor_spec import TensorSpec
+from opkiln.ops._quantize.groups import Groups, new_seed
 
 
 class FloatFormat(NamedTuple):
@@ -20,10 +17,15 @@ class FloatFormat(NamedTuple):
     def bits(self) -> int:
         return 1 + self.exponent_bits + self.mantissa_bits
 
-    def fields(self) -> tuple[int, bool, float]:
+    def fields(self) -> dict[str, float]:
+        exponent_bits, mantissa_bits, has_subnormals = map(int, self)
         # No code is kept for infinity or NaN, so the largest value has every bit set.
-        largest = (2 - 2.0**-self.mantissa_bits) * 2.0 ** (2 ** (self.exponent_bits - 1))
-        return self.mantissa_bits, self.has_subnormals, largest
+        largest = (2 - 2.0**-mantissa_bits) * 2.0 ** (2 ** (exponent_bits - 1))
+        return {
+            "mantissa_bits": mantissa_bits,
+            "has_subnormals": has_subnormals,
+            "largest": largest,
+        }
 
 
 FLOAT_FORMATS = {
@@ -31,64 +33,47 @@ FLOAT_FORMATS = {
 }
 
 _CODE_ALIGNMENT = {4: 4, 6: 2, 8: 4, 12: 4}  # The bytes to align codes to, by their width in bits.
-_ENCODE = {
-    bits: RowKernels("quantize", f"encode_fp{bits}", "FloatEncoding", 1024, 4, HALVES)
-    for bits in _CODE_ALIGNMENT
-}
-_DECODE = {
-    bits: RowKernels("quantize", f"decode_fp{bits}", "FloatDecoding", 256, 2, HALVES, reduces=False)
-    for bits in _CODE_ALIGNMENT
-}
 
 
 def encode_floats(
-    place: Placement | None,
-    input: Tensor,
-    groups: Groups,
-    format: FloatFormat,
-    stochastic: bool = False,
+    plan: Plan, input: TensorSpec, groups: Groups, format: FloatFormat, stochastic: bool = False
 ) -> None:
-    count, fields = len(groups.codes), groups.fields()
-    size = count and input.numel() // count
-    seed = new_seed(input) if stochastic else None
-    _ENCODE[format.bits].launch(
-        place,
+    count = groups.codes.size(0)
+    RowKernels("quantize", f"encode_fp{format.bits}").launch(
+        plan,
         count,
-        size,
-        (as_rows(input, size),),
-        (),
-        *fields,
-        *format.fields(),
-        0 if seed is None else seed.data_ptr(),
-        streamed=stochastic or not are_aligned(fields, _CODE_ALIGNMENT[format.bits]),
+        count and input.numel() // count,
+        input=input,
+        groups=groups.fields(),
+        format=format.fields(),
+        seed=new_seed(plan) if stochastic else None,
+        streamed=stochastic or not groups.are_aligned(_CODE_ALIGNMENT[format.bits]),
     )
 
 
 def decode_floats(
-    place: Placement | None,
+    plan: Plan,
     groups: Groups,
     format: FloatFormat,
-    output: Tensor,
-    chosen_slices: Tensor | None = None,
+    output: TensorSpec,
+    chosen_slices: TensorSpec | None = None,
 ) -> None:
     """Decodes groups into `output`, which is contiguous and has a row for each.
 
     If `chosen_slices` (contiguous int32) is given, the groups are divided into equal slices, and
     only the slices with those indices are decoded.
     """
-    (count, size), fields = output.shape, groups.fields()
-    choice = 0, 0, 0
-    if chosen_slices is not None and count:
-        groups_in_slice = count // len(chosen_slices)
-        choice = chosen_slices.data_ptr(), len(groups.codes) // groups_in_slice, groups_in_slice
-    _DECODE[format.bits].launch(
-        place,
+    count, size = output.shape
+    groups_in_slice = count // chosen_slices.numel() if chosen_slices and count else 0
+    RowKernels("quantize", f"decode_fp{format.bits}").launch(
+        plan,
         count,
         size,
-        (output,),
-        (),
-        *fields,
-        *format.fields(),
-        *choice,
-        streamed=not are_aligned(fields, _CODE_ALIGNMENT[format.bits]),
+        output=output,
+        groups=groups.fields(),
+        format=format.fields(),
+        chosen_slices=chosen_slices,
+        slices=groups_in_slice and groups.codes.size(0) // groups_in_slice,
+        groups_in_slice=groups_in_slice,
+        streamed=not groups.are_aligned(_CODE_ALIGNMENT[format.bits]),
     )

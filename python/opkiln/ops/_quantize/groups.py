@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from opkiln._core.plan import Plan
+from opkiln._core.tensor_spec import TensorSpec
+
 
 def code_bytes(group_size: int, bits: int) -> int:
     return (group_size * bits + 7) // 8
@@ -12,21 +15,25 @@ def code_bytes(group_size: int, bits: int) -> int:
 class Groups(NamedTuple):
     """Codes and scales, each with a dense row for each group. Both may be views of one matrix."""
 
-    codes: torch.Tensor
-    scales: torch.Tensor
+    codes: TensorSpec
+    scales: TensorSpec
 
-    def fields(self) -> tuple[int, int, int, int]:
+    def fields(self) -> dict[str, object]:
         codes, scales = self
-        scale_stride = scales.stride(0) * scales.itemsize
-        return codes.data_ptr(), codes.stride(0), scales.data_ptr(), scale_stride
+        return {
+            "codes": codes,
+            "code_stride": codes.stride(0),
+            "scales": scales,
+            "scale_stride": scales.stride(0) * scales.itemsize,
+        }
+
+    def are_aligned(self, code_alignment: int) -> bool:
+        """Whether they are aligned for the kernels that keep a row in registers."""
+        codes, scales = (each.low_bits(each.stride(0)) for each in self)
+        return bool((codes % code_alignment | scales % 4) == 0)
 
 
-def are_aligned(fields: tuple[int, int, int, int], code_alignment: int) -> bool:
-    """Whether codes and scales are aligned for the kernels that keep a row in registers."""
-    codes, code_stride, scales, scale_stride = fields
-    return (codes | code_stride) % code_alignment == 0 and (scales | scale_stride) % 4 == 0
-
-
-def new_seed(beside: torch.Tensor) -> torch.Tensor:
+def new_seed(plan: Plan) -> TensorSpec:
     """Draws a seed on the device, so it follows torch.manual_seed and varies in graph replays."""
-    return beside.new_empty(1, dtype=torch.int64).random_()
+    plan.call(torch.Tensor.random_, seed := plan.new((1,), torch.int64))
+    return seed

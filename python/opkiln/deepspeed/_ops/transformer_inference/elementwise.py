@@ -8,6 +8,9 @@ from torch import Tensor
 
 from opkiln import ops
 from opkiln._core import checks
+from opkiln._core.plan import Plan
+from opkiln._core.planning import planned
+from opkiln._core.tensor_spec import TensorSpec
 from opkiln.ops import _activation
 
 # The keys are the values of DeepSpeed's ActivationFuncType. Each gives the activation's name, and
@@ -54,17 +57,21 @@ def bias_relu(input: Tensor, bias: Tensor) -> Tensor:
     return _activation.activate_in_place("relu", input, bias)
 
 
+@planned
 def _float32_sum(
-    input: Tensor, bias: Tensor | None, other: Tensor, other_bias: Tensor | None = None
-) -> Tensor:
+    plan: Plan,
+    input: TensorSpec,
+    bias: TensorSpec | None,
+    residual: TensorSpec,
+    other_bias: TensorSpec | None = None,
+) -> TensorSpec:
     """Returns the sum of the arguments in float32, so that the caller rounds only once."""
     checks.check("input", input)
-    checks.check_shape("residual", other, input.shape, "like input")
+    checks.check_shape("residual", residual, input.shape, "like input")
     _activation.check_bias("bias", bias, input)
     _activation.check_bias("bias", other_bias, input)
-    place = checks.common_place(input=input, bias=bias, residual=other, other_bias=other_bias)
-    total = input.new_empty(input.shape, dtype=torch.float32)
-    _activation.biased_sum(place, input, bias, other, other_bias, total)
+    total = plan.new_like(input, torch.float32)
+    _activation.biased_sum(plan, input, bias, residual, other_bias, total)
     return total
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from opkiln import ops
-from opkiln._core import row_launch
+from opkiln._core import row_kernels
 from tests.mock_device import memory
 from tests.mock_device.session import mock_gpus
 
@@ -19,7 +19,7 @@ def test_row_groups_cover_the_matrix_in_whole_warps(wave_size, splits_rows):
     shapes = [(2**23 + 16, 256), (1, 2**32 + 1), (2**31 + 8, 8)]
     shapes += [[int(2 ** generator.uniform(0, 16)) for _ in range(2)] for _ in range(500)]
     for rows, width in shapes:
-        grid = row_launch.grid_on_gpu(
+        grid = row_kernels.grid_on_gpu(
             rows, width, per_thread=32, max_lanes=512, wave_size=wave_size, splits_rows=splits_rows
         )
         assert 0 < width - (grid.segments - 1) * grid.segment_width <= grid.segment_width
@@ -33,7 +33,7 @@ def test_row_groups_cover_the_matrix_in_whole_warps(wave_size, splits_rows):
 
 def test_too_many_rows_are_refused():
     with pytest.raises(ValueError, match=r"more than 2\^32 threads; split the tensor"):
-        row_launch.grid_on_gpu(
+        row_kernels.grid_on_gpu(
             2**32, 1, per_thread=32, max_lanes=512, wave_size=32, splits_rows=False
         )
 

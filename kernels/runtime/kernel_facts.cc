@@ -1,0 +1,24 @@
+// The list of the facts that the linked families state about their kernels.
+#include "kernels/runtime/kernel_facts.h"
+
+#include <utility>
+
+namespace opkiln {
+namespace {
+
+constinit const KernelFact* newest = nullptr;
+
+}  // namespace
+
+KernelFact::KernelFact(const char* kernel, uint32_t wave_size, const char* name, uint32_t value,
+                       LayoutGetter arguments)
+    : kernel(kernel),
+      wave_size(wave_size),
+      name(name),
+      value(value),
+      arguments(arguments),
+      next(std::exchange(newest, this)) {}
+
+const KernelFact* KernelFact::first() { return newest; }
+
+}  // namespace opkiln

@@ -1,0 +1,79 @@
+// The integer arithmetic of a plan. It takes a call's sizes to its grids and kernel arguments, and
+// tests that the plan suits them. python/opkiln/_core/symbols.py records it.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <span>
+
+namespace opkiln::plans {
+
+enum class Operation : uint8_t {
+  kConstant,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kRemainder,
+  kShift,
+  kAnd,
+  kOr,
+  kLess,
+  kEqual,
+  kMinimum,
+  kMaximum,
+  kBitLength,
+  kRatio,    // Gives the bits of a float.
+  kRequire,  // A guard: the left operand must be nonzero if the right one is, and otherwise zero.
+  kFit,      // A guard: the left operand must be an unsigned number of as many bits as the right.
+};
+
+// The operands are registers, except that a constant's value is `left` itself.
+struct Instruction {
+  Operation operation;
+  uint32_t result;
+  int64_t left;
+  uint32_t right;
+};
+
+// Division rounds down, as in Python.
+inline int64_t floor_of(int64_t a, int64_t b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+
+// Returns false if a guard fails, or if Python would not have got a 64-bit result.
+inline bool evaluate(std::span<const Instruction> program, int64_t* registers) {
+  using enum Operation;
+  for (const Instruction& each : program) {
+    int64_t& result = registers[each.result];
+    if (each.operation == kConstant) {
+      result = each.left;
+      continue;
+    }
+    const int64_t a = registers[each.left], b = registers[each.right];
+    const auto can_divide = [&] { return b != 0 && !(a == INT64_MIN && b == -1); };
+    switch (each.operation) {
+        // clang-format off
+      case kAdd:       if (__builtin_add_overflow(a, b, &result)) return false; break;
+      case kSubtract:  if (__builtin_sub_overflow(a, b, &result)) return false; break;
+      case kMultiply:  if (__builtin_mul_overflow(a, b, &result)) return false; break;
+      case kDivide:    if (!can_divide()) return false; result = floor_of(a, b); break;
+      case kRemainder: if (!can_divide()) return false; result = a - floor_of(a, b) * b; break;
+      case kShift:     if (uint64_t(b) > 62 || (result = a << b) >> b != a) return false; break;
+      case kAnd:       result = a & b; break;
+      case kOr:        result = a | b; break;
+      case kLess:      result = a < b; break;
+      case kEqual:     result = a == b; break;
+      case kMinimum:   result = std::min(a, b); break;
+      case kMaximum:   result = std::max(a, b); break;
+      case kBitLength: result = std::bit_width(a < 0 ? -uint64_t(a) : uint64_t(a)); break;
+      case kRatio:     if (b == 0) return false; result = std::bit_cast<uint32_t>(float(double(a) / b)); break;
+      case kRequire:   if ((a != 0) != (b != 0)) return false; break;
+      case kFit:       if (a < 0 || std::bit_width(uint64_t(a)) > b) return false; break;
+      case kConstant:  break;
+        // clang-format on
+    }
+  }
+  return true;
+}
+
+}  // namespace opkiln::plans

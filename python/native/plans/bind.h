@@ -1,0 +1,124 @@
+// Binds plans, their caches and the router. Their Python types are in python/opkiln/_native.pyi.
+#pragma once
+
+#include <cxxabi.h>
+#include <pybind11/native_enum.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <memory>
+#include <tuple>
+
+#include "python/native/plans/cache.h"
+#include "python/native/plans/router.h"
+
+namespace opkiln::plans {
+
+// Returns a built-in function that calls `target`. pybind11's own dispatch would build a tuple and
+// search for an overload, which takes about as long as finding and running a plan does.
+template <typename Target>
+py::object as_function(const std::shared_ptr<Target>& target) {
+  using Held = std::shared_ptr<Target>;
+  const auto entry = +[](PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+    try {
+      Target& held = **static_cast<Held*>(PyCapsule_GetPointer(self, nullptr));
+      return held(Arguments(arguments, count)).release().ptr();
+    } catch (py::error_already_set& error) {
+      error.restore();
+    } catch (abi::__forced_unwind&) {  // Python ends a daemon thread at exit.
+      throw;
+    } catch (...) {
+      py::detail::try_translate_exceptions();
+    }
+    return static_cast<PyObject*>(nullptr);
+  };
+  static PyMethodDef method = {"opkiln_call", reinterpret_cast<PyCFunction>(uintptr_t(entry)),
+                               METH_FASTCALL, nullptr};
+  const py::capsule self(new Held(target), [](void* held) { delete static_cast<Held*>(held); });
+  return checked(PyCFunction_New(&method, self.ptr()));
+}
+
+inline void bind_steps(py::module_& module) {
+  using enum Operation;
+  py::native_enum<Operation>(module, "Operation", "enum.Enum")
+      .value("CONSTANT", kConstant)
+      .value("ADD", kAdd)
+      .value("SUBTRACT", kSubtract)
+      .value("MULTIPLY", kMultiply)
+      .value("DIVIDE", kDivide)
+      .value("REMAINDER", kRemainder)
+      .value("SHIFT", kShift)
+      .value("AND", kAnd)
+      .value("OR", kOr)
+      .value("LESS", kLess)
+      .value("EQUAL", kEqual)
+      .value("MINIMUM", kMinimum)
+      .value("MAXIMUM", kMaximum)
+      .value("BIT_LENGTH", kBitLength)
+      .value("RATIO", kRatio)
+      .value("REQUIRE", kRequire)
+      .value("FIT", kFit)
+      .finalize();
+
+  py::class_<Instruction>(module, "Instruction")
+      .def(py::init<Operation, uint32_t, int64_t, uint32_t>());
+  py::class_<Register>(module, "Register").def(py::init<uint32_t>());
+  py::class_<Slot>(module, "Slot").def(py::init<uint32_t>());
+  py::class_<Free>(module, "Free").def(py::init<uint32_t>());
+  py::class_<Launch::Patch>(module, "Patch")
+      .def(py::init<uint32_t, uint32_t, uint32_t, std::optional<uint32_t>>());
+
+  py::class_<Call>(module, "Call")
+      .def(py::init([](py::object function, py::tuple values, py::tuple keywords, uint32_t result) {
+        return Call{function, Value(values), keywords, result};
+      }));
+
+  py::class_<Launch>(module, "Launch")
+      .def(py::init([](Kernel kernel, uint32_t blocks, uint32_t threads, std::string arguments,
+                       std::vector<Launch::Patch> patches) {
+        if (arguments.size() > Launch::kMostBytes) throw py::value_error("The struct is too big.");
+        return Launch{kernel, blocks, threads, arguments, patches};
+      }));
+}
+
+inline void bind(py::module_& module) {
+  bind_steps(module);
+
+  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
+      .def(py::init([](std::vector<Instruction> program, uint32_t registers, uint32_t slots,
+                       py::list steps, py::object result, bool calls_torch) {
+        Plan plan{program, registers, slots, {}, Value(result), calls_torch};
+        for (const py::handle step : steps) {
+          plan.steps.push_back(py::isinstance<Call>(step)     ? Plan::Step(step.cast<Call>())
+                               : py::isinstance<Launch>(step) ? Plan::Step(step.cast<Launch>())
+                                                              : Plan::Step(step.cast<Free>()));
+        }
+        return plan;
+      }));
+
+  // Caches and routers refer to it for as long as the process lives.
+  py::class_<Environment, std::unique_ptr<Environment, py::nodelete>>(module, "Environment")
+      .def(py::init([](py::object reader, py::object placement_module, py::object torch) {
+        return new Environment{reader.release().cast<const TensorReader&>(),
+                               placement_module,
+                               torch.attr("dtype"),
+                               torch.attr("is_grad_enabled"),
+                               torch.attr("_C").attr("_set_grad_enabled"),
+                               torch.attr("get_num_threads")};
+      }));
+
+  py::class_<Cache, std::shared_ptr<Cache>>(module, "PlanCache")
+      .def(py::init<const Environment&, py::object, py::object, size_t>())
+      .def("as_function", as_function<Cache>)
+      .def("__len__", &Cache::size)
+      .def("clear", &Cache::clear);
+
+  module.def("router", [](const Environment& environment, std::vector<py::object> modes,
+                          py::object forward_ad, py::object direct, py::object differentiable,
+                          py::object dispatched) {
+    return as_function(std::make_shared<Router>(environment, modes, forward_ad, direct,
+                                                differentiable, dispatched));
+  });
+}
+
+}  // namespace opkiln::plans

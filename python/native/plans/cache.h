@@ -1,0 +1,87 @@
+// Finds the plan for a call, and has Python make one if there is none.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <list>
+#include <memory>
+#include <string>
+
+#include "python/native/plans/plan.h"
+
+namespace opkiln::plans {
+
+// The plans of one function, the most recently used first. The GIL guards the list.
+class Cache {
+ public:
+  // `make` takes the arguments, the signature's numbers and the objects that those came from.
+  //
+  // A function that only checks its arguments can also run on them directly, and is passed as
+  // `direct`. It then takes every call that has no plan, and `make` may return None.
+  Cache(const Environment& environment, py::object make, py::object direct, size_t capacity)
+      : environment_(environment),
+        make_(std::move(make)),
+        direct_(std::move(direct)),
+        capacity_(capacity) {}
+
+  py::object operator()(Arguments arguments) {
+    Signature signature(environment_, arguments);
+    if (direct_.is_none()) {
+      signature.place();
+    } else if (!signature.is_complete || !signature.is_plain) {
+      return call(direct_, arguments);
+    }
+    // Another thread may drop the entry while the plan runs, so this shares its ownership.
+    std::shared_ptr<const Plan> plan = find(signature);
+    if (!plan) plan = make(arguments, signature);
+    return plan ? plan->run(environment_, signature) : call(direct_, arguments);
+  }
+
+  size_t size() const { return entries_.size(); }
+  void clear() { std::list<Entry>().swap(entries_); }
+
+ private:
+  struct Entry {
+    std::string key;
+    std::shared_ptr<const Plan> plan;
+    py::list types;  // The key holds their addresses, so they must not be freed.
+  };
+
+  std::shared_ptr<const Plan> find(Signature& signature) {
+    if (!signature.is_complete) return {};
+    for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+      if (entry->key != signature.key || !entry->plan->suits(signature)) continue;
+      entries_.splice(entries_.begin(), entries_, entry);
+      return entry->plan;
+    }
+    return {};
+  }
+
+  std::shared_ptr<const Plan> make(Arguments arguments, Signature& signature) {
+    py::list given, types;
+    for (PyObject* argument : arguments) given.append(py::handle(argument));
+    const py::list objects = signature.objects_read(arguments);
+    const py::object made = make_(given, signature.numbers, objects);
+    if (made.is_none()) return {};
+    const auto plan = made.cast<std::shared_ptr<Plan>>();
+    if (!plan->suits(signature)) throw std::logic_error("A plan does not suit its own call.");
+    if (!signature.is_complete) return plan;
+
+    for (const py::handle object : objects) {
+      if (PyType_Check(object.ptr())) types.append(object);
+    }
+    entries_.push_front({signature.key, plan, types});
+    // Dropping a plan can run Python code, which must not find the list in mid-change.
+    std::list<Entry> dropped;
+    if (size() > capacity_) dropped.splice(dropped.end(), entries_, std::prev(entries_.end()));
+    return plan;
+  }
+
+  const Environment& environment_;
+  const py::object make_, direct_;
+  const size_t capacity_;
+  std::list<Entry> entries_;
+};
+
+}  // namespace opkiln::plans

@@ -1,0 +1,183 @@
+// Reads what a plan may depend on from a call's arguments.
+//
+// The signature has two parts. The key holds what a plan is made for: dtypes, ranks, devices, and
+// options other than integers. The numbers are what a plan computes with afresh at each call:
+// addresses, sizes, strides and integer options. python/opkiln/_core/planning.py reads them in the
+// same order.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <bit>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "python/native/tensor_reader.h"
+
+namespace opkiln::plans {
+
+using Arguments = std::span<PyObject* const>;
+
+inline py::object checked(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+inline py::object call(py::handle function, Arguments arguments = {}) {
+  return checked(PyObject_Vectorcall(function.ptr(), arguments.data(), arguments.size(), nullptr));
+}
+
+inline bool is_true(py::handle function) { return call(function).ptr() == Py_True; }
+
+// The parts of torch and of opkiln's Python that a call needs.
+struct Environment {
+  const TensorReader& reader;
+  py::object placement_module;  // The mock device replaces its `placement`, at any time.
+  py::object dtype_type, is_grad_enabled, set_grad_enabled, count_threads;
+  const py::str placement_name = checked(PyUnicode_InternFromString("placement"));
+};
+
+class Signature {
+ public:
+  Signature(const Environment& environment, Arguments arguments) : environment_(environment) {
+    key.reserve(256);
+    numbers.reserve(256);
+    tensors.reserve(32);
+    devices_.reserve(32);
+    for (PyObject* argument : arguments) add(argument, 0);
+  }
+
+  // Adds each tensor's GPU to the key, and finds the stream. All tensors in one GPU's memory have
+  // the same placement. The mock device's are in host memory, where each must be asked about.
+  void place() {
+    if (tensors.empty()) return;
+    const py::object placement = environment_.placement_module.attr(environment_.placement_name);
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (i > 0 && devices_[i] == devices_[0] && devices_[0] != TensorView::kHostMemory) continue;
+      PyObject* const tensor = tensors[i].ptr();
+      const py::object place = call(placement, {&tensor, 1});
+      if (place.is_none()) {
+        add_word(int64_t{-1});
+        continue;
+      }
+      add_word(PyLong_AsLongLong(PyTuple_GET_ITEM(place.ptr(), 1)));
+      if (i == 0) stream = PyLong_AsVoidPtr(PyTuple_GET_ITEM(place.ptr(), 2));
+    }
+  }
+
+  // Returns the tensors and integers that were read into `numbers`, and the objects that the key
+  // names by their addresses.
+  py::list objects_read(Arguments arguments) {
+    Signature again(environment_, {});
+    const py::list objects = again.objects_.emplace();
+    for (PyObject* argument : arguments) again.add(argument, 0);
+    return objects;
+  }
+
+  std::string key;
+  std::vector<int64_t> numbers;
+  std::vector<py::object> tensors;
+  void* stream = nullptr;
+  bool is_complete = true;  // Whether the key tells every argument apart from any other.
+  bool is_plain = true;     // Whether no tensor is of a subclass.
+
+ private:
+  enum Kind : char { kTensor, kInteger, kFloat, kText, kSequence, kItself };
+  static constexpr int kMostDepth = 8;
+
+  void add_word(auto word) { key.append(reinterpret_cast<const char*>(&word), sizeof(word)); }
+
+  void note(py::handle object) {
+    if (objects_) objects_->append(object);
+  }
+
+  void add(PyObject* object, int depth) {
+    if (object == Py_None || PyBool_Check(object)) {
+      add_itself(object);
+    } else if (environment_.reader.is_tensor(object)) {
+      add_tensor(object);
+    } else if (PyFloat_Check(object)) {
+      key += kFloat;
+      add_word(PyFloat_AS_DOUBLE(object));
+    } else if (PyTuple_Check(object) || PyList_Check(object)) {
+      add_sequence(object, depth);
+    } else if (PyUnicode_Check(object)) {
+      add_text(object);
+    } else if (PyIndex_Check(object)) {
+      add_integer(object);
+    } else if (py::type::handle_of(object).is(environment_.dtype_type)) {
+      add_itself(object);
+    } else {
+      is_complete = false;
+    }
+  }
+
+  void add_itself(PyObject* object) {
+    key += kItself;
+    add_word(object);
+  }
+
+  void add_tensor(PyObject* object) {
+    if (!environment_.reader.inspect(object, view_)) {
+      is_complete = false;
+      return;
+    }
+    is_plain &= environment_.reader.has_plain_type(object);
+    const bool is_contiguous = view_.is_contiguous();
+    key += kTensor;
+    add_word(std::array{view_.dtype_code, view_.device,
+                        view_.rank << 2 | is_contiguous << 1 | view_.is_lazy});
+    numbers.insert(numbers.end(), {view_.rank, is_contiguous, view_.is_lazy,
+                                   reinterpret_cast<int64_t>(view_.address), view_.storage_offset});
+    numbers.insert(numbers.end(), view_.shape, view_.shape + view_.rank);
+    numbers.insert(numbers.end(), view_.strides, view_.strides + view_.rank);
+    tensors.push_back(py::reinterpret_borrow<py::object>(object));
+    devices_.push_back(view_.device);
+    note(object);
+  }
+
+  void add_sequence(PyObject* object, int depth) {
+    if (depth == kMostDepth) throw py::value_error("An argument is nested too deeply.");
+    key += kSequence;
+    add_word(Py_TYPE(object));
+    add_word(PySequence_Fast_GET_SIZE(object));
+    note(py::type::handle_of(object));
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
+      add(PySequence_Fast_GET_ITEM(object, i), depth + 1);
+    }
+  }
+
+  void add_text(PyObject* object) {
+    Py_ssize_t size;
+    const char* text = PyUnicode_AsUTF8AndSize(object, &size);
+    if (text == nullptr) return give_up();
+    key += kText;
+    add_word(size);
+    key.append(text, size);
+  }
+
+  void add_integer(PyObject* object) {
+    // torch's symbolic integers have `__index__` too, but would tie a graph to the value.
+    const std::string_view type = Py_TYPE(object)->tp_name;
+    if (!PyLong_Check(object) && !type.starts_with("numpy.")) return give_up();
+    const int64_t value = PyLong_AsLongLong(object);
+    if (value == -1 && PyErr_Occurred()) return give_up();
+    key += kInteger;
+    numbers.push_back(value);
+    note(object);
+  }
+
+  void give_up() {
+    PyErr_Clear();
+    is_complete = false;
+  }
+
+  const Environment& environment_;
+  TensorView view_;
+  std::vector<int64_t> devices_;
+  std::optional<py::list> objects_;
+};
+
+}  // namespace opkiln::plans

@@ -1,0 +1,138 @@
+"""Turns a planner into a function that native code runs.
+
+A planner is a function `(plan, *arguments)`. It gets a `TensorSpec` for each tensor and a `Symbol`
+for each integer, checks them, adds steps to the plan, and returns what the call should return. It
+runs once for each signature, so it must depend on nothing but its arguments. Those may be tensors,
+None, numbers, strings, dtypes, and tuples or lists of them.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast, overload
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from opkiln import _native, _placement
+from opkiln._core import tensor_reader
+from opkiln._core.plan import Argument, Caller, Plan
+from opkiln._core.steps import Steps, map_leaves
+from opkiln._core.symbols import Program, Symbol
+from opkiln._core.tensor_spec import Base, TensorSpec, contiguous_strides
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Sizes do not count towards this, so a program needs a few plans for each function. Beyond it, the
+# plan that has gone unused the longest is dropped.
+MOST_PLANS = 128
+
+ENVIRONMENT = _native.Environment(tensor_reader.READER, _placement, torch)
+_caches: list[_native.PlanCache] = []
+
+
+class _Signature:
+    """A call's arguments as its planner sees them. python/native/plans/signature.h read them."""
+
+    def __init__(self, arguments: list[Any], numbers: list[int], read: list[Any]) -> None:
+        program, self._read = Program(len(numbers)), set(map(id, read))
+        self._numbers: Iterator[Any] = (Symbol(program, *each) for each in enumerate(numbers))
+        self.tensors: dict[TensorSpec, torch.Tensor] = {}
+        self.arguments = map_leaves(self._describe, arguments)
+        self.steps = Steps(program, len(self.tensors))
+
+    def _describe(self, value: Any) -> Any:
+        if id(value) not in self._read:
+            return value
+        if not isinstance(value, torch.Tensor):
+            return next(self._numbers)
+        rank, is_contiguous, is_lazy = (next(self._numbers).example for _ in range(3))
+        base = Base(len(self.tensors), next(self._numbers), next(self._numbers))
+        shape, strides = (tuple([next(self._numbers) for _ in range(rank)]) for _ in range(2))
+        # A dimension of size 1 may have any stride, which should not cost a plan or a copy.
+        strides = contiguous_strides(shape) if is_contiguous else strides
+        spec = TensorSpec(
+            base, value.dtype, shape, strides, 0, bool(is_lazy), False, bool(is_contiguous)
+        )
+        self.tensors[spec] = value
+        return spec
+
+    def named(self, name: str, value: Any) -> Iterator[Argument]:
+        if isinstance(value, TensorSpec):
+            place = _placement.placement(tensor := self.tensors[value])
+            yield Argument(name, value, tensor.device, place and place.device)
+        elif isinstance(value, tuple | list):
+            fields = getattr(value, "_fields", None) or [name] * len(value)
+            for field, item in zip(fields, value, strict=True):
+                yield from self.named(field, item)
+
+
+def _make_plan(planner: Callable[..., Any], caller: Caller, *call: Any) -> _native.Plan:
+    signature = _Signature(*call)
+    _, *named = inspect.signature(planner).bind(None, *signature.arguments).arguments.items()
+    arguments = [each for name, value in named for each in signature.named(name, value)]
+    plan = Plan(signature.steps, arguments, caller)
+    result = planner(plan, *signature.arguments)
+    _ = plan.gpu  # This checks the devices, even for a planner that has not asked for them.
+    return signature.steps.finish(result)
+
+
+def _make_check(function: Callable[..., Any], *call: Any) -> _native.Plan | None:
+    signature = _Signature(*call)
+    try:
+        return signature.steps.finish(function(*signature.arguments))
+    except Exception:
+        # The function now runs on the real arguments. It raises their own error, or else it needed
+        # more than a signature tells, such as the value of a tensor that stands for a number.
+        return None
+
+
+def _cached(make: Callable[..., Any], direct: Callable[..., Any] | None) -> Callable[..., Any]:
+    def uncompiled(*call: Any) -> Any:
+        # After a graph break, the compiler would take each function of a planner for the user's.
+        # Importing it takes a second, so this does not unless someone has.
+        return (torch.compiler.disable(make) if "torch._dynamo" in sys.modules else make)(*call)
+
+    _caches.append(_native.PlanCache(ENVIRONMENT, uncompiled, direct, MOST_PLANS))
+    return _caches[-1].as_function()
+
+
+@overload
+def planned(planner: Callable[..., TensorSpec]) -> Callable[..., torch.Tensor]: ...
+@overload
+def planned(planner: Callable[..., list[TensorSpec]]) -> Callable[..., list[torch.Tensor]]: ...
+@overload
+def planned(planner: Callable[..., Any], caller: Caller = ...) -> Callable[..., Any]: ...
+def planned(planner: Callable[..., Any], caller: Caller = Caller.EAGER) -> Callable[..., Any]:
+    """Returns a function that takes the planner's arguments by position, and runs their plan.
+
+    Autograd and the dispatcher see nothing of it; `custom_op.define` is for an op that they must.
+    Its plans last for good, so call this once, at a module's top level.
+    """
+    return _cached(functools.partial(_make_plan, planner, caller), None)
+
+
+def checked_once(function: Function) -> Function:
+    """Decorates a function that checks its arguments, so that it runs once for each signature.
+
+    It may return anything that it can compute from their shapes, dtypes and options. The compiler,
+    and tensors of a subclass, get the function itself. Pass the arguments by position.
+    """
+    remembered = _cached(functools.partial(_make_check, function), function)
+
+    @functools.wraps(function)
+    def check(*arguments: Any) -> Any:
+        return function(*arguments) if is_dynamo_compiling() else remembered(*arguments)
+
+    return cast(Function, check)
+
+
+def count_plans() -> int:
+    return sum(map(len, _caches))
+
+
+def forget() -> None:
+    """Drops every plan, as they hold the kernels of devices that are gone."""
+    for cache in _caches:
+        cache.clear()

@@ -1,0 +1,118 @@
+"""Lists a plan's steps in the form that python/native/plans runs."""
+
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from opkiln import _native
+from opkiln._core import structs
+from opkiln._core.kernel import Kernel
+from opkiln._core.symbols import Program, Ratio, Symbol, example_of
+from opkiln._core.tensor_spec import TensorSpec
+from opkiln._native import Operation
+
+
+class Returned(NamedTuple):
+    """The result of a call. A planner can only return it, or pass it to another call."""
+
+    slot: int
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies a function to everything in nested tuples and lists."""
+    if not isinstance(tree, tuple | list) or isinstance(tree, Returned):
+        return function(tree)
+    items = [map_leaves(function, each) for each in tree]
+    if hasattr(tree, "_fields"):
+        return type(tree)(*items)
+    return items if isinstance(tree, list) else tuple(items)
+
+
+class Steps:
+    def __init__(self, program: Program, arguments: int) -> None:
+        """The first slots hold the tensors among the call's arguments."""
+        self.calls_torch = False
+        self._program = program
+        self._arguments = self._slots = arguments
+        self._steps: list[_native.Call | _native.Launch] = []
+        self._last_use: dict[int, int] = {}  # The index of the last step that needs each slot.
+
+    def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Returned:
+        values = self._pattern((*arguments, *keywords.values()))
+        result, self._slots = self._slots, self._slots + 1
+        self._steps.append(_native.Call(function, values, tuple(keywords), self._use(result)))
+        return Returned(result)
+
+    def launch(self, kernel: Kernel, blocks: int, threads: int, fields: Mapping[str, Any]) -> None:
+        arguments, patches = bytearray(kernel.arguments.size), []
+        for name, field, value in structs.assign(kernel.name, kernel.arguments.fields, fields):
+            if patch := self._patch(name, field, value):
+                patches.append(patch)
+            elif value is not None or field.format != "P":
+                struct.pack_into(field.format, arguments, field.offset, value)
+        grid = map(self._program.needed_register, (blocks, threads))
+        self._steps.append(_native.Launch(kernel.handle, *grid, bytes(arguments), patches))
+
+    def finish(self, result: Any) -> _native.Plan:
+        pattern = self._pattern(result)
+        steps: list[object] = []
+        for index, step in enumerate(self._steps):
+            unneeded = (slot for slot, last in self._last_use.items() if last == index)
+            steps += step, *(_native.Free(slot) for slot in unneeded if slot >= self._arguments)
+        program = self._program
+        return _native.Plan(
+            program.instructions(), program.registers, self._slots, steps, pattern, self.calls_torch
+        )
+
+    def _use(self, slot: int) -> int:
+        self._last_use[slot] = len(self._steps)
+        return slot
+
+    def _patch(self, name: str, field: structs.Field, value: Any) -> _native.Patch | None:
+        """Returns how to fill in a field at each call, or None if its value is constant."""
+        size, slot = struct.calcsize(field.format), None
+        if field.format == "P":
+            if value is None:
+                return None
+            if not isinstance(value, TensorSpec):
+                raise TypeError(f"{name} is a pointer, and takes one of the plan's tensors.")
+            slot = self._use(value.base.slot) if value.base.address is None else None
+            value = (value.base.address or 0) + value.offset * value.itemsize
+        elif field.format == "f":
+            if not isinstance(value, Ratio):
+                return None
+        elif not 0 <= example_of(value) < 256**size:
+            raise ValueError(f"{name} cannot hold {value}; split the tensor.")
+        elif isinstance(value, Symbol):
+            self._program.record(Operation.FIT, value, 8 * size)
+        else:
+            return None
+        return _native.Patch(field.offset, size, self._program.needed_register(value), slot)
+
+    def _pattern(self, tree: Any) -> Any:
+        """Returns `tree` with slots and registers in place of the values that differ by call."""
+        slots: list[int] = []
+
+        def leaf(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                raise TypeError("A plan cannot keep a tensor; pass it as an argument.")
+            if isinstance(value, TensorSpec):
+                value = self._view(value) if value.is_view else Returned(value.base.slot)
+            if isinstance(value, Returned):
+                slots.append(value.slot)
+                return _native.Slot(value.slot)
+            if isinstance(value, Symbol):
+                return _native.Register(self._program.needed_register(value))
+            return value
+
+        pattern = map_leaves(leaf, tree)
+        for slot in slots:  # Each view has added a step, and the reader of them all comes next.
+            self._use(slot)
+        return pattern
+
+    def _view(self, spec: TensorSpec) -> Returned:
+        self.calls_torch = True
+        base, offset = Returned(spec.base.slot), spec.base.storage_offset + spec.offset
+        return self.call(torch.Tensor.as_strided, base, spec.shape, spec.strides, offset)

@@ -1,0 +1,105 @@
+"""Registers the norms' forward and backward passes as `torch.ops.opkiln` ops, with autograd."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opkiln._core import custom_op
+from opkiln._core.checks import new_like
+from opkiln._core.plan import Plan
+from opkiln._core.tensor_spec import AnyTensor, TensorSpec
+from opkiln.ops._norm import kernels
+
+
+def _statistics_shape(input: AnyTensor, dims: int) -> tuple[int, int]:
+    """Each row saves its mean and its reciprocal standard deviation."""
+    return math.prod(input.shape[:-dims]) if input.numel() else 0, 2
+
+
+def _forward(
+    plan: Plan,
+    input: TensorSpec,
+    residual: TensorSpec | None,
+    weight: TensorSpec | None,
+    bias: TensorSpec | None,
+    dims: int,
+    eps: float,
+    is_centered: bool,
+) -> tuple[TensorSpec | None, ...]:
+    output, sum, statistics = plan.new_like(input), residual and plan.new_like(input), None
+    if plan.needs_backward:
+        statistics = plan.new(_statistics_shape(input, dims), torch.float32)
+    width, operands = math.prod(input.shape[-dims:]), (input, residual, weight, bias)
+    kernels.normalize(plan, width, eps, is_centered, *operands, output, sum, statistics)
+    return output, sum or plan.absent(input.dtype), statistics
+
+
+def _fake(
+    input: Tensor, residual: Tensor | None, weight: object, bias: object, dims: int, *_: object
+) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        new_like(input),
+        input.new_empty(0) if residual is None else new_like(input),
+        input.new_empty(_statistics_shape(input, dims), dtype=torch.float32),
+    )
+
+
+def _fake_gradients(input: Tensor, dims: int, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    weight_grad, bias_grad = (
+        input.new_empty(input.shape[-dims:] if dtype else 0, dtype=dtype)
+        for dtype in arguments[-2:]
+    )
+    return new_like(input), weight_grad, bias_grad
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    input, residual, weight, bias, dims, _, is_centered = inputs
+    _, sum, statistics = output
+    ctx.save_for_backward(input if residual is None else sum, weight, statistics)
+    weight_dtype = weight.dtype if weight is not None and weight.requires_grad else None
+    bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+    ctx.options = residual is not None, dims, is_centered, weight_dtype, bias_dtype
+    is_sum_a_filler = residual is None and sum is not None
+    ctx.mark_non_differentiable(*output[1 if is_sum_a_filler else 2 :])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(
+    ctx: Any, output_grad: Tensor | None, sum_grad: Tensor | None, _: object
+) -> tuple[Tensor | None, ...]:
+    input, weight, statistics = ctx.saved_tensors
+    has_residual, dims, is_centered, weight_dtype, bias_dtype = ctx.options
+    grad, weight_grad, bias_grad = sum_grad if has_residual else None, None, None
+    if output_grad is not None:
+        grad, weight_grad, bias_grad = _BACKWARD(
+            input,
+            dims,
+            output_grad,
+            grad,
+            weight,
+            statistics,
+            is_centered,
+            weight_dtype,
+            bias_dtype,
+        )
+    residual_grad = grad if has_residual else None
+    return grad, residual_grad, weight_dtype and weight_grad, bias_dtype and bias_grad, *[None] * 3
+
+
+FORWARD = custom_op.define(
+    "norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, int dims, float eps, "
+    "bool is_centered) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    _fake,
+    _backward,
+    _setup_context,
+)
+_BACKWARD = custom_op.define(
+    "norm_backward(Tensor input, int dims, Tensor output_grad, Tensor? sum_grad, Tensor? weight, "
+    "Tensor statistics, bool is_centered, ScalarType? weight_grad_dtype, "
+    "ScalarType? bias_grad_dtype) -> (Tensor, Tensor, Tensor)",
+    kernels.backward,
+    _fake_gradients,
+)
