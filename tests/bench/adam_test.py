@@ -1,6 +1,7 @@
 import pytest
 
 from opkiln.bench._families import adam
+from opkiln.bench._results import Timing
 
 
 @pytest.fixture(autouse=True)
@@ -17,9 +18,11 @@ def test_a_peer_that_cannot_be_built_is_named_and_the_rest_compared(tiny, settin
         "DeepSpeed on opkiln",
     ]
     assert comparison.limit == 7 * 2 * 1000 * 1e3
+    assert comparison.timings[0] == Timing("opkiln.optim", 1000, 1000, on_host=250, on_gpu=0.005)
     assert notes[1].startswith("DeepSpeed could not build its own fused_adam")
-    # Both of opkiln's contenders take a step to be verified, and three in each of three rounds.
-    assert [launch.kernel for launch in tiny.launches].count("adam_bfloat16") == 2 * (1 + 3 * 3)
+    # Both of opkiln's contenders take a step to be verified, and three in each of three rounds,
+    # and one before the GPU's time is taken.
+    assert [launch.kernel for launch in tiny.launches].count("adam_bfloat16") == 2 * (1 + 3 * 3 + 1)
 
 
 def test_clip(check_benchmark):

@@ -9,6 +9,13 @@ def test_evoformer(check_without_compiled_peers, monkeypatch):
     )
 
 
+def test_small_attention(check_benchmark, monkeypatch):
+    monkeypatch.setattr(_workloads, "SMALL_ATTENTION", (2, 20, 2, 32))
+    kernel = "attention_forward_bfloat16_32"
+    for comparison in check_benchmark(attention.small_attention, kernel, rows=2):
+        assert [each.contender for each in comparison.timings] == ["opkiln.ops", "torch"]
+
+
 def test_block_sparse(check_without_compiled_peers, monkeypatch):
     monkeypatch.setattr(_workloads, "BLOCK_SPARSE", [(1, 2, 128, 16)])
     check_without_compiled_peers(attention.block_sparse, "attention_list_visits", contenders=2)

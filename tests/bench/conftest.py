@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.utils.cpp_extension
 
-from opkiln.bench import _results, _settings
+from opkiln.bench import _op_benchmark, _results, _settings
 from tests.mock_device.session import mock_gpus
 
 
@@ -18,7 +18,18 @@ class StoppedClock:
         work()
         return [1.0]
 
-    seconds_from_idle = seconds_in_a_loop
+    def seconds_from_idle(self, work):
+        work()
+        return [(1.0, 0.25)]
+
+    def seconds_to_finish(self):
+        return 0.125
+
+    def seconds_on_gpu(self, work, on_host):
+        return 5e-6
+
+    def seconds_profiled(self, work):
+        return 0.5
 
     def seconds_once(self, work):
         return self.seconds_in_a_loop(work)[0]
@@ -27,7 +38,7 @@ class StoppedClock:
         work()
         return 0
 
-    def seconds_of_short_calls(self, work):
+    def seconds_of_calls(self, work):
         work()
         return [(2e-6, 1e-6)]
 
@@ -42,8 +53,9 @@ class StoppedClock:
 
 
 @pytest.fixture
-def settings():
+def settings(monkeypatch):
     """Returns a function that makes tiny settings for the given dtypes."""
+    monkeypatch.setattr(_op_benchmark, "SHORT_CALLS", 1)
 
     def make(*dtypes):
         workloads = {"tiny": [(10, 30), (700,)]}
@@ -76,6 +88,9 @@ def check_benchmark(tiny, no_compiler, settings):
         assert sum(isinstance(result, _results.Comparison) for result in results) == rows
         assert not [result for result in results if "left out" in str(result)]
         assert kernel in {launch.kernel for launch in tiny.launches}
+        comparisons = [each for each in results if not isinstance(each, str)]
+        assert all(t.on_host and t.on_gpu for each in comparisons for t in each.timings)
+        return comparisons
 
     return check
 

@@ -18,7 +18,9 @@ def test_generation_is_checked_and_timed(tiny, settings, monkeypatch):
         "DeepSpeed on opkiln",
         "transformers",
     ]
-    assert [launch.kernel for launch in tiny.launches].count("decode_float16") == 2 * 2 * 2
+    assert [launch.kernel for launch in tiny.launches].count("decode_float16") == 3 * 2 * 2
+    # The host's time leaves out the wait for each of the three tokens.
+    assert {(each.on_host, each.on_gpu) for each in comparison.timings} == {(1000 - 3 * 125, 500)}
     assert [each.contender for each in checks.timings] == ["DeepSpeed on opkiln"]
 
     # Injection's own check runs in float32, and would find a fault there before the benchmark did.

@@ -32,9 +32,42 @@ def test_a_short_call_has_its_share_from_the_graph_and_a_table_of_its_own(
     results.comparisons.append(comparison)
     lines = _table.whole(_results.from_json("saved", results.to_json())).splitlines()
     assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[9:12:2]] == [
-        ["Work", "Contender", "us", "Of limit", "Vs best peer", "Host us"],
-        ["softmax 6x64 float32", "opkiln.ops", "2.0", f"{6 * 64 * 8 / 1e4:.1%}", "1.00x", "1.0"],
+        ["Work", "Contender", "us", "Of limit", "Vs best peer", "Host us", "GPU us"],
+        ["softmax 6x64 float32", "opkiln.ops", "2.0", "30.7%", "1.00x", "1.0", "5.0"],
     ]
+
+
+def cells(results):
+    lines = _table.whole(_results.from_json("saved", results.to_json())).splitlines()
+    return [[cell.strip() for cell in line.split("|")[2:-1]] for line in [lines[2], *lines[4:]]]
+
+
+def test_a_step_is_in_milliseconds_with_the_hosts_time_and_the_gpus():
+    timing = _results.Timing("opkiln.optim", 4.0, 5.0, on_host=1.0, on_gpu=3.0)
+    assert cells(
+        _results.Results("", ["A card"], [_results.Comparison("step", 2.0, [timing])])
+    ) == [
+        ["Contender", "ms", "Of limit", "Vs best peer", "Idle ms", "Host ms", "GPU ms"],
+        ["opkiln.optim", "4.00", "50.0%", "-", "5.00", "1.00", "3.00"],
+    ]
+
+
+def test_the_floor_has_a_row_and_a_ratio_but_is_no_peer():
+    ours = _results.Timing("opkiln.ops", 0.3, None, 0.01, 0.3, 0.02)
+    peer = _results.Timing("torch", 0.6, None, 0.01, 0.6, 0.02)
+    floor = _results.Timing("empty Function", 0.2, None, on_host=0.2)
+    results = _results.Results(
+        "", ["A card"], [_results.Comparison("w", None, [ours, peer], floor)]
+    )
+    assert cells(results) == [
+        ["Contender", "us", "Over floor", "Vs best peer", "Host us", "GPU us"],
+        ["opkiln.ops", "300.0", "1.50x", "2.00x", "300.0", "20.0"],
+        ["torch", "600.0", "3.00x", "1.00x", "600.0", "20.0"],
+        ["empty Function", "200.0", "1.00x", "-", "200.0", "-"],
+    ]
+    # A reader of release 0.1.0 would take anything else in `timings` for a peer.
+    (saved,) = json.loads(results.to_json())["comparisons"]
+    assert [each["contender"] for each in saved["timings"]] == ["opkiln.ops", "torch"]
 
 
 def test_a_wrong_function_is_not_timed(tiny, settings, no_compiler, monkeypatch):

@@ -28,8 +28,8 @@ def check(path: Path) -> None:
 
 
 def _time(timing: Timing) -> str:
-    is_short = timing.on_host is not None
-    return f"{timing.in_a_loop * 1e3:.0f} us" if is_short else f"{timing.in_a_loop:.1f} ms"
+    time = timing.in_a_loop
+    return f"{time * 1e3:.0f} us" if timing.is_short else f"{time:.1f} ms"
 
 
 def _draw(results: Results, kind: str) -> bytes:

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from opkiln.bench import _gpu_time
 from opkiln.bench._results import BenchmarkError
 
-_WARM_UPS = 3
-_CALLS_IN_SAMPLE = 10
+# A short call is timed in runs of this many, because recording an event costs about a launch.
+SHORT_CALLS = 10
+_WARM_UPS = 2
 
 
 def is_present() -> bool:
@@ -33,6 +35,12 @@ def explaining_lack_of_memory() -> Iterator[None]:
         raise
 
 
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
 class Gpu:
     def __init__(self, repeats: int) -> None:
         if not is_present():
@@ -40,6 +48,7 @@ class Gpu:
                 f"torch {torch.__version__} sees no GPU. `opkiln report` says why."
             )
         self.device = torch.device("cuda")
+        self.notes: list[str] = []
         self._repeats = repeats
         self._bandwidth = 0.0
 
@@ -48,51 +57,49 @@ class Gpu:
         gigabytes = self.copy_bandwidth() / 1e9
         return f"{torch.cuda.get_device_name()}, which copies at {gigabytes:,.0f} GB/s"
 
-    def seconds_once(self, work: Callable[[], object]) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
+    def seconds_to_finish(self) -> float:
+        """Waits until the GPU is idle, and returns how long that took."""
+        return _seconds(torch.cuda.synchronize)
 
-    def seconds_from_idle(self, work: Callable[[], object]) -> list[float]:
-        """Each call starts and ends with an idle GPU, so the host's time adds to the GPU's."""
-        return [self.seconds_once(work) for _ in range(_WARM_UPS + self._repeats)][_WARM_UPS:]
+    def _from_idle(self, work: Callable[[], object]) -> tuple[float, float]:
+        torch.cuda.synchronize()
+        on_host = _seconds(work)
+        return on_host + self.seconds_to_finish(), on_host
+
+    def seconds_once(self, work: Callable[[], object]) -> float:
+        return self._from_idle(work)[0]
+
+    def seconds_from_idle(self, work: Callable[[], object]) -> list[tuple[float, float]]:
+        """Returns pairs of a call's time from an idle GPU to an idle GPU, and the host's part."""
+        return [self._from_idle(work) for _ in range(self._repeats)]
 
     def seconds_in_a_loop(self, work: Callable[[], object]) -> list[float]:
         """One call follows another, so each takes as long as the slower of host and GPU."""
+        return [in_a_loop for in_a_loop, _ in self.seconds_of_calls(work)]
+
+    def seconds_of_calls(self, work: Callable[[], object]) -> list[tuple[float, float]]:
+        """Returns pairs of a call's time in a loop, and the host's part of that time."""
         ends: list[Any] = [
-            torch.cuda.Event(enable_timing=True) for _ in range(_WARM_UPS + self._repeats + 1)
+            torch.cuda.Event(enable_timing=True) for _ in range(_WARM_UPS + self._repeats)
         ]
-        for end in ends:
-            work()
+        on_host = []
+        for index, end in enumerate(ends):
+            # One queued call keeps the GPU busy. With many, the queue would fill, and the wait for
+            # room in it would count as the host's time.
+            if index >= 2:
+                ends[index - 2].synchronize()
+            on_host.append(_seconds(work))
             end.record()
         torch.cuda.synchronize()
-        return [a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise(ends[_WARM_UPS:])]
-
-    def seconds_of_short_calls(self, work: Callable[[], object]) -> list[tuple[float, float]]:
-        """Returns pairs of a call's time in a loop and the host's part of that time.
-
-        Each is the mean of several calls, because recording an event costs about a launch.
-        """
-        on_host = []
-
-        def several() -> None:
-            start = time.perf_counter()
-            for _ in range(_CALLS_IN_SAMPLE):
-                work()
-            on_host.append(time.perf_counter() - start)
-
-        in_a_loop = self.seconds_in_a_loop(several)
-        pairs = zip(in_a_loop, on_host[-len(in_a_loop) :], strict=True)
-        return [(a / _CALLS_IN_SAMPLE, b / _CALLS_IN_SAMPLE) for a, b in pairs]
+        in_a_loop = [a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise(ends)]
+        return list(zip(in_a_loop[-self._repeats :], on_host[-self._repeats :], strict=True))
 
     def seconds_replayed(self, work: Callable[[], object], period: int) -> list[float]:
         """Times a call in a replayed graph, which leaves out the host.
 
         `work` goes through `period` sets of inputs, and the graph holds whole cycles of them.
         """
-        calls = period * -(-_CALLS_IN_SAMPLE // period)
+        calls = period * -(-SHORT_CALLS // period)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capturing_stream):
             graph.capture_begin()
@@ -103,6 +110,19 @@ class Gpu:
         del graph
         torch.cuda.empty_cache()  # A graph's memory is of no use to any other.
         return samples
+
+    def seconds_on_gpu(self, work: Callable[[], object], on_host: float) -> float | None:
+        """Returns the GPU's time for a call that takes the host about `on_host` seconds."""
+        return _gpu_time.with_head_start(work, on_host) or self.seconds_profiled(work)
+
+    def seconds_profiled(self, work: Callable[[], object]) -> float | None:
+        """Returns the GPU's time for a call that waits for the GPU, or fills its queue."""
+        if not self.notes and not _gpu_time.profiler_detaches():
+            self.notes.append(
+                "torch's profiler found some of the GPU's times. It stays attached under this "
+                "build of torch, which may slow the host in later rows."
+            )
+        return _gpu_time.profiled(work)
 
     @functools.cached_property
     def _capturing_stream(self) -> Any:

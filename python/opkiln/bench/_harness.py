@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Samples(NamedTuple):
-    """The seconds that one contender took in one round. The fields are those of `Timing`."""
+    """The seconds that one contender took in one round. The fields are as in `Timing`."""
 
     in_a_loop: Sequence[float]
     from_idle: Sequence[float] = ()
@@ -80,6 +80,7 @@ def compare(
     contenders: Mapping[str, T],
     sample: Callable[[T], Samples],
     *,
+    on_gpu: Callable[[T, float], float | None] = lambda contender, on_host: None,
     limit: float | None = None,
     rounds: int = _ROUNDS,
     alternates: bool = False,
@@ -92,6 +93,8 @@ def compare(
         work: The name of the table's rows.
         contenders: By name, with opkiln's own interface first.
         sample: Times one contender for one round.
+        on_gpu: Takes a contender and its seconds on the host to its seconds on the GPU. It runs
+            once, after the rounds, because the GPU's speed is steady.
         limit: The milliseconds that the hardware needs for the work, if that is known.
         rounds: How many turns each contender has.
         alternates: Whether every second round runs backwards, starting with the first, so that no
@@ -102,4 +105,9 @@ def compare(
     for number in range(rounds):
         for name in names[::-1] if alternates and number % 2 == 0 else names:
             samples[name].append(sample(contenders[name]))
-    return Comparison(work, limit, [_timing(name, each) for name, each in samples.items()])
+    timings = [_timing(name, each) for name, each in samples.items()]
+    for timing in timings:
+        on_host = timing.on_host or timing.in_a_loop
+        if seconds := on_gpu(contenders[timing.contender], on_host / 1e3):
+            timing.on_gpu = milliseconds(seconds)
+    return Comparison(work, limit, timings)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from opkiln.bench import _harness
-from opkiln.bench._gpu import Gpu
+from opkiln.bench._gpu import SHORT_CALLS, Gpu
 from opkiln.bench._harness import Outcomes, Samples
-from opkiln.bench._results import milliseconds
+from opkiln.bench._results import Comparison, milliseconds
 from opkiln.bench._settings import Settings
 from opkiln.bench._workloads import Shape
 
 _MAX_INPUT_SETS = 64
+_FLOOR = "empty Function"
 
 
 class Contender(NamedTuple):
@@ -48,6 +49,10 @@ class OpBenchmark(NamedTuple):
     is_short: bool = True
     # Whether a note gives each contender's peak memory.
     notes_memory: bool = False
+    # Is timed as the contenders are, but computes nothing, and so is neither verified nor a peer.
+    floor: Callable[..., Any] | None = None
+    # Takes one set of inputs to the many that take turns, for work whose shapes keep changing.
+    variations: Callable[[Sequence[torch.Tensor]], Sequence[Sequence[torch.Tensor]]] | None = None
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Contender:
@@ -86,11 +91,37 @@ def _in_rotation(
     return lambda: call(*next(arguments))
 
 
-def _sample(gpu: Gpu, is_short: bool, input_sets: int, call: Callable[[], Any]) -> Samples:
-    if not is_short:
-        return Samples(gpu.seconds_in_a_loop(call))
-    in_a_loop, on_host = zip(*gpu.seconds_of_short_calls(call), strict=True)
-    return Samples(in_a_loop, on_host=on_host, replayed=gpu.seconds_replayed(call, input_sets))
+def _repeated(call: Callable[[], Any], count: int) -> Callable[[], None]:
+    def work() -> None:
+        for _ in range(count):
+            call()
+
+    return work
+
+
+def _compare(
+    gpu: Gpu, work: str, calls: dict[str, Callable[[], Any]], is_short: bool, period: int
+) -> Comparison:
+    """`period` is the number of calls after which the same inputs come again."""
+    count, floor = SHORT_CALLS if is_short else 1, calls.get(_FLOOR)
+
+    def sample(call: Callable[[], Any]) -> Samples:
+        pairs = gpu.seconds_of_calls(_repeated(call, count))
+        return Samples(
+            [in_a_loop / count for in_a_loop, _ in pairs],
+            on_host=[on_host / count for _, on_host in pairs],
+            replayed=gpu.seconds_replayed(call, period) if is_short and call is not floor else (),
+        )
+
+    def on_gpu(call: Callable[[], Any], on_host: float) -> float | None:
+        if call is floor:
+            return None
+        seconds = gpu.seconds_on_gpu(_repeated(call, count), on_host * count)
+        return seconds and seconds / count
+
+    comparison = _harness.compare(work, calls, sample, on_gpu=on_gpu)
+    comparison.floor = comparison.timings.pop() if floor else None
+    return comparison
 
 
 def run(settings: Settings, benchmark: OpBenchmark, shape: Shape, dtype: torch.dtype) -> Outcomes:
@@ -120,10 +151,14 @@ def run(settings: Settings, benchmark: OpBenchmark, shape: Shape, dtype: torch.d
     yield from notes
 
     input_sets = [new_inputs() for _ in range(sets)]
+    if benchmark.variations:
+        input_sets = list(benchmark.variations(input_sets[0]))
+    if benchmark.floor:
+        verified[_FLOOR] = Contender(benchmark.floor)
     calls = {name: _in_rotation(contender, input_sets) for name, contender in verified.items()}
-    limit = milliseconds(least_bytes / gpu.copy_bandwidth()) if least_bytes else None
-    sample = functools.partial(_sample, gpu, benchmark.is_short, sets)
-    yield _harness.compare(work, calls, sample, limit=limit)
+    comparison = _compare(gpu, work, calls, benchmark.is_short, sets)
+    comparison.limit = milliseconds(least_bytes / gpu.copy_bandwidth()) if least_bytes else None
+    yield comparison
     if benchmark.notes_memory:
         peaks = (f"{name} {gpu.peak_bytes(call) / 2**20:,.0f}" for name, call in calls.items())
         yield f"{work}, MiB beyond the inputs: {', '.join(peaks)}."
@@ -153,6 +188,24 @@ def with_backward(
         bytes_per_element=bytes_per_element,
         contenders={name: both_ways(contender) for name, contender in forward.contenders.items()},
     )
+
+
+class _Empty(torch.autograd.Function):
+    """Launches and allocates nothing: its inputs stand in for its output and their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.inputs = inputs
+        return inputs[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        return ctx.inputs
+
+
+def with_backward_over_floor(forward: OpBenchmark) -> OpBenchmark:
+    """Returns both passes, beside the least that any `autograd.Function` costs the host."""
+    return with_backward(forward, None)._replace(floor=functools.partial(_gradients, _Empty.apply))
 
 
 def first_chosen(settings: Settings, *dtypes: str) -> list[torch.dtype]:

@@ -21,7 +21,8 @@ class Clock(Protocol):
     device: torch.device
 
     def seconds_in_a_loop(self, work: Work) -> list[float]: ...
-    def seconds_from_idle(self, work: Work) -> list[float]: ...
+    def seconds_from_idle(self, work: Work) -> list[tuple[float, float]]: ...
+    def seconds_on_gpu(self, work: Work, on_host: float) -> float | None: ...
     def copy_bandwidth(self) -> float | None: ...
 
 
@@ -92,7 +93,13 @@ def run(
 
     def sample(factory: OptimizerFactory) -> Samples:
         step = after_first_step(factory).step
-        return Samples(clock.seconds_in_a_loop(step), clock.seconds_from_idle(step))
+        in_a_loop, pairs = clock.seconds_in_a_loop(step), clock.seconds_from_idle(step)
+        # The host's time is taken from idle, as the launches of two steps may fill the queue.
+        from_idle, on_host = [each for each, _ in pairs], [each for _, each in pairs]
+        return Samples(in_a_loop, from_idle, on_host=on_host)
+
+    def on_gpu(factory: OptimizerFactory, on_host: float) -> float | None:
+        return clock.seconds_on_gpu(after_first_step(factory).step, on_host)
 
     fault = "took a wrong step or changed the gradient"
     verified, notes = _harness.verify(work, benchmark.contenders.items(), is_right, fault)
@@ -100,4 +107,4 @@ def run(
     bandwidth = clock.copy_bandwidth()
     least_bytes = benchmark.passes * sum(param.nbytes for param in params)
     limit = milliseconds(least_bytes / bandwidth) if bandwidth else None
-    yield _harness.compare(work, verified, sample, limit=limit)
+    yield _harness.compare(work, verified, sample, on_gpu=on_gpu, limit=limit)

@@ -26,9 +26,14 @@ class Timing:
     contender: str
     in_a_loop: float
     from_idle: float | None  # Starting and ending with an idle GPU. None if not measured.
-    # Only short calls have these two: the time in a replayed graph, and the host's time.
-    replayed: float | None = None
+    replayed: float | None = None  # In a replayed graph. Only short calls have it.
     on_host: float | None = None
+    on_gpu: float | None = None
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it is shown in microseconds. A short call on the CPU has only the host's time."""
+        return bool(self.replayed or (self.on_host and not (self.on_gpu or self.from_idle)))
 
 
 @dataclasses.dataclass
@@ -38,6 +43,8 @@ class Comparison:
     work: str
     limit: float | None  # Milliseconds to copy as many bytes as any implementation must move.
     timings: list[Timing]  # opkiln's own interface comes first.
+    # What torch charges for a call that does nothing. It is no contender, and so is kept apart.
+    floor: Timing | None = None
 
     @property
     def best_peer(self) -> Timing | None:
@@ -63,20 +70,21 @@ def _time(value: Any, *, optional: bool = False) -> Any:
     return value
 
 
+def _timing(saved: dict[str, Any]) -> Timing:
+    return Timing(
+        str(saved["contender"]),
+        _time(saved["in_a_loop"]),
+        _time(saved["from_idle"], optional=True),
+        *(_time(saved.get(key), optional=True) for key in ("replayed", "on_host", "on_gpu")),
+    )
+
+
 def _comparison(saved: dict[str, Any]) -> Comparison:
-    timings = [
-        Timing(
-            str(each["contender"]),
-            _time(each["in_a_loop"]),
-            _time(each["from_idle"], optional=True),
-            _time(each.get("replayed"), optional=True),
-            _time(each.get("on_host"), optional=True),
-        )
-        for each in saved["timings"]
-    ]
+    timings = [*map(_timing, saved["timings"])]
     if not timings:
         raise ValueError(f"{saved['work']} has no timings")
-    return Comparison(str(saved["work"]), _time(saved["limit"], optional=True), timings)
+    floor = None if saved.get("floor") is None else _timing(saved["floor"])
+    return Comparison(str(saved["work"]), _time(saved["limit"], optional=True), timings, floor)
 
 
 def from_json(name: str, content: bytes) -> Results:

@@ -33,6 +33,11 @@ MATRICES: dict[str, Shape] = {"rows": (32768, 4096)} | {
     f"rows-{width}": (2**27 // width, width) for width in (768, 1024, 2048, 16384)
 }
 
+# On so small a matrix, the host's time is all that a call takes.
+SMALL: Shape = (4, 1024)
+# Calls with changing lengths take every number of rows up to this matrix's.
+LONGEST: Shape = (1024, 1024)
+
 # ZeRO gives a CPU optimizer one flat tensor for each group.
 CPU_PARAMETERS: dict[str, list[Shape]] = {"flat": [(2**27,)]}
 
@@ -63,8 +68,14 @@ def parse(texts: Sequence[str]) -> list[Shape]:
     return [shape for shape, copies in counted for _ in range(copies)]
 
 
-# Sequences, length, heads and head size.
-EVOFORMER: list[Shape] = [(128, 256, 8, 32), (384, 384, 4, 32), (512, 384, 8, 32)]
+# Sequences, length, heads and head size. The last is OpenFold's.
+EVOFORMER: list[Shape] = [
+    (128, 256, 8, 32),
+    (384, 384, 4, 32),
+    (512, 384, 8, 32),
+    (256, 256, 4, 16),
+]
+SMALL_ATTENTION: Shape = (4, 64, 4, 32)
 # Batch, heads, length and head size.
 BLOCK_SPARSE: list[Shape] = [(4, 16, 8192, 64)]
 # Output and input features.

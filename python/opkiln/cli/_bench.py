@@ -138,8 +138,9 @@ def _measure(results: Results, table: TextIO) -> None:
         names = [name for name in names if not _BENCHMARKS[name].needs_gpu]
         results.notes.append("torch sees no GPU, so only the CPU was timed.")
 
+    needs_gpu = any(_BENCHMARKS[name].needs_gpu for name in names)
     with _gpu.explaining_lack_of_memory():
-        if any(_BENCHMARKS[name].needs_gpu for name in names):
+        if needs_gpu:
             results.machine.append(settings.gpu.description)
         results.machine.append(f"opkiln {opkiln.__version__}, torch {torch.__version__}")
         print(_table.header(results), file=table, flush=True)
@@ -156,6 +157,8 @@ def _measure(results: Results, table: TextIO) -> None:
                     results.notes.append(result)
             if not outcomes:
                 results.notes.append(f"{name} takes none of the chosen dtypes or workloads.")
+        if needs_gpu:
+            results.notes += settings.gpu.notes
 
 
 def _load(name: str) -> Results:

@@ -65,8 +65,7 @@ def _interleaved(module: Any, code: int) -> Contender:
     return into_new_tensors(module.gated_activation, 1, None, code)._replace(prepare=prepare)
 
 
-def activations(settings: Settings) -> Outcomes:
-    notes: list[str] = []
+def beside_deepspeed(settings: Settings, notes: list[str]) -> list[OpBenchmark]:
     with_tanh, swiglu, geglu = (
         bias_gelu_benchmark("gelu_tanh"),
         swiglu_benchmark(notes),
@@ -76,14 +75,17 @@ def activations(settings: Settings) -> Outcomes:
         with_tanh.contenders[name] = _in_place(module)
         swiglu.contenders[name] = _interleaved(module, _SWIGLU)
         geglu.contenders[name] = _interleaved(module, _GEGLU)
-    for benchmark in (bias_gelu_benchmark("gelu"), with_tanh, swiglu, geglu):
+    return [with_tanh, swiglu, geglu]
+
+
+def activations(settings: Settings) -> Outcomes:
+    notes: list[str] = []
+    for benchmark in (bias_gelu_benchmark("gelu"), *beside_deepspeed(settings, notes)):
         yield from _op_benchmark.on_each_matrix(settings, benchmark, *DTYPES)
     yield from notes
 
 
-def spatial(settings: Settings) -> Outcomes:
-    notes: list[str] = []
-
+def spatial_benchmark(settings: Settings, notes: list[str]) -> OpBenchmark:
     def formula(x: Tensor, other: Tensor, bias: Tensor) -> Tensor:
         return x + bias + other
 
@@ -94,8 +96,10 @@ def spatial(settings: Settings) -> Outcomes:
         for name, module in _peers.modules(settings, "spatial_inference", notes).items()
     }
     contenders["torch"] = Contender(formula)
-    benchmark = OpBenchmark(
-        "bias+add", input_shapes(2, 1), formula, lambda size: 3 * size, contenders
-    )
-    yield from _op_benchmark.on_each_matrix(settings, benchmark, "float16")
+    return OpBenchmark("bias+add", input_shapes(2, 1), formula, lambda size: 3 * size, contenders)
+
+
+def spatial(settings: Settings) -> Outcomes:
+    notes: list[str] = []
+    yield from _op_benchmark.on_each_matrix(settings, spatial_benchmark(settings, notes), "float16")
     yield from notes

@@ -18,7 +18,7 @@ from opkiln.bench._settings import Settings
 from opkiln.bench._workloads import Shape
 from opkiln.deepspeed._hook import serving
 
-ON_GPU = ["evoformer", "block-sparse"]
+ON_GPU = ["evoformer", "small-attention", "block-sparse"]
 
 _DTYPES = "bfloat16", "float16"
 _BLOCK, _DENSITY = 64, 0.1
@@ -69,7 +69,7 @@ def _evoformer_inputs(shape: Shape) -> list[Shape]:
     return [*[(1, *shape)] * 3, (1, sequences, 1, 1, length), (1, 1, heads, length, length)]
 
 
-def evoformer(settings: Settings) -> Outcomes:
+def _evoformer_benchmark() -> OpBenchmark:
     def formula(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, pair: Tensor) -> Tensor:
         return _head_by_head(query, key, value, lambda head: (mask[:, 0], pair[:, head]))
 
@@ -79,16 +79,16 @@ def evoformer(settings: Settings) -> Outcomes:
     def ours(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, pair: Tensor) -> Tensor:
         return ops.evoformer_attention(query, key, value, mask_bias=mask, pair_bias=pair)
 
+    contenders = {"opkiln.ops": Contender(ours), "torch": Contender(_by_sequence(fused))}
+    return OpBenchmark("Evoformer", _evoformer_inputs, _by_sequence(formula), None, contenders)
+
+
+def evoformer(settings: Settings) -> Outcomes:
     notes: list[str] = []
-    functions = {
-        "opkiln.ops": ours,
-        "torch": _by_sequence(fused),
-        "plain formula": _by_sequence(_plain_attention),
-    }
+    forward = _evoformer_benchmark()
+    forward.contenders["plain formula"] = Contender(_by_sequence(_plain_attention))
     for name, module in _peers.modules(settings, "evoformer_attn", notes).items():
-        functions[name] = _deepspeeds(module)
-    contenders = {name: Contender(function) for name, function in functions.items()}
-    forward = OpBenchmark("Evoformer", _evoformer_inputs, _by_sequence(formula), None, contenders)
+        forward.contenders[name] = Contender(_deepspeeds(module))
     benchmark = _op_benchmark.with_backward(forward, None)._replace(
         is_short=False, notes_memory=True
     )
@@ -96,6 +96,33 @@ def evoformer(settings: Settings) -> Outcomes:
         for shape in _workloads.EVOFORMER:
             yield from _op_benchmark.run(settings, benchmark, shape, dtype)
     yield from notes
+
+
+def _unbiased_benchmark() -> OpBenchmark:
+    """torch is handed views in its own layout, so that neither contender pays for the other's."""
+
+    def by_head(*tensors: Tensor) -> list[Tensor]:
+        return [each[0].transpose(1, 2) for each in tensors]
+
+    def formula(*tensors: Tensor) -> Tensor:
+        return _plain_attention(*by_head(*tensors)).transpose(1, 2)[None]
+
+    contenders = {
+        "opkiln.ops": Contender(ops.evoformer_attention),
+        "torch": Contender(
+            functional.scaled_dot_product_attention,
+            prepare=by_head,
+            finish=lambda grads: [each.transpose(1, 2) for each in grads],
+        ),
+    }
+    return OpBenchmark("attention", lambda shape: [(1, *shape)] * 3, formula, None, contenders)
+
+
+def small_attention(settings: Settings) -> Outcomes:
+    for dtype in _op_benchmark.first_chosen(settings, *_DTYPES):
+        for forward in (_unbiased_benchmark(), _evoformer_benchmark()):
+            benchmark = _op_benchmark.with_backward_over_floor(forward)
+            yield from _op_benchmark.run(settings, benchmark, _workloads.SMALL_ATTENTION, dtype)
 
 
 def _random_layout(heads: int, blocks: int, device: torch.device) -> Tensor:

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from opkiln.bench import _harness, _op_benchmark, _peers, _workloads
+from opkiln.bench._gpu import Gpu
 from opkiln.bench._harness import Outcomes, Samples
+from opkiln.bench._results import Comparison, milliseconds
 from opkiln.bench._settings import Settings
 from opkiln.deepspeed._hook import serving
 
@@ -24,7 +26,7 @@ _MOST_GENERATIONS = 5  # A generation takes about a second.
 _LOGIT_TOLERANCE = 0.1
 
 
-def _generator(model: Any, module: Any, dtype: torch.dtype) -> Callable[[Tensor], Any]:
+def _generator(model: Any, module: Any, dtype: torch.dtype) -> Callable[..., Any]:
     """`module` is the op to inject, or None for the model as it is."""
     tokens = _workloads.NEW_TOKENS
     options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
@@ -41,9 +43,9 @@ def _generator(model: Any, module: Any, dtype: torch.dtype) -> Callable[[Tensor]
                 model, dtype=dtype, replace_with_kernel_inject=True
             )
 
-    def generate(prompt: Tensor) -> Any:
+    def generate(prompt: Tensor, **more: Any) -> Any:
         with context():
-            return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+            return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options, **more)
 
     return generate
 
@@ -55,6 +57,29 @@ def _is_greedy(exact: Any, prompt: Tensor, generate: Callable[[Tensor], Tensor])
     logits = exact(text[:, :-1]).logits[:, start - 1 :]
     chosen = logits.gather(-1, text[:, start:, None])
     return bool((logits.amax(-1, keepdim=True) - chosen < _LOGIT_TOLERANCE).all())
+
+
+def _seconds_on_host(gpu: Gpu, generate: Callable[..., Any]) -> float:
+    """transformers waits for each token, so the wait is brought forward, timed and taken off."""
+    waits = []
+
+    def wait(tokens: Tensor, scores: Tensor) -> Tensor:
+        waits.append(gpu.seconds_to_finish())
+        return scores
+
+    processors = importlib.import_module("transformers").LogitsProcessorList([wait])
+    return gpu.seconds_once(functools.partial(generate, logits_processor=processors)) - sum(waits)
+
+
+def _compare(settings: Settings, work: str, calls: dict[str, Callable[..., Any]]) -> Comparison:
+    """These calls wait for the GPU, so only the profiler can find its time."""
+    return _harness.compare(
+        work,
+        calls,
+        lambda call: Samples([settings.gpu.seconds_once(call)]),
+        on_gpu=lambda call, _: settings.gpu.seconds_profiled(call),
+        rounds=min(settings.repeats, _MOST_GENERATIONS),
+    )
 
 
 def _generations(
@@ -73,12 +98,14 @@ def _generations(
         peers_may_raise=True,
     )
     yield from notes
-    yield _harness.compare(
-        work,
-        {name: functools.partial(generator, prompt) for name, generator in verified.items()},
-        lambda call: Samples([settings.gpu.seconds_once(call)]),
-        rounds=min(settings.repeats, _MOST_GENERATIONS),
-    )
+    calls: dict[str, Callable[..., Any]] = {
+        name: functools.partial(generator, prompt) for name, generator in verified.items()
+    }
+    on_host = {name: _seconds_on_host(settings.gpu, call) for name, call in calls.items()}
+    comparison = _compare(settings, work, calls)
+    for timing in comparison.timings:
+        timing.on_host = milliseconds(on_host[timing.contender])
+    yield comparison
 
 
 def _checks(settings: Settings, model: Any, dtype: torch.dtype) -> Outcomes:
@@ -88,12 +115,8 @@ def _checks(settings: Settings, model: Any, dtype: torch.dtype) -> Outcomes:
     config = importlib.import_module("deepspeed.inference.config").DeepSpeedInferenceConfig(
         dtype=dtype
     )
-    yield _harness.compare(
-        "check before injection",
-        {_OURS: functools.partial(Injection, model, config, None)},
-        lambda call: Samples([settings.gpu.seconds_once(call)]),
-        rounds=min(settings.repeats, _MOST_GENERATIONS),
-    )
+    check = functools.partial(Injection, model, config, None)
+    yield _compare(settings, "check before injection", {_OURS: check})
 
 
 def generate(settings: Settings) -> Outcomes:

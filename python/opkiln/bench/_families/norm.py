@@ -1,5 +1,7 @@
 """The norms beside torch's, Liger's and DeepSpeed's."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 from torch.nn import functional
 
@@ -55,8 +57,7 @@ def _add_rms_norm(notes: list[str]) -> OpBenchmark:
     return with_liger(benchmark, notes, "fused_add_rms_norm", "LigerFusedAddRMSNormFunction", _EPS)
 
 
-def norms(settings: Settings) -> Outcomes:
-    notes: list[str] = []
+def beside_deepspeed(settings: Settings, notes: list[str]) -> Iterator[OpBenchmark]:
     modules = _peers.modules(settings, "inference_core_ops", notes)
     for benchmark, function, outputs in (
         (rms_norm_benchmark(notes), "rms_norm", 1),
@@ -65,6 +66,12 @@ def norms(settings: Settings) -> Outcomes:
     ):
         for name, module in modules.items():
             benchmark.contenders[name] = into_new_tensors(getattr(module, function), outputs, _EPS)
+        yield benchmark
+
+
+def norms(settings: Settings) -> Outcomes:
+    notes: list[str] = []
+    for benchmark in beside_deepspeed(settings, notes):
         yield from _op_benchmark.on_each_matrix(settings, benchmark, *DTYPES)
     yield from notes
 

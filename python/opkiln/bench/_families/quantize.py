@@ -1,7 +1,7 @@
 """The quantizers beside DeepSpeed's. A group is a row of the workload."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -36,9 +36,7 @@ def _copy_with_room(x: Tensor) -> Tensor:
     return _empty_with_room(x.shape, x.dtype, x.device).copy_(x)
 
 
-def _both_ways(
-    settings: Settings, format: str, bits: int, codecs: dict[str, Codec], *dtypes: str
-) -> Outcomes:
+def _both_ways(format: str, bits: int, codecs: dict[str, Codec]) -> Iterator[OpBenchmark]:
     """Each contender's decoder checks its encoder, and is timed on codes in the same layout."""
     codecs = {"opkiln.ops": (lambda x: ops.quantize(x, format), ops.dequantize)} | codecs
     encoders = {
@@ -54,7 +52,7 @@ def _both_ways(
         for name, (_, decode) in codecs.items()
     }
     for verb, contenders in (("quantize", encoders), ("dequantize", decoders)):
-        benchmark = OpBenchmark(
+        yield OpBenchmark(
             f"{verb} {format}",
             lambda shape: [shape],
             lambda x: x,
@@ -62,7 +60,6 @@ def _both_ways(
             contenders,
             _TOLERANCES[format],
         )
-        yield from _op_benchmark.on_each_matrix(settings, benchmark, *dtypes)
 
 
 def _integer_codec(module: Any, bits: int) -> Codec:
@@ -72,13 +69,18 @@ def _integer_codec(module: Any, bits: int) -> Codec:
     return lambda x: module.quantize(x, x.size(0), bits, module.Symmetric), decode
 
 
-def integers(settings: Settings) -> Outcomes:
-    notes: list[str] = []
+def integer_benchmarks(settings: Settings, notes: list[str]) -> Iterator[OpBenchmark]:
     modules = _peers.modules(settings, "quantizer", notes)
     for bits in (8, 4):
         codecs = {name: _integer_codec(module, bits) for name, module in modules.items()}
+        yield from _both_ways(f"int{bits}", bits, codecs)
+
+
+def integers(settings: Settings) -> Outcomes:
+    notes: list[str] = []
+    for benchmark in integer_benchmarks(settings, notes):
         # DeepSpeed's own op reads every dtype as float16.
-        yield from _both_ways(settings, f"int{bits}", bits, codecs, "float16")
+        yield from _op_benchmark.on_each_matrix(settings, benchmark, "float16")
     yield from notes
 
 
@@ -99,12 +101,15 @@ def _float_codec(module: Any, name: str) -> Codec:
     return encode, decode
 
 
-def floats(settings: Settings) -> Outcomes:
-    notes: list[str] = []
+def float_benchmarks(settings: Settings, notes: list[str]) -> Iterator[OpBenchmark]:
     modules = _peers.modules(settings, "fp_quantizer", notes)
     for format in ("e4m7", "e4m3", "e3m2", "e2m1"):  # e5m2 runs the kernels of e4m3.
         codecs = {name: _float_codec(module, format) for name, module in modules.items()}
-        yield from _both_ways(
-            settings, format, FLOAT_FORMATS[format].bits, codecs, "bfloat16", "float16"
-        )
+        yield from _both_ways(format, FLOAT_FORMATS[format].bits, codecs)
+
+
+def floats(settings: Settings) -> Outcomes:
+    notes: list[str] = []
+    for benchmark in float_benchmarks(settings, notes):
+        yield from _op_benchmark.on_each_matrix(settings, benchmark, "bfloat16", "float16")
     yield from notes
