@@ -5,7 +5,7 @@ import functools
 import torch
 
 from opkiln import _cpu, _devices, _native
-from opkiln._core import launch
+from opkiln._core import structs
 from opkiln._multi_tensor import errors, rules, variants
 from opkiln._multi_tensor.update import PARAM, StepOptions, Update
 from opkiln._placement import Placement
@@ -25,7 +25,7 @@ def _pack_step(
     pointers = dict(
         zip(("device_lr", "grad_scale", "skip", "grad_squares"), addresses, strict=True)
     )
-    return launch.pack(
+    return structs.pack(
         "StepOptions",
         lr=lr,
         grad_factor=grad_factor,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opkiln import _placement
-from opkiln._core import launch
+from opkiln._core import structs
 from opkiln._multi_tensor.update import Number, Rule
 
 ADAM = Rule("adam", "adam", ("exp_avg", "exp_avg_sq"))
@@ -85,7 +85,7 @@ def adam_options(
 ) -> bytes:
     """Checks and packs AdamOptions. `decoupled` chooses AdamW's weight decay over Adam's."""
     decay = _on_host("weight_decay", weight_decay)
-    return launch.pack(
+    return structs.pack(
         "AdamOptions",
         **_moment_options(betas, bias_correction),
         eps=_on_host("eps", eps),
@@ -96,7 +96,7 @@ def adam_options(
 
 def adagrad_options(lr_decay: Number, eps: Number, weight_decay: Number) -> bytes:
     """Checks and packs AdagradOptions, for the formula in `opkiln.optim.Adagrad`."""
-    return launch.pack(
+    return structs.pack(
         "AdagradOptions",
         lr_decay=_on_host("lr_decay", lr_decay),
         eps=_on_host("eps", eps),
@@ -119,7 +119,7 @@ def lamb_options(
     if not min_coeff <= max_coeff:
         raise ValueError(f"min_coeff ({min_coeff}) must be at most max_coeff ({max_coeff}).")
     eps = _on_host("eps", eps)
-    return launch.pack(
+    return structs.pack(
         "LambOptions",
         **_moment_options(betas, bias_correction),
         eps_inside_root=eps if eps_inside_sqrt else 0.0,
@@ -133,7 +133,7 @@ def lamb_options(
 def lion_options(betas: tuple[Number, Number], weight_decay: Number) -> bytes:
     """Checks and packs LionOptions, for the formula in `opkiln.optim.Lion`."""
     beta1, beta2 = checked_betas(betas)
-    return launch.pack(
+    return structs.pack(
         "LionOptions",
         one_minus_beta1=1.0 - beta1,
         one_minus_beta2=1.0 - beta2,
