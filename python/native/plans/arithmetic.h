@@ -40,6 +40,11 @@ struct Instruction {
 // Division rounds down, as in Python.
 inline int64_t floor_of(int64_t a, int64_t b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 
+inline bool shift(int64_t a, int64_t bits, int64_t& result) {
+  if (bits < 0 || bits > 63) return (result = a) == 0 && bits > 0;
+  return (result = a << bits) >> bits == a;
+}
+
 // Returns false if a guard fails, or if Python would not have got a 64-bit result.
 inline bool evaluate(std::span<const Instruction> program, int64_t* registers) {
   using enum Operation;
@@ -58,7 +63,7 @@ inline bool evaluate(std::span<const Instruction> program, int64_t* registers) {
       case kMultiply:  if (__builtin_mul_overflow(a, b, &result)) return false; break;
       case kDivide:    if (!can_divide()) return false; result = floor_of(a, b); break;
       case kRemainder: if (!can_divide()) return false; result = a - floor_of(a, b) * b; break;
-      case kShift:     if (uint64_t(b) > 62 || (result = a << b) >> b != a) return false; break;
+      case kShift:     if (!shift(a, b, result)) return false; break;
       case kAnd:       result = a & b; break;
       case kOr:        result = a | b; break;
       case kLess:      result = a < b; break;

@@ -113,6 +113,20 @@ class Plan:
         self._steps.calls_torch = True
         return self._steps.call(function, *arguments, **keywords)
 
+    def computed(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        function: Callable[..., Any],
+        *arguments: Any,
+    ) -> TensorSpec:
+        """Calls a function that allocates its own result, which saves a call to allocate it.
+
+        Kernels will trust that the result is a new contiguous tensor of this shape and dtype.
+        """
+        base, shape = Base(self.call(function, *arguments).slot), tuple(shape)
+        return TensorSpec(base, dtype, shape, contiguous_strides(shape), _is_contiguous=True)
+
     def copy(self, destination: TensorSpec, source: TensorSpec) -> TensorSpec:
         self.call(torch.Tensor.copy_, destination, source)
         return destination

@@ -145,7 +145,8 @@ class RowKernels:
     ) -> RowLaunch:
         """Takes what `launch` does, but leaves room for fields that depend on the grid."""
         kernel = plan.kernel(self.family, f"{self.name}_streamed")
-        matrices, vectors = [], []
+        matrices: list[TensorSpec] = []
+        vectors: list[TensorSpec] = []
         for name, field in kernel.arguments.fields.items():
             if field.type in (_MATRIX, _VECTOR) and isinstance(fields.get(name), TensorSpec):
                 is_matrix = field.type == _MATRIX

@@ -52,7 +52,7 @@ class Steps:
                 patches.append(patch)
             elif value is not None or field.format != "P":
                 struct.pack_into(field.format, arguments, field.offset, value)
-        grid = map(self._program.needed_register, (blocks, threads))
+        grid = self._program.needed_register(blocks), self._program.needed_register(threads)
         self._steps.append(_native.Launch(kernel.handle, *grid, bytes(arguments), patches))
 
     def finish(self, result: Any) -> _native.Plan:

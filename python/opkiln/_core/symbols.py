@@ -90,6 +90,12 @@ def example_of(value: "Integer") -> int:
     return value.example if isinstance(value, Symbol) else value
 
 
+def _ratio(program: Program, dividend: "Integer", divisor: "Integer") -> Ratio:
+    if example_of(divisor) == 0:
+        raise ZeroDivisionError("division by zero")
+    return Ratio(program.record(Operation.RATIO, dividend, divisor))
+
+
 def _apply(operation: Operation, left: Any, right: Any) -> Any:
     """Applies an operation to two integers, at least one of which is a symbol."""
     if operation in _COMMUTATIVE and not isinstance(left, Symbol):
@@ -102,7 +108,7 @@ def _apply(operation: Operation, left: Any, right: Any) -> Any:
     result = int(_IN_PYTHON[operation](*examples))
     if not all(each in _INT64 for each in (*map(int, examples), result)):
         raise ValueError(f"A size does not fit in 64 bits; {max(examples, key=abs)} is too large.")
-    program = (left if isinstance(left, Symbol) else right).program
+    program = next(each for each in (left, right) if isinstance(each, Symbol)).program
     return Symbol(program, program.record(operation, left, right), result)
 
 
@@ -154,10 +160,10 @@ class Symbol:
         return self // other, self % other
 
     def __truediv__(self, other: "Integer") -> Ratio:
-        return Ratio(self.program.record(Operation.RATIO, self, other))
+        return _ratio(self.program, self, other)
 
     def __rtruediv__(self, other: int) -> Ratio:
-        return Ratio(self.program.record(Operation.RATIO, operator.index(other), self))
+        return _ratio(self.program, operator.index(other), self)
 
     def bit_length(self) -> Any:
         return _apply(Operation.BIT_LENGTH, self, self)

@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, final, overload
 
 import torch
 
@@ -30,6 +30,7 @@ class Base(NamedTuple):
     storage_offset: int = 0
 
 
+@final
 @dataclasses.dataclass(frozen=True, eq=False)
 class TensorSpec:
     """A tensor in a plan, or a view of one. Its sizes, strides and offset may be symbols.

@@ -70,7 +70,7 @@ def _forward(
     features = input.size(-1)
     _check_packed(codes, scales, features)
     checks.check_shape("bias", bias, scales.shape, "like scales")
-    name = plan.gpu and f"fp6_linear_{checks.dtype_name('input', input)}"
+    name = f"fp6_linear_{checks.dtype_name('input', input)}" if plan.gpu else None
     rows, bias = plan.as_rows(input, features), bias and plan.dense(bias, input.dtype)
     tokens, channels, width = rows.size(0), scales.size(0), _padded(features)
     output = plan.new((*input.shape[:-1], channels), input.dtype)

@@ -85,7 +85,7 @@ def backward(
 
     def new_terms(count: int) -> list[TensorSpec | None]:
         """Allocates the matrices whose columns add up to the gradients of weight and bias."""
-        return [dtype and plan.new((count, width), torch.float32) for dtype in dtypes]
+        return [plan.new((count, width), torch.float32) if dtype else None for dtype in dtypes]
 
     if plan.gpu is None:
         terms, saved = new_terms(rows), (input, output_grad, sum_grad, weight, statistics)

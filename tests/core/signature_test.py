@@ -4,14 +4,15 @@ import pytest
 import torch
 from torch.nn import functional
 
-from opkiln import ops
-from opkiln._core import checks, launch_cache
+from opkiln import _native, _placement, ops
+from opkiln._core import checks, planning, tensor_reader
+from opkiln.ops._activation import activate
 from tests.support.tensors import LAYOUTS, laid_out
 
 
 @pytest.fixture(autouse=True)
 def _nothing_known():
-    launch_cache.forget()
+    planning.forget()
 
 
 def layer_norm(x, weight, bias, eps=1e-5):
@@ -73,8 +74,60 @@ def test_work_around_the_launch_is_never_skipped(gpu):
         torch.testing.assert_close(ops.swiglu(x, y.half()), functional.silu(x) * y.half())
 
 
-def test_only_so_many_calls_are_cached(gpu, monkeypatch):
-    monkeypatch.setattr(launch_cache, "_MAX_SIGNATURES", 3)
-    for rows in range(1, 9):
-        ops.softmax(gpu.on_gpu(torch.ones(rows, 8)), 1)
-        assert 0 < len(launch_cache._known) <= 3
+@pytest.mark.parametrize("wants_gradients", [False, True])
+def test_new_lengths_need_no_new_plans(gpu, wants_gradients):
+    def step(tokens):
+        x, weight = (gpu.on_gpu(torch.randn(shape)) for shape in ((2, tokens, 16), (16,)))
+        x, weight = (each.requires_grad_(wants_gradients) for each in (x, weight))
+        normed, total = ops.add_rms_norm(x, x, 16, weight)
+        output = ops.softmax(ops.swiglu(ops.bias_activation(normed, weight, "gelu"), total), -1)
+        if wants_gradients:
+            output.backward(torch.ones_like(output))
+
+    for tokens in (2, 500):  # A row group is part of a warp for the one, and a block for the other.
+        step(tokens)
+    plans = planning.count_plans()
+    for tokens in range(3, 500, 31):
+        step(tokens)
+    assert planning.count_plans() == plans
+
+
+def test_options_that_are_equal_in_python_are_told_apart():
+    calls = []
+
+    @planning.checked_once
+    def describe(option):
+        calls.append(option)
+        return option
+
+    options = [True, 1, 1.0, "1", (1,), [1], ((1,),), 0.0, -0.0, None, torch.float16, 2**70]
+    for _ in range(2):
+        assert [repr(describe(each)) for each in options] == [*map(repr, options)]
+    assert len(calls) == len(options) + 1  # Only the integer beyond 64 bits has no plan.
+
+
+def test_an_object_that_may_change_is_read_at_every_call(gpu):
+    x, eps = gpu.on_gpu(torch.ones(1, 8)), torch.tensor(0.0)
+    assert ops.rms_norm(x, 8, eps=eps)[0, 0] == 1
+    assert ops.rms_norm(x, 8, eps=eps.fill_(3))[0, 0] == 0.5
+    shape = [8]
+    ops.rms_norm(x, shape)
+    shape[0] = 7
+    with pytest.raises(ValueError, match="normalized_shape must be the last sizes"):
+        ops.rms_norm(x, shape)
+
+
+def test_without_torchs_c_functions_tensors_are_read_in_python(gpu, monkeypatch):
+    example, describe = torch.empty(0), tensor_reader.describe
+    reader = _native.TensorReader(example, torch.nn.Parameter, describe, use_c_functions=False)
+    monkeypatch.setattr(planning, "ENVIRONMENT", _native.Environment(reader, _placement, torch))
+
+    @planning.planned
+    def relu(plan, x):
+        activate(plan, "relu", x, None, None, output := plan.new_like(x))
+        return output
+
+    for layout in LAYOUTS * 2:
+        x = laid_out(gpu.on_gpu(torch.randn(3, 16)), layout)
+        assert torch.equal(relu(x), x.relu())
+        assert torch.equal(relu(torch._neg_view(x.half())), (-x.half()).relu())
