@@ -17,8 +17,7 @@ namespace opkiln {
 namespace {
 
 constexpr uint32_t kThreads = 512, kWaves = kThreads / kWaveSize;
-// A lane takes kWidth columns, and at most kMaxLanes share a key. Their product is MAX_HEAD_SIZE in
-// python/opkiln/ops/_decode/kernels.py.
+// A lane takes kWidth columns, and at most kMaxLanes share a key.
 constexpr uint32_t kWidth = 8, kMaxLanes = 32;
 
 using Floats = Vector<float, kWidth>;
@@ -210,8 +209,13 @@ OPKILN_DEVICE void decode(const Decode& op) {
 
 }  // namespace
 
-OPKILN_KERNEL(decode_float32, kThreads, Decode) { decode<float>(arguments); }
-OPKILN_KERNEL(decode_float16, kThreads, Decode) { decode<Half>(arguments); }
-OPKILN_KERNEL(decode_bfloat16, kThreads, Decode) { decode<BFloat16>(arguments); }
+#define OPKILN_DECODE_KERNEL(name, T)                      \
+  OPKILN_GEOMETRY(name, columns_in_lane, kWidth)           \
+  OPKILN_GEOMETRY(name, max_head_size, kWidth * kMaxLanes) \
+  OPKILN_KERNEL(name, kThreads, Decode) { decode<T>(arguments); }
+
+OPKILN_DECODE_KERNEL(decode_float32, float)
+OPKILN_DECODE_KERNEL(decode_float16, Half)
+OPKILN_DECODE_KERNEL(decode_bfloat16, BFloat16)
 
 }  // namespace opkiln

@@ -80,6 +80,14 @@ class Plan:
         slot = self._steps.call(torch.Tensor.new_empty, first, shape, **options).slot
         return TensorSpec(Base(slot), dtype, shape, contiguous_strides(shape), _is_contiguous=True)
 
+    def new_strided(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    ) -> TensorSpec:
+        """Allocates a tensor with its axes in another order, which autograd takes for no view."""
+        first, shape, strides = self._arguments[0].spec, tuple(shape), tuple(strides)
+        made = self._steps.call(torch.Tensor.new_empty_strided, first, shape, strides, dtype=dtype)
+        return TensorSpec(Base(made.slot), dtype, shape, strides)
+
     def new_like(self, spec: TensorSpec, dtype: torch.dtype | None = None) -> TensorSpec:
         """Allocates a contiguous tensor of the same shape."""
         # `empty_like` is the quickest allocation. It keeps the strides of dimensions of size 1,

@@ -122,9 +122,9 @@ def patch_layer(module: Any) -> None:
     @functools.wraps(own)
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
         if (replaced := _replaced_layer.of(layer.config)) is not None:
-            from opkiln.deepspeed._ops.transformer_inference.injection import injected_layer
+            from opkiln.deepspeed._ops.transformer_inference.injection.injected_layer import forward
 
-            return injected_layer.forward(layer, replaced, args, kwargs)
+            return forward(layer, replaced, args, kwargs)
         if not serving.is_offered(OP):
             return own(layer, *args, **kwargs)
         if any(hasattr(each, "get_seq_length") for each in args[1:4]):

@@ -1,6 +1,13 @@
 """Self-attention for generation, with a KV cache."""
 
-from opkiln.ops._decode.api import AttentionConfig, additive, attend, checked_mask, masked_positions
+from opkiln.ops._decode.api import (
+    AttentionConfig,
+    additive,
+    attend,
+    checked_mask,
+    masked_positions,
+    plan_attention,
+)
 from opkiln.ops._decode.kv_cache import (
     KVCache,
     allocate_cache,
@@ -21,5 +28,6 @@ __all__ = [
     "extend_cache",
     "is_shared",
     "masked_positions",
+    "plan_attention",
     "resize_cache",
 ]

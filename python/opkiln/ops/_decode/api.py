@@ -4,7 +4,8 @@ Decoding one token on a GPU runs kernels/decode. All else goes to torch's
 `scaled_dot_product_attention`.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,9 @@ from torch.nn import functional
 
 from opkiln._core import checks
 from opkiln._core.dtypes import DTYPES
+from opkiln._core.plan import Plan
+from opkiln._core.planning import planned
+from opkiln._core.tensor_spec import AnyTensor, TensorSpec
 from opkiln.ops import _rope
 from opkiln.ops._decode import kernels
 from opkiln.ops._decode.kv_cache import KVCache
@@ -21,6 +25,8 @@ from opkiln.ops._rope import RopeTables
 # the dtype's least number, torch's fused kernels would give its row NaNs that spread.
 _MASKED_SCORE = -30_000.0
 _MASK_DTYPES = frozenset([*DTYPES, torch.bool])
+
+_Mask = TypeVar("_Mask", Tensor, TensorSpec)
 
 
 class AttentionConfig(NamedTuple):
@@ -32,34 +38,32 @@ class AttentionConfig(NamedTuple):
     is_causal: bool = False
     window: int | None = None  # A sliding window: the most positions seen, ending at a token.
 
-    def cache_shape(self, packed: Tensor) -> tuple[int, int, int, int]:
+    def cache_shape(self, packed: AnyTensor) -> tuple[int, int, int, int]:
         """Returns [sequences, KV heads, tokens, head_size] for the keys in `packed`."""
-        if self.queries < 1 or self.keys < 1 or self.queries % self.keys:
-            raise ValueError(f"{self.queries} heads cannot share {self.keys} keys evenly.")
-        shape, parts = packed.shape, self.queries + 2 * self.keys
-        if len(shape) != 3 or shape[2] % parts or not shape[2]:
+        return self.cache_shape_for(packed.shape)
+
+    def cache_shape_for(self, packed: Sequence[int]) -> tuple[int, int, int, int]:
+        """Takes the shape of a QKV that is yet to be computed."""
+        queries, keys = self.queries, self.keys
+        if queries < 1 or keys < 1 or queries % keys:
+            raise ValueError(f"{queries} heads cannot share {keys} keys evenly.")
+        parts = queries + 2 * keys
+        if len(packed) != 3 or packed[2] % parts or not packed[2]:
             raise ValueError(
                 f"The queries, keys and values must be [batch, tokens, {parts} * head size], not "
-                f"{tuple(shape)}."
+                f"{tuple(packed)}."
             )
-        return shape[0], self.keys, shape[1], shape[2] // parts
+        return packed[0], keys, packed[1], packed[2] // parts
 
 
-def checked_mask(mask: Tensor | None, scores: tuple[int, int, int, int]) -> Tensor | None:
-    """Returns the mask with four dimensions that broadcast to `scores`, boolean or additive.
-
-    The mask may also be [batch, keys] or [batch, queries, keys], and may use integers for booleans.
-    """
-    if mask is None:
-        return None
+def _broadcasting(mask: _Mask, scores: tuple[int, int, int, int]) -> _Mask:
+    """Returns a view of the mask with four dimensions that broadcast to `scores`."""
     checks.check("attention_mask", mask, None)
     given = mask.shape
-    if mask.dtype not in _MASK_DTYPES:
-        mask = mask.float() if mask.is_floating_point() else mask != 0
-    if len(given) in (2, 3):
-        mask = mask[:, None, None] if len(given) == 2 else mask[:, None]
+    while mask.dim() in (2, 3):
+        mask = mask.unsqueeze(1)
     if mask.dim() == 4 and mask.size(3) == scores[3] + 1:  # transformers 4 may add a column.
-        mask = mask[..., :-1]
+        mask = mask.narrow(3, 0, scores[3])
     shape = mask.shape
     if (
         len(shape) != 4
@@ -73,6 +77,19 @@ def checked_mask(mask: Tensor | None, scores: tuple[int, int, int, int]) -> Tens
             f"but is {tuple(given)}."
         )
     return mask
+
+
+def checked_mask(mask: Tensor | None, scores: tuple[int, int, int, int]) -> Tensor | None:
+    """Returns the mask with four dimensions that broadcast to `scores`, boolean or additive.
+
+    The mask may also be [batch, keys] or [batch, queries, keys], and may use integers for booleans.
+    """
+    if mask is None:
+        return None
+    mask = _broadcasting(mask, scores)
+    if mask.dtype in _MASK_DTYPES:
+        return mask
+    return mask.float() if mask.is_floating_point() else mask != 0
 
 
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -100,7 +117,7 @@ def masked_positions(
     return seen.logical_not_()
 
 
-def _with_torch(
+def _scaled_dot_product(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -124,6 +141,65 @@ def _with_torch(
     )
 
 
+def _with_torch(
+    packed: Tensor,
+    heads: AttentionConfig,
+    mask: Tensor | None,
+    rotation: RopeTables | None,
+    cache: KVCache | None,
+    dropout: float = 0.0,
+) -> Tensor:
+    sequences, _, tokens, head_size = heads.cache_shape(packed)
+    length = tokens if cache is None else cache.keys.size(2)
+    mask = checked_mask(mask, (sequences, heads.queries, tokens, length))
+    parts = packed.unflatten(2, (-1, head_size))
+    query, key, value = parts.split([heads.queries, heads.keys, heads.keys], 2)
+    if rotation is not None:
+        _rope.check(rotation, sequences, tokens, head_size)
+        query, key = _rope.apply_rope(query, rotation), _rope.apply_rope(key, rotation)
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    if cache is not None:
+        cache.keys[:, :, length - tokens :] = key
+        cache.values[:, :, length - tokens :] = value
+        key, value = cache
+    return _scaled_dot_product(query, key, value, heads, mask, dropout).transpose(1, 2).flatten(2)
+
+
+def _rows_with_torch(*arguments: Any) -> Tensor:
+    return _with_torch(*arguments).flatten(0, 1).contiguous()
+
+
+def plan_attention(
+    plan: Plan,
+    packed: TensorSpec,
+    heads: AttentionConfig,
+    attention_mask: TensorSpec | None,
+    rotation: RopeTables | None,
+    cache: KVCache | None,
+) -> TensorSpec:
+    """Plans `attend`, with a result of [sequences * tokens, heads * head_size]."""
+    sequences, key_heads, tokens, head_size = heads.cache_shape(packed)
+    is_step = cache is not None and tokens == 1 and sequences != 0
+    kernel = kernels.kernel_for(plan, packed.dtype, head_size) if is_step else None
+    if kernel is None or cache is None:
+        shape, given = (sequences * tokens, heads.queries * head_size), (attention_mask, rotation)
+        return plan.computed(shape, packed.dtype, _rows_with_torch, packed, heads, *given, cache)
+
+    length, mask = cache.keys.size(2), attention_mask
+    for each in cache:
+        checks.check("The KV cache", each, (packed.dtype,))
+        checks.check_shape("The KV cache", each, (sequences, key_heads, length, head_size), "here")
+    if mask is not None:
+        mask = _broadcasting(mask, (sequences, heads.queries, 1, length))
+    if rotation is not None:
+        _rope.check(rotation, sequences, 1, head_size)
+    seeing = heads.queries, heads.scale, heads.window
+    return kernels.attend(plan, kernel, packed, *seeing, mask, rotation, cache)
+
+
+_attend_once = planned(plan_attention)
+
+
 def attend(
     packed: Tensor,
     heads: AttentionConfig,
@@ -142,25 +218,7 @@ def attend(
         cache: A KV cache from `extend_cache`, whose last positions receive these tokens.
         dropout: The share of the weights to drop.
     """
-    sequences, _, tokens, head_size = heads.cache_shape(packed)
-    length = tokens if cache is None else cache.keys.size(2)
-    mask = checked_mask(mask, (sequences, heads.queries, tokens, length))
-    if rotation is not None:
-        _rope.check(rotation, sequences, tokens, head_size)
-    if cache is not None and tokens == 1 and sequences and head_size <= kernels.MAX_HEAD_SIZE:
-        cosines, sines = (None, None) if rotation is None else rotation[:2]
-        place = checks.common_place(input=packed, attention_mask=mask, cosines=cosines, sines=sines)
-        if place is not None:
-            seeing = heads.queries, heads.scale, heads.window
-            return kernels.attend(place, packed, *seeing, mask, rotation, cache)
-
-    parts = packed.unflatten(2, (-1, head_size))
-    query, key, value = parts.split([heads.queries, heads.keys, heads.keys], 2)
-    if rotation is not None:
-        query, key = _rope.apply_rope(query, rotation), _rope.apply_rope(key, rotation)
-    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-    if cache is not None:
-        cache.keys[:, :, length - tokens :] = key
-        cache.values[:, :, length - tokens :] = value
-        key, value = cache
-    return _with_torch(query, key, value, heads, mask, dropout).transpose(1, 2).flatten(2)
+    if cache is None or packed.shape[1:-1] != (1,):
+        return _with_torch(packed, heads, mask, rotation, cache, dropout)
+    rows: Tensor = _attend_once(packed, heads, mask, rotation, cache)
+    return rows.unsqueeze(1)

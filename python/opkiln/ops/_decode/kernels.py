@@ -1,60 +1,82 @@
-"""Launches kernels/decode: RoPE, KV cache update and attention for one new token a sequence."""
+"""Plans kernels/decode: RoPE, KV cache update and attention for one new token a sequence."""
+
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from opkiln._core import checks, launch
 from opkiln._core.dtypes import DTYPE_CODES, DTYPES, ceil_div
-from opkiln._placement import Placement
-from opkiln.ops._decode.kv_cache import PACKET, KVCache
-from opkiln.ops._rope import RopeTables
+from opkiln._core.kernel import Kernel
+from opkiln._core.plan import Plan
+from opkiln._core.symbols import larger
+from opkiln._core.tensor_spec import TensorSpec
 
-MAX_HEAD_SIZE = 256
-
-_THREADS = 512
 _TABLE_DTYPES = DTYPE_CODES | {torch.bool: 3}
-_ABSENT = (0, 0, 0, 0)
 
 
-def _with_dense_rows(table: Tensor) -> Tensor:
-    return table if table.stride(-1) == 1 and not table.is_neg() else checks.dense(table)
+def kernel_for(plan: Plan, dtype: torch.dtype, head_size: int) -> Kernel | None:
+    """Returns None if torch must attend instead."""
+    if plan.gpu is None:
+        return None
+    kernel = plan.kernel("decode", f"decode_{DTYPES[dtype]}")
+    return kernel if head_size <= kernel.geometry["max_head_size"] else None
 
 
-def _fields(table: Tensor | None) -> tuple[int, int, int, int]:
-    """Returns a Table's fields. `table`'s first two dimensions are sequences and heads, or 1."""
+def _per_head(plan: Plan, table: TensorSpec | None) -> dict[str, Any] | None:
+    """Returns a PerHeadArray. The first two dimensions are the sequences and the heads, or 1."""
     if table is None:
-        return _ABSENT
-    shape, strides = table.shape, table.stride()
-    sequence_stride, head_stride = strides[0] * (shape[0] > 1), strides[1] * (shape[1] > 1)
-    return table.data_ptr(), sequence_stride, head_stride, _TABLE_DTYPES[table.dtype]
+        return None
+    if table.dtype not in _TABLE_DTYPES:  # A mask may use integers for booleans.
+        table = plan.dense(table, torch.float32 if table.is_floating_point() else torch.bool)
+    elif table.is_lazy or table.stride(-1) != 1:
+        table = plan.dense(table)
+    return {
+        "address": table,
+        "sequence_stride": table.stride(0) * (table.size(0) > 1),
+        "head_stride": table.stride(1) * (table.size(1) > 1),
+        "dtype": _TABLE_DTYPES[table.dtype],
+    }
 
 
 def attend(
-    place: Placement,
-    token: Tensor,
+    plan: Plan,
+    kernel: Kernel,
+    token: TensorSpec,
     heads: int,
     scale: float,
     window: int | None,
-    mask: Tensor | None,
-    rotation: RopeTables | None,
-    cache: KVCache,
-) -> Tensor:
-    """Returns the token's attention, and fills the last position of `cache`. Shapes are checked."""
-    token = checks.dense(token)
+    mask: TensorSpec | None,
+    rotation: Any,
+    cache: Any,
+) -> TensorSpec:
+    """Returns a row for each sequence, and fills the last position of `cache`. Shapes are checked.
+
+    `rotation` is None or RopeTables, and `cache` is a KVCache, both of TensorSpecs.
+    """
     sequences, key_heads, length, head_size = cache.keys.shape
-    output = token.new_empty((sequences, 1, heads * head_size))
-    mask = None if mask is None else _with_dense_rows(mask)
-    cosines, sines = (None, None) if rotation is None else map(_with_dense_rows, rotation[:2])
-    fields = (
-        *(token.data_ptr(), output.data_ptr(), cache.keys.data_ptr(), cache.values.data_ptr()),
-        cache.keys.stride(1),
-        *(*_fields(mask), *_fields(cosines), *_fields(sines)),
-        *(heads, key_heads, head_size, cache.keys.stride(2)),
-        1 << (ceil_div(head_size, PACKET) - 1).bit_length(),
-        *(0 if window is None else max(length - window, 0), length - 1),
-        *((0, 0) if rotation is None else rotation[2:]),
-        scale,
+    output = plan.new((sequences, heads * head_size), token.dtype)
+    cosines, sines, pairs, is_interleaved = rotation or (None, None, 0, False)
+    columns_in_lane = kernel.geometry["columns_in_lane"]
+    busy_lanes = ceil_div(head_size, columns_in_lane)
+    plan.launch(
+        kernel,
+        sequences * heads,
+        token=plan.dense(token),
+        output=output,
+        keys=cache.keys,
+        values=cache.values,
+        head_stride=cache.keys.stride(1),
+        mask=_per_head(plan, mask),
+        cosines=_per_head(plan, cosines),
+        sines=_per_head(plan, sines),
+        heads=heads,
+        key_heads=key_heads,
+        head_size=head_size,
+        padded_size=busy_lanes * columns_in_lane,
+        lanes=1 << (busy_lanes - 1).bit_length(),
+        first=0 if window is None else larger(length - window, 0),
+        past=length - 1,
+        pairs=pairs,
+        is_interleaved=is_interleaved,
+        scale=scale,
     )
-    name = f"decode_{DTYPES[token.dtype]}"
-    launch.on_gpu(place, name, sequences * heads, _THREADS, "Decode", fields)
     return output

@@ -28,15 +28,6 @@ class KVCache(NamedTuple):
     values: Tensor
 
 
-def _geometry(cache: KVCache) -> tuple[object, ...]:
-    keys, values = cache
-    return keys.data_ptr(), values.data_ptr(), keys.shape, keys.stride(), values.stride()
-
-
-def _capacity(cache: KVCache) -> int:
-    return cache.keys.stride(1) // cache.keys.stride(2)
-
-
 def allocate_cache(
     like: Tensor, sequences: int, heads: int, capacity: int, head_size: int
 ) -> KVCache:
@@ -46,18 +37,21 @@ def allocate_cache(
     return resize_cache(KVCache(*buffer[..., :head_size]), 0)
 
 
+def _newest_views(
+    keys: Tensor, values: Tensor, shape: tuple[int, int, int, int], strides: tuple[int, ...]
+) -> KVCache:
+    storage = keys.untyped_storage()
+    # Unlike `as_strided`, `set_` keeps no base tensor alive, which `is_shared` would count.
+    keys = keys.new_empty(0).set_(storage, 0, shape, strides)
+    values = keys.new_empty(0).set_(storage, values.storage_offset(), shape, strides)
+    vars(storage)[_NEWEST] = keys.data_ptr(), values.data_ptr(), shape, strides, strides
+    return KVCache(keys, values)
+
+
 def resize_cache(cache: KVCache, tokens: int) -> KVCache:
     """Returns views of the first `tokens` positions of a buffer from `allocate_cache`."""
-    keys, values = cache
-    sequences, heads, _, head_size = keys.shape
-    storage, layout = keys.untyped_storage(), ((sequences, heads, tokens, head_size), keys.stride())
-    # Unlike `as_strided`, `set_` keeps no base tensor alive, which `is_shared` would count.
-    resized = KVCache(
-        keys.new_empty(0).set_(storage, 0, *layout),
-        keys.new_empty(0).set_(storage, values.storage_offset(), *layout),
-    )
-    vars(storage)[_NEWEST] = _geometry(resized)
-    return resized
+    sequences, heads, _, head_size = cache.keys.shape
+    return _newest_views(*cache, (sequences, heads, tokens, head_size), cache.keys.stride())
 
 
 def is_shared(cache: KVCache) -> bool:
@@ -85,14 +79,15 @@ def extend_cache(
     if past is None:
         nothing = like.new_empty((sequences, heads, 0, head_size))
         past = KVCache(nothing, nothing)
-    known = past.keys.size(-2)
-    wanted = (sequences, heads, known, head_size), like.dtype, like.device
+    keys, values = past
+    known, dtype, device = keys.shape[-2], like.dtype, like.device
+    wanted = sequences, heads, known, head_size
     for each in past:
-        if (each.shape, each.dtype, each.device) != wanted:
+        if each.shape != wanted or each.dtype is not dtype or each.device != device:
             raise ValueError(
-                f"The cached keys and values must be {wanted[0]} in {like.dtype} on "
-                f"{like.device}, not {tuple(each.shape)} in {each.dtype} on {each.device}; "
-                "are they from another batch or model?"
+                f"The cached keys and values must be {wanted} in {dtype} on {device}, not "
+                f"{tuple(each.shape)} in {each.dtype} on {each.device}; are they from another "
+                "batch or model?"
             )
     total = known + tokens
     if total > limit:
@@ -100,7 +95,10 @@ def extend_cache(
             f"The sequence would have {total} tokens, and max_out_tokens is {limit}; pass a larger "
             "max_out_tokens to deepspeed.init_inference, or generate fewer."
         )
-    is_newest = vars(past.keys.untyped_storage()).get(_NEWEST) == _geometry(past)
-    if is_newest and total <= _capacity(past):
-        return resize_cache(past, total)
+    strides, notes = keys.stride(), vars(keys.untyped_storage())
+    views = keys.data_ptr(), values.data_ptr(), wanted, strides, values.stride()
+    # Of two threads that continue the same views, only the one that removes the note gets the room.
+    is_newest = notes.get(_NEWEST) == views and notes.pop(_NEWEST, None) == views
+    if is_newest and total * strides[2] <= strides[1]:
+        return _newest_views(keys, values, (sequences, heads, total, head_size), strides)
     return copy_cache(past, total, limit)

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from opkiln.deepspeed._ops.transformer_inference.injection import layer_cache
@@ -14,6 +13,7 @@ from opkiln.deepspeed._replaced_layer import ReplacedLayer
 
 MASKS = "attention_mask", "attn_mask"
 CACHES = "cache", "past_key_values", "past_key_value", "layer_past"
+_CACHES_OF_PAIRS = "past_key_value", "layer_past"  # These may be a layer's own keys and values.
 _HONOURED = {
     *MASKS,
     *CACHES,
@@ -89,24 +89,40 @@ def check_prompt(model_config: Any, given: Arguments) -> None:
         )
 
 
+def _holder(named: dict[str, Any]) -> Any:
+    for name in CACHES:
+        if (value := named.get(name)) is not None:
+            is_pair = isinstance(value, layer_cache.PAIRS)
+            if name in _CACHES_OF_PAIRS if is_pair else hasattr(value, "get_seq_length"):
+                return value
+    return None
+
+
 def read(replaced: ReplacedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     parameters = replaced["parameters"]
-    named = dict(zip(parameters, args, strict=False), **kwargs)
+    named = kwargs.copy()
+    for index, value in enumerate(args[: len(parameters)]):
+        named.setdefault(parameters[index], value)
     for name in replaced["refused"]:
-        if named.get(name) is not None and named[name] is not False:
+        if (value := named.get(name)) is not None and value is not False:
             raise RefusalError(f"An injected layer cannot take {name}")
     input = named[parameters[0]]
-    mask = next((named[name] for name in MASKS if named.get(name) is not None), None)
+    if input.dim() != 3:
+        raise ValueError(
+            f"{parameters[0]} must be [batch, tokens, width], not {tuple(input.shape)}."
+        )
+    if (mask := named.get("attention_mask")) is None:
+        mask = named.get("attn_mask")
     if (causal_mask := named.get("causal_attention_mask")) is not None:
         mask = causal_mask if mask is None else mask + causal_mask
 
     is_causal = replaced["is_causal"] if named.get("is_causal") is None else named["is_causal"]
     # Any mask but one of padding says all that a query sees, which may include later tokens.
-    is_whole = torch.is_tensor(mask) and mask.dim() > 2
+    is_whole = isinstance(mask, Tensor) and mask.dim() > 2
     if is_whole and not replaced.get("is_always_causal", True):
         is_causal = False
 
-    holder = layer_cache.find(named)
+    holder = _holder(named)
     # BERT's layers have no such parameter, and as a decoder they always return their cache.
     use_cache = replaced["is_causal"] and named.get("use_cache", "use_cache" not in parameters)
     return Arguments(

@@ -1,197 +1,111 @@
-"""The computation of one transformer layer, without gradients.
+"""The order of the work in one transformer layer, without gradients.
 
-Decoding is bound by the host, so a token takes nine launches when the weights are fused. The KV
-cache belongs to the caller: nothing is kept between calls.
+The work itself is done by one of the two classes in operations.py, so a `Value` is a tensor for one
+and a description of a tensor for the other.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
+Value = Any
+Sublayer = Callable[[Value], Value]
 
-from opkiln import ops
-from opkiln.deepspeed._ops.transformer_inference import elementwise
-from opkiln.deepspeed._ops.transformer_inference.injection import arguments, fusing, layer_cache
-from opkiln.deepspeed._ops.transformer_inference.injection.arguments import Arguments
-from opkiln.deepspeed._ops.transformer_inference.injection.graphs import Graphs
-from opkiln.deepspeed._replaced_layer import ReplacedLayer
-from opkiln.ops import _decode, _rope
-from opkiln.ops._decode import KVCache
-from opkiln.ops._rope import RopeTables
-
-_RMS_NORM = 3  # This is the value of DeepSpeed's NormType.RMSNorm.
-
-# This is `functional.linear`, which ZeRO-3 replaces with a function that is slow to call.
-_linear = torch._C._nn.linear
-
-Sublayer = Callable[[Tensor], Tensor]
-
-
-class Affine(NamedTuple):
-    """The weights of a norm or of a linear layer."""
-
-    weight: Any
-    bias: Tensor | None
-    has_inputs_first: bool = False  # The weight is [inputs, outputs], unlike that of nn.Linear.
-
-    def linear(self, input: Tensor, bias: Tensor | None) -> Tensor:
-        return _linear(input, self.weight.t() if self.has_inputs_first else self.weight, bias)
+# These are made anew for every token and layer, and a plain tuple is the quickest to make.
+Norm = tuple[Value, Value]  # The weight and the bias. Either may be None.
+# The weight, the bias or None, and whether the weight is [inputs, outputs], unlike nn.Linear's.
+Linear = tuple[Value, Value, bool]
 
 
 class Weights(NamedTuple):
     """The outputs of the linear layers in one list are laid side by side."""
 
-    first_norm: Affine
-    qkv: list[Affine]
-    attention_output: Affine
-    second_norm: Affine
-    mlp_input: list[Affine]
-    mlp_output: Affine
+    first_norm: Norm
+    qkv: list[Linear]
+    attention_output: Linear
+    second_norm: Norm
+    mlp_input: list[Linear]
+    mlp_output: Linear
     interleaved_heads: int = 0  # As in fusing.Source.
 
-    def tensors(self) -> list[Tensor]:
-        linears = *self.qkv, self.attention_output, *self.mlp_input, self.mlp_output
-        pairs = self.first_norm, self.second_norm, *linears
-        return [each for pair in pairs for each in pair[:2] if each is not None]
+    def parts(self) -> tuple[Any, ...]:
+        """Returns every Norm and Linear."""
+        first_norm, qkv, attention_output, second_norm, mlp_input, mlp_output, _ = self
+        return first_norm, *qkv, attention_output, second_norm, *mlp_input, mlp_output
 
 
-def _project(input: Tensor, linears: list[Affine]) -> Tensor:
-    outputs = [each.linear(input, each.bias) for each in linears]
-    return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
+class Options(NamedTuple):
+    is_pre_norm: bool
+    is_parallel: bool  # The attention and the MLP both read the layer's input.
+    is_centered: bool  # The norms are LayerNorm, and not RMSNorm.
+    eps: float
+    activation: str | Callable[[Any], Any]  # A kernel's name, or else the model's own function.
+    is_gated: bool
+
+
+class Operations(Protocol):
+    def norm(self, norm: Norm, input: Value) -> Value: ...
+
+    def add_norm(self, norm: Norm, input: Value, residual: Value) -> tuple[Value, Value]:
+        """Returns the norm of `input + residual`, and that sum."""
+
+    def linear(self, linear: Linear, input: Value) -> Value: ...
+
+    def last_linear(self, linear: Linear, input: Value) -> Value:
+        """Ends a sublayer. Only `add` and `add_norm` take the result."""
+
+    def pack(self, pieces: Sequence[Value], interleaved_heads: int) -> Value:
+        """Lays the outputs of the QKV projections side by side, with all the queries first."""
+
+    def activate(self, function: str, input: Value, bias: Value) -> Value:
+        """Returns `function(input + bias)`, and may overwrite `input`."""
+
+    def gate(self, function: str, gate: Value, up: Value) -> Value: ...
+
+    def add(self, first: Value, second: Value) -> Value: ...
 
 
 class Block:
-    """One call of a layer. `group` holds the ranks among which the weights are split."""
+    def __init__(self, options: Options, weights: Weights, operations: Operations) -> None:
+        self._options, self._weights, self._do = options, weights, operations
 
-    def __init__(
-        self,
-        config: Any,
-        replaced: ReplacedLayer,
-        weights: Weights,
-        given: Arguments,
-        group: Any = None,
-    ) -> None:
-        self._config, self._replaced, self._weights = config, replaced, weights
-        self._given, self._group = given, group
-        self._cache: KVCache | None = None
+    def start(self, x: Value) -> Value:
+        """Returns the input of the attention sublayer."""
+        return self._do.norm(self._weights.first_norm, x) if self._options.is_pre_norm else x
 
-    def _norm(self, norm: Affine, input: Tensor) -> Tensor:
-        size, eps = (self._config.hidden_size,), self._config.epsilon
-        if self._config.norm_type == _RMS_NORM:
-            return ops.rms_norm(input, size, norm.weight, eps)
-        return ops.layer_norm(input, size, norm.weight, norm.bias, eps)
+    def qkv(self, normed: Value) -> Value:
+        pieces = [self._do.linear(each, normed) for each in self._weights.qkv]
+        heads = self._weights.interleaved_heads
+        return self._do.pack(pieces, heads) if heads or len(pieces) > 1 else pieces[0]
 
-    def _add_norm(self, norm: Affine, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the norm of `input + residual`, and that sum."""
-        size, eps = (self._config.hidden_size,), self._config.epsilon
-        if self._config.norm_type == _RMS_NORM:
-            return ops.add_rms_norm(input, residual, size, norm.weight, eps)
-        return ops.add_layer_norm(input, residual, size, norm.weight, norm.bias, eps)
+    def attention_output(self, context: Value) -> Value:
+        return self._do.last_linear(self._weights.attention_output, context)
 
-    def _reduced(self, input: Tensor, affine: Affine) -> Tensor:
-        """Applies a linear layer whose inputs the ranks split. Each holds the whole bias."""
-        if self._config.mp_size == 1:
-            return affine.linear(input, affine.bias)
-        from deepspeed import comm
+    def mlp(self, normed: Value) -> Value:
+        return self._do.last_linear(self._weights.mlp_output, self._activated(normed))
 
-        output = affine.linear(input, None)
-        comm.all_reduce(output, group=self._group)
-        return output if affine.bias is None else output.add_(affine.bias)
+    def _activated(self, normed: Value) -> Value:
+        do, function, linears = self._do, self._options.activation, self._weights.mlp_input
+        if self._options.is_gated:
+            halves = [do.linear(each, normed) for each in linears]
+            if len(halves) == 1:
+                width = halves[0].size(-1) // 2
+                halves = [halves[0].narrow(-1, start, width) for start in (0, width)]
+            up, gate = halves
+            return do.gate(function, gate, up) if isinstance(function, str) else function(gate) * up
+        if not isinstance(function, str):
+            return function(do.linear(linears[0], normed))
+        weight, bias, has_inputs_first = linears[0]
+        return do.activate(function, do.linear((weight, None, has_inputs_first), normed), bias)
 
-    def _rotation(self, packed: Tensor, length: int) -> RopeTables | None:
-        config, tables, positions = self._config, self._given.rope_tables, self._given.positions
-        if not config.rotary_dim or config.rotary_dim < 0:
-            return None
-        if tables is not None:  # The model's own tables include its RoPE scaling.
-            if config.rotate_half:  # These have each angle twice.
-                return RopeTables(tables[0], tables[1], tables[0].size(-1) // 2, False)
-            return RopeTables(tables[1], tables[0], tables[0].size(-1), True)  # Sines come first.
-        if positions is None:
-            positions = torch.arange(length - packed.size(1), length, device=packed.device)[None]
-        is_interleaved = not config.rotate_half
-        return _rope.tables_at(positions, config.rotary_dim, config.rope_theta, is_interleaved)
-
-    def _qkv(self, normed: Tensor) -> Tensor:
-        packed, heads = _project(normed, self._weights.qkv), self._weights.interleaved_heads
-        return fusing.regrouped(packed, heads, 3) if heads else packed
-
-    def _attend(self, packed: Tensor) -> Tensor:
-        config, given = self._config, self._given
-        heads = _decode.AttentionConfig(
-            config.heads // config.mp_size,
-            (config.num_kv if config.num_kv > 0 else config.heads) // config.mp_size,
-            self._replaced["scale"],
-            given.is_causal,
-            config.window_size if config.local_attention else None,
-        )
-        length = packed.size(1)
-        if given.use_cache:
-            past = layer_cache.read(given.holder, self._replaced["layer_index"])
-            shape = heads.cache_shape(packed)
-            self._cache = _decode.extend_cache(past, packed, shape, config.max_out_tokens)
-            length = self._cache.keys.size(2)
-        rotation = self._rotation(packed, length)
-        return _decode.attend(packed, heads, given.mask, rotation, self._cache)
-
-    def attention(self, normed: Tensor) -> Tensor:
-        return self._reduced(self._attend(self._qkv(normed)), self._weights.attention_output)
-
-    def mlp(self, normed: Tensor) -> Tensor:
-        function, is_gated = elementwise.activation_of(self._config.mlp_act_func_type)
-        chosen, linears = self._replaced["activation"] or function, self._weights.mlp_input
-        if not isinstance(chosen, str):
-            inner = _project(normed, linears)
-            half = inner.size(-1) // 2
-            inner = chosen(inner[..., half:]) * inner[..., :half] if is_gated else chosen(inner)
-        elif is_gated:
-            inner = elementwise.activated(_project(normed, linears), None, chosen, True)
-        else:
-            (affine,) = linears
-            inner = elementwise.activated(affine.linear(normed, None), affine.bias, chosen, False)
-        return self._reduced(inner, self._weights.mlp_output)
-
-    def _start(self, x: Tensor) -> Tensor:
-        return self._norm(self._weights.first_norm, x) if self._config.pre_layer_norm else x
-
-    def _finish(self, x: Tensor, normed: Tensor, attended: Tensor, mlp: Sublayer) -> Tensor:
-        first_norm, second_norm = self._weights.first_norm, self._weights.second_norm
-        if not self._config.pre_layer_norm:
-            x, _ = self._add_norm(first_norm, attended, x)
-            return self._add_norm(second_norm, mlp(x), x)[0]
-        if self._config.mlp_after_attn:
-            normed, x = self._add_norm(second_norm, attended, x)
-            return mlp(normed) + x
-        if second_norm.weight is not None:  # GPT-J has one norm for both branches.
-            normed = self._norm(second_norm, x)
-        return (mlp(normed) + attended).add_(x)
-
-    def eager(self, x: Tensor, attention: Sublayer, mlp: Sublayer) -> Tensor:
-        normed = self._start(x)
-        return self._finish(x, normed, attention(normed), mlp)
-
-    def graphed(self, x: Tensor, graphs: Graphs) -> Tensor:
-        """Replays what comes before the attention and what comes after it, as two graphs.
-
-        The attention stays outside, so no graph holds a position, a mask or the KV cache.
-        """
-
-        def before(x: Tensor) -> tuple[Tensor, ...]:
-            normed = self._start(x)
-            return self._qkv(normed), x, normed
-
-        def after(context: Tensor, x: Tensor, normed: Tensor) -> Tensor:
-            attended = self._reduced(context, self._weights.attention_output)
-            return self._finish(x, normed, attended, self.mlp)
-
-        return graphs.run(x, self._weights.tensors(), before, self._attend, after)
-
-    def result(self, output: Tensor) -> Any:
-        """Stores the KV cache, and returns what the original layer would."""
-        cache, self._cache, present = self._cache, None, None
-        if cache is not None:
-            index, limit = self._replaced["layer_index"], self._config.max_out_tokens
-            present = layer_cache.write(self._given.holder, index, cache, limit)
-        if not arguments.returns_tuple(self._replaced):
-            return output
-        return (output,) if present is None else (output, present)
+    def finish(self, x: Value, normed: Value, attended: Value, mlp: Sublayer) -> Value:
+        """Takes the layer's input, and the input and the output of its attention sublayer."""
+        do, first_norm, second_norm = self._do, self._weights.first_norm, self._weights.second_norm
+        if not self._options.is_pre_norm:
+            x, _ = do.add_norm(first_norm, attended, x)
+            return do.add_norm(second_norm, mlp(x), x)[0]
+        if not self._options.is_parallel:
+            normed, x = do.add_norm(second_norm, attended, x)
+            return do.add(mlp(normed), x)
+        if second_norm[0] is not None:  # GPT-J has one norm for both branches.
+            normed = do.norm(second_norm, x)
+        return do.add(do.add(mlp(normed), attended), x)

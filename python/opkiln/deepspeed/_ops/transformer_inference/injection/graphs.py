@@ -1,7 +1,7 @@
 """Captures the parts of a layer that are the same at every call as graphs, and replays them."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -67,15 +67,12 @@ class Graphs:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._addresses: list[int] = []
+        self._captured_with: object = None
         self._by_shape: dict[Hashable, tuple[_Graph, _Graph]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Pool]]:
         """A copy of the layer has other weights, so it starts without graphs."""
         return Graphs, (self._pool,)
-
-    def forget(self) -> None:
-        self._by_shape = {}
 
     def _is_worthwhile(self, x: Tensor) -> bool:
         place = _placement.placement(x)
@@ -87,21 +84,25 @@ class Graphs:
     def run(
         self,
         x: Tensor,
-        weights: list[Tensor],
+        options: object,
+        parts: Iterable[tuple[Any, ...]],
         before: Callable[[Tensor], tuple[Tensor, ...]],
         between: Callable[[Tensor], Tensor],
         after: Callable[..., Tensor],
-    ) -> Tensor:
-        """`between` runs eagerly on the first result of `before`, and `after` takes all of them."""
-        addresses = [each.data_ptr() for each in weights]
+    ) -> Tensor | None:
+        """Returns None, and runs nothing, if graphs would not pay.
+
+        `between` runs eagerly on the first result of `before`, and `after` takes all of them. Those
+        two depend only on `options`, and on the weight and the bias that begin each of `parts`.
+        """
+        addresses = [each.data_ptr() for part in parts for each in part[:2] if each is not None]
         key = x.shape, x.dtype, x.device, torch.is_inference_mode_enabled()
         with self._pool.lock:
-            if addresses != self._addresses:  # The graphs would read where the weights used to be.
-                self._addresses, self._by_shape = addresses, {}
+            if (options, addresses) != self._captured_with:  # The graphs are out of date.
+                self._captured_with, self._by_shape = (options, addresses), {}
             graphs = self._by_shape.get(key)
             if graphs is None and not self._is_worthwhile(x):
-                first, *others = before(x)
-                return after(between(first), *others)
+                return None
             head = graphs[0] if graphs else self._pool.capture(before, x)
             first, *others = head(x)
             middle = between(first)

@@ -5,6 +5,8 @@ updates. These read them where they are. The layer's own `forward` is always at 
 call that opkiln's cannot honour.
 """
 
+import itertools
+import operator
 import sys
 import weakref
 from typing import Any
@@ -20,10 +22,16 @@ from opkiln.deepspeed._ops.transformer_inference.injection import (
     original,
     summary,
 )
-from opkiln.deepspeed._ops.transformer_inference.injection.block import Block, Weights
+from opkiln.deepspeed._ops.transformer_inference.injection.block import Weights
 from opkiln.deepspeed._ops.transformer_inference.injection.comparison import Comparison
+from opkiln.deepspeed._ops.transformer_inference.injection.layer_call import LayerCall
 from opkiln.deepspeed._ops.transformer_inference.injection.parts import RefusalError
 from opkiln.deepspeed._replaced_layer import ATTRIBUTE
+
+_PARAMETERS = operator.attrgetter("_parameters")
+_MEMBERS = operator.attrgetter("_modules", "_parameters")
+_ATTACHMENTS = operator.attrgetter("_forward_hooks", "_forward_pre_hooks", "__dict__")
+_chained = itertools.chain.from_iterable
 
 
 class Container:
@@ -41,15 +49,13 @@ class Container:
     def module(self) -> "Container":
         return self
 
-    def _fingerprint(self) -> list[Any]:
-        """Changes when a part or a parameter is swapped, or something is attached to a part."""
-        return [
-            (
-                *map(id, (*part._modules.values(), *part._parameters.values())),
-                *(len(part._forward_hooks), len(part._forward_pre_hooks), len(vars(part))),
-            )
-            for part in self._parts
-        ]
+    def _fingerprint(self) -> tuple[list[int], ...]:
+        """Changes when a part or a parameter is swapped, or something is attached to a part.
+
+        It is taken for every token, so its loops are all within built-in functions.
+        """
+        members = _chained(map(dict.values, _chained(map(_MEMBERS, self._parts))))
+        return list(map(id, members)), list(map(len, _chained(map(_ATTACHMENTS, self._parts))))
 
     def _read(self) -> None:
         """Reads the layer as it now is. If opkiln cannot follow it, `_weights` is None."""
@@ -62,21 +68,22 @@ class Container:
             self._original.check_parts()
         except RefusalError:
             return
-        old, self._config = self._config, self._original.config(max_out_tokens=sys.maxsize)
+        self._config = self._original.config(max_out_tokens=sys.maxsize)
         self._weights = self._original.weights()
-        if self.graphs is not None and vars(old) != vars(self._config):
-            self.graphs.forget()
 
     def _is_gathered(self) -> bool:
         """Outside `generate`, ZeRO-3 gathers a weight only when its own module is called.
 
         This must not read `part.weight`, which would gather it behind the back of ZeRO's trace.
         """
-        parameters = (each for part in self._parts for each in part._parameters.values())
-        statuses = (getattr(each, "ds_status", None) for each in parameters)
-        return all(status is None or status.name == "AVAILABLE" for status in statuses)
+        for each in _chained(map(dict.values, map(_PARAMETERS, self._parts))):
+            if (status := getattr(each, "ds_status", None)) and status.name != "AVAILABLE":
+                return False
+        return True
 
-    def _block(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Block, Tensor] | None:
+    def _call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[LayerCall, Tensor] | None:
         """Returns None if the layer's own `forward` must run."""
         if torch.compiler.is_compiling() or torch.is_autocast_enabled():
             return None
@@ -86,7 +93,7 @@ class Container:
         try:
             given = arguments.read(replaced, args, kwargs)
             is_new = layer_cache.read(given.holder, replaced["layer_index"]) is None
-            if is_new or given.input.size(1) > 1:
+            if is_new or given.input.shape[1] > 1:
                 arguments.check_prompt(self._original.model_config, given)
         except RefusalError:
             return None
@@ -97,15 +104,13 @@ class Container:
             return None
         if hasattr(given.holder, "get_seq_length"):
             self.last_cache = weakref.ref(given.holder)
-        return Block(self._config, replaced, self._weights, given), given.input
+        return LayerCall(self._config, replaced, self._weights, given), given.input
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if (prepared := self._block(args, kwargs)) is None:
+        if (prepared := self._call(args, kwargs)) is None:
             return self._own_forward(*args, **kwargs)
-        block, x = prepared
-        if self.graphs is not None and x.size(1) == 1:
-            return block.result(block.graphed(x, self.graphs))
-        return block.result(block.eager(x, block.attention, block.mlp))
+        call, x = prepared
+        return call.result(call.run(x, self.graphs if x.shape[1] == 1 else None))
 
     def _nothing(self) -> None:
         """There are no copies of the weights to bring up to date."""

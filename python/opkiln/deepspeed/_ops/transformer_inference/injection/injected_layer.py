@@ -12,12 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from opkiln.deepspeed._ops.transformer_inference.injection import arguments, fusing
-from opkiln.deepspeed._ops.transformer_inference.injection.block import (
-    Affine,
-    Block,
-    Sublayer,
-    Weights,
-)
+from opkiln.deepspeed._ops.transformer_inference.injection.block import Sublayer, Weights
+from opkiln.deepspeed._ops.transformer_inference.injection.layer_call import LayerCall
 from opkiln.deepspeed._ops.transformer_inference.injection.original import Original
 from opkiln.deepspeed._ops.transformer_inference.injection.parts import RefusalError
 from opkiln.deepspeed._replaced_layer import ReplacedLayer
@@ -62,18 +58,35 @@ def is_injected(module: nn.Module) -> bool:
     return hasattr(module, "opkiln_sources")
 
 
-def _weights(layer: Any, attention: Any, mlp: Any) -> Weights:
+class _Attributes:
+    """Stands for a module's dict of parameters, once pruning or the like has taken one out."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _gathered(config: Any, own: Any, attention: Any, mlp: Any) -> Weights:
     # DeepSpeed keeps the norm that follows the attention in the MLP, even where it is the first.
-    norms = Affine(layer.norm_w, layer.norm_b), Affine(mlp.attn_nw, mlp.attn_nb)
-    first_norm, second_norm = norms if layer.config.pre_layer_norm else reversed(norms)
+    outer, inner = (own["norm_w"], own["norm_b"]), (mlp["attn_nw"], mlp["attn_nb"])
     return Weights(
-        first_norm,
-        [Affine(attention.attn_qkvw, attention.attn_qkvb, True)],
-        Affine(attention.attn_ow, attention.attn_ob, True),
-        second_norm,
-        [Affine(mlp.inter_w, mlp.inter_b, True)],
-        Affine(mlp.output_w, mlp.output_b, True),
+        outer if config.pre_layer_norm else inner,
+        [(attention["attn_qkvw"], attention["attn_qkvb"], True)],
+        (attention["attn_ow"], attention["attn_ob"], True),
+        inner if config.pre_layer_norm else outer,
+        [(mlp["inter_w"], mlp["inter_b"], True)],
+        (mlp["output_w"], mlp["output_b"], True),
     )
+
+
+def _weights(layer: Any, attention: Any, mlp: Any) -> Weights:
+    """Reads the parameters from their dicts, as each attribute would take a microsecond."""
+    try:
+        return _gathered(layer.config, layer._parameters, attention._parameters, mlp._parameters)
+    except KeyError:
+        return _gathered(layer.config, _Attributes(layer), _Attributes(attention), _Attributes(mlp))
 
 
 def _sublayer(layer: Any, name: str, kind: str) -> Any:
@@ -90,11 +103,6 @@ def _is_hooked(sublayer: nn.Module) -> bool:
     return bool(hooks) or "forward" in vars(sublayer)
 
 
-def _can_replay(attention: nn.Module, mlp: nn.Module) -> bool:
-    """A graph runs no hooks, and keeps the dtypes with which it was captured."""
-    return not (_is_hooked(attention) or _is_hooked(mlp) or torch.is_autocast_enabled())
-
-
 def _through(sublayer: nn.Module, compute: Sublayer) -> Sublayer:
     """Runs the sublayer's hooks around `compute`, to which its patched `forward` defers."""
     return functools.partial(sublayer, compute=compute) if _is_hooked(sublayer) else compute
@@ -104,6 +112,9 @@ def forward(
     layer: Any, replaced: ReplacedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Takes the arguments of the layer that was replaced, and returns what that one would."""
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            return forward(layer, replaced, args, kwargs)
     given = arguments.read(replaced, args, kwargs)
     if given.use_cache and torch.compiler.is_compiling():
         return _uncompiled(layer, replaced, args, kwargs)
@@ -111,23 +122,22 @@ def forward(
     if layer.opkiln_recorder is not None and len(layer._forward_hooks) > 1:
         layer._forward_hooks.move_to_end(layer.opkiln_recorder)
     input = given.input
-    is_prompt = input.size(1) > 1 or not replaced["is_causal"]
+    is_prompt = input.shape[1] > 1 or not replaced["is_causal"]
     if is_prompt:
         arguments.check_prompt(layer.opkiln_model_config, given)
     attention = _sublayer(layer, "attention", "DeepSpeedSelfAttention")
     mlp = _sublayer(layer, "mlp", "DeepSpeedMLP")
-    with torch.no_grad():
-        weights = _weights(layer, attention, mlp)
-        block = Block(layer.config, replaced, weights, given, attention.mp_group)
-        x = input.to(weights.qkv[0].weight.dtype)
-        graphs = layer.opkiln_graphs
+    weights = _weights(layer, attention, mlp)
+    call = LayerCall(layer.config, replaced, weights, given, attention.mp_group)
+    dtype, given_dtype = weights.qkv[0][0].dtype, input.dtype
+    x = input if given_dtype is dtype else input.to(dtype)
+    if _is_hooked(attention) or _is_hooked(mlp):
+        wrappers = functools.partial(_through, attention), functools.partial(_through, mlp)
+        output = call.op_by_op(x, *wrappers)
+    else:
         # A decoder's prompts come in any length, so their graphs would seldom be replayed.
-        repeats = not (is_prompt and replaced["is_causal"])
-        if graphs is not None and repeats and _can_replay(attention, mlp):
-            output = block.graphed(x, graphs)
-        else:
-            output = block.eager(x, _through(attention, block.attention), _through(mlp, block.mlp))
-        return block.result(output.to(input.dtype))
+        output = call.run(x, None if is_prompt and replaced["is_causal"] else layer.opkiln_graphs)
+    return call.result(output if output.dtype is given_dtype else output.to(given_dtype))
 
 
 # The compiler cannot follow a KV cache that grows within its storage.

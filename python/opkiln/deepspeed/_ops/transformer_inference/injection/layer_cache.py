@@ -6,24 +6,13 @@ cache for each token, so `write` replaces the holder's tensors with longer views
 
 from typing import Any
 
+from torch import Tensor
+
 from opkiln.deepspeed._ops.transformer_inference.injection.parts import RefusalError
 from opkiln.ops import _decode
 from opkiln.ops._decode import KVCache
 
-
-def find(arguments: dict[str, Any]) -> Any:
-    """Returns the holder among a layer's arguments, or None.
-
-    A `Cache` is recognised by its methods, because transformers has had four names for that
-    argument.
-    """
-    for name, value in arguments.items():
-        if isinstance(value, tuple | list):
-            if name in ("layer_past", "past_key_value"):
-                return value
-        elif value is not None and hasattr(value, "get_seq_length"):
-            return value
-    return None
+PAIRS = tuple, list
 
 
 def _dynamic(holder: Any) -> Any:
@@ -38,12 +27,13 @@ def _dynamic(holder: Any) -> Any:
 
 
 def read(holder: Any, index: int) -> KVCache | None:
-    if holder is None or isinstance(holder, tuple | list):
+    if holder is None or isinstance(holder, PAIRS):
         return KVCache(*holder[:2]) if holder else None
     cache = _dynamic(holder)
     if not hasattr(cache, "layers"):  # A Cache has `layers` only from transformers 4.54 on.
-        is_filled = index < len(cache.key_cache) and len(cache.key_cache[index]) > 0
-        return KVCache(cache.key_cache[index], cache.value_cache[index]) if is_filled else None
+        keys = cache.key_cache[index] if index < len(cache.key_cache) else None
+        is_filled = isinstance(keys, Tensor) and keys.shape[0] > 0
+        return KVCache(keys, cache.value_cache[index]) if is_filled else None
     layer = cache.layers[index] if index < len(cache.layers) else None
     if getattr(layer, "is_sliding", False):
         raise RefusalError("An injected layer cannot take a cache with a sliding_window")
@@ -56,10 +46,11 @@ def read(holder: Any, index: int) -> KVCache | None:
 
 def _store(cache: Any, index: int, new: KVCache) -> None:
     if hasattr(cache, "layers"):
-        cache.layers[index].keys, cache.layers[index].values = new
+        layer = cache.layers[index]
+        layer.keys, layer.values = new
     else:
         cache.key_cache[index], cache.value_cache[index] = new
-        cache._seen_tokens = new.keys.size(2)
+        cache._seen_tokens = new.keys.shape[2]
 
 
 def _unshared(cache: KVCache, limit: int) -> KVCache:
@@ -68,12 +59,15 @@ def _unshared(cache: KVCache, limit: int) -> KVCache:
     return _decode.copy_cache(cache, cache.keys.size(2), limit) if is_shared else cache
 
 
-def write(holder: Any, index: int, new: KVCache, limit: int) -> Any:
-    """Stores the extended cache, and returns what the model expects as the layer's `present`."""
-    if holder is None or isinstance(holder, tuple | list):
+def write(holder: Any, index: int, new: KVCache, limit: int, is_first: bool) -> Any:
+    """Stores the extended cache, and returns what the model expects as the layer's `present`.
+
+    `is_first` says that `read`, which has checked the holder, found nothing in it.
+    """
+    if holder is None or isinstance(holder, PAIRS):
         return tuple(_unshared(new, limit))
-    cache = _dynamic(holder)
-    if read(cache, index) is None:
+    cache = getattr(holder, "self_attention_cache", holder)
+    if is_first:
         cache.update(new.keys[:, :, :1], new.values[:, :, :1], index)  # This sets the layer up.
     _store(cache, index, new)  # The holder's own shorter views are freed here.
     if (own := _unshared(new, limit)) is not new:

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from opkiln.deepspeed._ops.transformer_inference.injection import arguments, layouts, parts
-from opkiln.deepspeed._ops.transformer_inference.injection.block import Affine, Weights
+from opkiln.deepspeed._ops.transformer_inference.injection.block import Linear, Weights
 from opkiln.deepspeed._ops.transformer_inference.injection.fusing import Source, Sources
 from opkiln.deepspeed._ops.transformer_inference.injection.parts import RefusalError, part_at
 from opkiln.deepspeed._replaced_layer import ATTRIBUTE, ReplacedLayer
@@ -210,21 +210,20 @@ class Original:
     def weights(self) -> Weights:
         """Returns the layer's own parameters, unfused."""
 
-        def affines(paths: str) -> list[Affine]:
-            return [
-                Affine(part.weight, getattr(part, "bias", None), _is_conv1d(part))
-                for part in self.at(paths)
-            ]
+        def linears(paths: str) -> list[Linear]:
+            return [(part.weight, part.bias, _is_conv1d(part)) for part in self.at(paths)]
 
         layout = self.layout
-        first_norm, *second_norm = affines(layout.norms)
+        first_norm, *second_norm = [
+            (part.weight, getattr(part, "bias", None)) for part in self.at(layout.norms)
+        ]
         return Weights(
             first_norm,
-            affines(layout.qkv),
-            affines(layout.attention_output)[0],
-            second_norm[0] if second_norm else Affine(None, None),
-            affines(layout.mlp_input),
-            affines(layout.mlp_output)[0],
+            linears(layout.qkv),
+            linears(layout.attention_output)[0],
+            second_norm[0] if second_norm else (None, None),
+            linears(layout.mlp_input),
+            linears(layout.mlp_output)[0],
             interleaved_heads=self._heads()[0] if layout.is_qkv_by_head else 0,
         )
 
