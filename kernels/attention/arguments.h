@@ -15,7 +15,7 @@ struct Heads {
   uint64_t batch_stride, sequence_stride, row_stride, head_stride;
 };
 
-// What one of the kernels in arrange.h wrote for each batch and head. The address may be null.
+// What arrange.h wrote for each batch and head. The address may be null.
 struct Arranged {
   const void* address;
   uint64_t batch_stride, head_stride;
@@ -25,28 +25,27 @@ struct Arranged {
 // the other passes, so `pair_bias` and `visits` are arranged to suit the pass. Tensors that have no
 // strides here are contiguous.
 struct Attention {
-  uint32_t sequences, heads, queries, keys, head_size;
+  uint32_t batches, sequences, heads, queries, keys, head_size;
   float scale;
   Heads query, key, value, output_grad;
-  const float* mask_bias;  // [batches * sequences, padded keys]
-  uint64_t mask_stride;
+  const float* mask_bias;  // [batches * sequences, padded keys], or null.
   Arranged pair_bias, visits;
   void *output, *query_grad, *key_grad, *value_grad;
   // [batches, sequences, heads, 2, padded queries]: each row's largest score times log2(e), and
   // 1 / its sum of exponentials. The two are stored in place of logsumexp because, with a mask of
-  // -1e9, log(sum) would be lost to rounding.
+  // -1e9, log(sum) would be lost to rounding. It is null if no backward pass will follow.
   float* statistics;
   float* deltas;     // [batches, sequences, heads, padded queries]: output . output_grad.
-  float* mask_grad;  // [batches, sequences, heads, keys], or null.
-  float* pair_grad;  // [batches, chunks, heads, queries, keys]: a sum over some of the sequences.
+  float* mask_grad;  // [heads, batches, sequences, keys], or null.
+  float* pair_grad;  // [chunks, batches, heads, queries, keys]: a sum over some of the sequences.
   uint32_t chunks;   // The sequences are dealt out to this many partial sums of `pair_grad`.
 };
 
 enum Dtype : uint32_t { kFloat32, kFloat16, kBFloat16 };
 
-// The arguments with which arrange.h repacks a bias of [outer, inner, rows, columns], of any
-// strides.
+// A bias of [outer, inner, rows, columns], of any strides, for arrange.h to repack.
 struct ArrangeBias {
+  uint32_t blocks;
   const void* source;
   uint64_t outer_stride, inner_stride, row_stride, column_stride;
   uint32_t inner, rows, columns;
@@ -54,13 +53,33 @@ struct ArrangeBias {
   void* arranged;
 };
 
-// The arguments of `list_visits`, which indexes a block-sparse layout of bytes, [heads, row blocks,
-// column blocks].
+// A block-sparse layout of bytes, [heads, row blocks, column blocks], for arrange.h to index.
 struct ListVisits {
+  uint32_t blocks;
   const uint8_t* layout;
   uint64_t head_stride, row_stride, column_stride;
   uint32_t rows, columns, block_size;
-  uint32_t* visits;
+  uint32_t* arranged;
+};
+
+// The arguments of `arrange`. Each job takes the next `blocks` blocks, which may be none.
+struct Arrange {
+  ArrangeBias mask, pairs, pairs_by_key;
+  ListVisits visits, visits_by_key;
+};
+
+// `count` partial sums of a bias's gradient, each of `size` contiguous elements.
+struct PartialSums {
+  uint32_t blocks;
+  const float* parts;
+  uint64_t size;
+  uint32_t count, dtype;
+  void* total;
+};
+
+// The arguments of `add_up`, whose jobs share the blocks as those of `arrange` do.
+struct AddUp {
+  PartialSums mask, pair;
 };
 
 }  // namespace opkiln::attention

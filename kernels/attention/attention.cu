@@ -13,6 +13,7 @@
 // which one warp owns each sum. The price is that it computes the scores three times.
 //
 // Rows past the end are zeros, and add nothing to any sum. Keys past the end are masked.
+#include "kernels/attention/add_up.h"
 #include "kernels/attention/walk.h"
 #include "kernels/portable/reduce.h"
 
@@ -54,6 +55,7 @@ OPKILN_DEVICE void forward(const Attention& job) {
                                  reduce_rows(totals, Sum{}));
   store_strip(head.of(job.output, job.queries), panel.top, 0, output,
               [&](uint32_t r) { return normalizers[r]; });
+  if (!job.statistics) return;
   store_rows(head.peaks(), panel.top, peaks);
   store_rows(head.normalizers(), panel.top, normalizers);
 }
@@ -115,21 +117,26 @@ OPKILN_DEVICE void query_grads(const Attention& job) {
               [&](uint32_t r) { return rows.normalizers[r] * job.scale; });
 }
 
+// The blocks that share a panel of keys. Two accumulators of 128 columns would spill registers, so
+// a head of that size takes two.
+template <uint32_t kDepth>
+constexpr uint32_t kKeyBlocks = kDepth <= 4 ? 1 : kDepth / 4;
+
 // Computes the gradients of the keys, the values and the mask bias. A block takes a panel of keys,
 // so the scores are transposed here, with a row for each key.
 template <typename T, uint32_t kDepth>
 OPKILN_DEVICE void key_grads(const Attention& job) {
   using Stage = Queries<T, kDepth>;
   constexpr uint32_t kTiles = kGroup<kDepth>;
-  // Two accumulators of 128 columns would spill registers, so a head of that size takes two blocks.
-  constexpr uint32_t kSums = kDepth < 4 ? kDepth : 4, kBlocks = kDepth / kSums;
+  constexpr uint32_t kBlocks = kKeyBlocks<kDepth>, kSums = kDepth / kBlocks;
   const uint32_t block = block_index() / kBlocks;
   const uint32_t left = block_index() % kBlocks * kSums * tile::kSize;
   const Head<T> head = head_of<T>(job, block / panels_of(job.keys));
   const Panel<T> panel(head, block % panels_of(job.keys), job.queries);
   const auto key = load_operand<kDepth>(head.of(job.key, job.keys), panel.top);
   const auto value = load_operand<kDepth>(head.of(job.value, job.keys), panel.top);
-  const OfRows biases = load_rows(head.mask_bias(), panel.top);
+  // A key past the end needs no mask here, because its sums are its own and are never stored.
+  const OfRows biases = job.mask_bias ? load_rows(head.mask_bias(), panel.top) : OfRows{};
   Strip<float, kTiles> mask_bias;
   for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) { mask_bias[t][r][c] = biases[r]; });
 
@@ -159,8 +166,8 @@ OPKILN_DEVICE void key_grads(const Attention& job) {
   store_strip(head.of(job.value_grad, job.keys), panel.top, left, value_grad,
               [](uint32_t) { return 1.0f; });
   if (job.mask_grad && left == 0) {
-    store_rows(job.mask_grad + head.index() * job.keys, panel.top, reduce_rows(mask_grad, Sum{}),
-               job.keys);
+    const uint64_t row = uint64_t{head.head} * job.batches * job.sequences + head.sequence_index();
+    store_rows(job.mask_grad + row * job.keys, panel.top, reduce_rows(mask_grad, Sum{}), job.keys);
   }
 }
 
@@ -170,10 +177,10 @@ template <typename T, uint32_t kDepth>
 OPKILN_DEVICE void pair_grads(const Attention& job) {
   using Stage = Keys<T, kDepth>;
   constexpr uint32_t kWidth = Stage::kWidth, kTiles = kWidth / tile::kSize;
-  const uint32_t steps = padded(job.keys) / kLeastWidth, panels = panels_of(job.queries);
-  const uint32_t matrix = block_index() / steps / panels, chunk = matrix / job.heads % job.chunks;
+  const uint32_t steps = panels_of(job.keys) * kMostSteps, panels = panels_of(job.queries);
+  const uint32_t matrix = block_index() / steps / panels, chunk = matrix / job.heads / job.batches;
   const auto head_in = [&](uint32_t sequence) {
-    return Head<T>{job, matrix / job.heads / job.chunks, sequence, matrix % job.heads};
+    return Head<T>{job, matrix / job.heads % job.batches, sequence, matrix % job.heads};
   };
   const Panel<T> panel(head_in(0), block_index() / steps % panels, job.keys);
   const uint32_t index = block_index() % steps;
@@ -203,25 +210,29 @@ OPKILN_DEVICE void pair_grads(const Attention& job) {
   });
 }
 
-#define OPKILN_PASS(pass, dtype, T, head_size)                                   \
-  OPKILN_KERNEL(attention_##pass##_##dtype##_##head_size, kThreads, Attention) { \
-    pass<T, head_size / tile::kSize>(arguments);                                 \
+#define OPKILN_PASS(pass, blocks, dtype, T, head_size)                               \
+  OPKILN_GEOMETRY(attention_##pass##_##dtype##_##head_size, blocks_in_panel, blocks) \
+  OPKILN_KERNEL(attention_##pass##_##dtype##_##head_size, kThreads, Attention) {     \
+    pass<T, head_size / tile::kSize>(arguments);                                     \
   }
-#define OPKILN_PASSES(...)              \
-  OPKILN_PASS(forward, __VA_ARGS__)     \
-  OPKILN_PASS(query_grads, __VA_ARGS__) \
-  OPKILN_PASS(key_grads, __VA_ARGS__)   \
-  OPKILN_PASS(pair_grads, __VA_ARGS__)
+#define OPKILN_PASSES(dtype, T, head_size)                                         \
+  OPKILN_PASS(forward, 1, dtype, T, head_size)                                     \
+  OPKILN_PASS(query_grads, 1, dtype, T, head_size)                                 \
+  OPKILN_PASS(key_grads, kKeyBlocks<head_size / tile::kSize>, dtype, T, head_size) \
+  OPKILN_PASS(pair_grads, kMostSteps, dtype, T, head_size)
+#define OPKILN_HEAD_SIZE(head_size)       \
+  OPKILN_PASSES(float16, Half, head_size) \
+  OPKILN_PASSES(bfloat16, BFloat16, head_size)
 
-OPKILN_PASSES(float16, Half, 32)
-OPKILN_PASSES(float16, Half, 64)
-OPKILN_PASSES(float16, Half, 128)
-OPKILN_PASSES(bfloat16, BFloat16, 32)
-OPKILN_PASSES(bfloat16, BFloat16, 64)
-OPKILN_PASSES(bfloat16, BFloat16, 128)
+OPKILN_HEAD_SIZE(16)
+OPKILN_HEAD_SIZE(32)
+OPKILN_HEAD_SIZE(64)
+OPKILN_HEAD_SIZE(128)
 
-OPKILN_KERNEL(attention_arrange_mask, kPanel, ArrangeBias) { arrange_mask(arguments); }
-OPKILN_KERNEL(attention_arrange_pairs, kThreads, ArrangeBias) { arrange_pairs(arguments); }
-OPKILN_KERNEL(attention_list_visits, kWaveSize, ListVisits) { list_visits(arguments); }
+OPKILN_GEOMETRY(attention_arrange, panel, kPanel)
+OPKILN_KERNEL(attention_arrange, kThreads, Arrange) { arrange(arguments); }
+
+OPKILN_GEOMETRY(attention_add_up, totals_in_block, kTotalsInBlock)
+OPKILN_KERNEL(attention_add_up, kAdders, AddUp) { add_up(arguments); }
 
 }  // namespace opkiln::attention

@@ -74,6 +74,8 @@ struct alignas(16) Staged {
   OPKILN_DEVICE void start_copy_from(const Matrix<T>& matrix, uint32_t top) {
     constexpr uint32_t kThreadsInRow = kDepth * 2, kRowsAtOnce = kThreads / kThreadsInRow;
     const uint32_t x = thread_index() % kThreadsInRow * 8, first = thread_index() / kThreadsInRow;
+    // A head of 16 may leave whole warps with nothing to copy.
+    if (kRowsAtOnce > kCount && first >= kCount) return;
     const T* from = matrix.at(top + first, x);
 #pragma unroll
     for (uint32_t i = 0; i < kCount; i += kRowsAtOnce) {
@@ -156,6 +158,12 @@ struct alignas(16) StagedFloats {
   OPKILN_DEVICE void start_copy_from(const float* padded_row) {
     const uint32_t at = thread_index() * 4;
     if (at < kCount) start_copy(values + at, padded_row + at, true);
+  }
+
+  // Stands in for the copy of a mask that hides only the padding, which starts at row `end`.
+  OPKILN_DEVICE void mask_padding(uint32_t first, uint32_t end) {
+    const uint32_t at = thread_index();
+    if (at < kCount) values[at] = first + at < end ? 0.0f : -kInfinity;
   }
 
   // Returns the floats of kTiles * 16 rows from `top` on, broadcast to every row of a strip.

@@ -35,7 +35,7 @@ struct Head {
   }
 
   OPKILN_DEVICE const float* mask_bias() const {
-    return job.mask_bias + sequence_index() * job.mask_stride;
+    return job.mask_bias + sequence_index() * padded(job.keys);
   }
   OPKILN_DEVICE float* peaks() const { return job.statistics + index() * 2 * padded(job.queries); }
   OPKILN_DEVICE float* normalizers() const { return peaks() + padded(job.queries); }
@@ -117,11 +117,14 @@ class Panel {
                                             const Strip<float, kTiles>& mask_bias) const {
     step = step.from(offset);
     const bool has_pairs = job_.pair_bias.address;
-    // The pair bias is loaded first, so that it arrives during the GEMM.
-    Vector<Vector<T, kInLane>, kTiles> pairs = {};
+    // The pair bias is loaded first, so that it arrives during the GEMM. It is held as words,
+    // because across a branch nvcc would unpack each 16-bit value into a register of its own.
+    using Words = Vector<uint32_t, kInLane / 2>;
+    Vector<Words, kTiles> pairs = {};
 #pragma unroll
     for (uint32_t t = 0; t < kTiles; ++t) {
-      if (has_pairs) pairs[t] = load<kInLane>(pairs_ + step.left * tile::kSize + t * kTileElements);
+      const T* from = pairs_ + step.left * tile::kSize + t * kTileElements;
+      if (has_pairs) pairs[t] = bit_cast<Words>(load<kInLane>(from));
     }
 
     Strip<float, kTiles> scores = other.template dot<kTiles>(own, offset);
@@ -147,8 +150,6 @@ class Panel {
   }
 
  private:
-  static constexpr uint32_t kInLane = kTileElements / kWaveSize;
-
   const Attention& job_;
   const uint32_t columns_;
   const uint32_t* const list_;
@@ -192,9 +193,9 @@ OPKILN_DEVICE void walk(const Head<T>& head, const Panel<T>& panel, Work work) {
 // A stage has a whole panel of columns, or half of one. Two stages must fit in the 48 KiB that a
 // kernel may declare on NVIDIA, and where a lane has 8 columns of each tile, a whole panel of
 // scores would spill registers.
-constexpr uint32_t kLeastWidth = kPanel / 2;
+constexpr uint32_t kMostSteps = 2;  // In one panel of columns.
 template <uint32_t kDepth>
-constexpr uint32_t kStageWidth = kDepth <= 4 && tile::kColumns < 8 ? kPanel : kLeastWidth;
+constexpr uint32_t kStageWidth = kDepth <= 4 && tile::kColumns < 8 ? kPanel : kPanel / kMostSteps;
 
 template <typename T, uint32_t kDepth>
 struct Keys {
@@ -205,7 +206,11 @@ struct Keys {
   OPKILN_DEVICE void fetch(const Head<T>& head, uint32_t first) {
     key.start_copy_from(head.of(head.job.key, head.job.keys), first);
     value.start_copy_from(head.of(head.job.value, head.job.keys), first);
-    mask_bias.start_copy_from(head.mask_bias() + first);
+    if (head.job.mask_bias) {
+      mask_bias.start_copy_from(head.mask_bias() + first);
+    } else {
+      mask_bias.mask_padding(first, head.job.keys);
+    }
   }
 
   template <uint32_t kTiles>

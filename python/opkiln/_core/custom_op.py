@@ -33,14 +33,15 @@ def in_dispatch_mode() -> bool:
     return count_modes() > 0 or forward_ad._current_level >= 0 or is_transforming() or is_tracing()
 
 
-def _router(
+def router(
     direct: Callable[..., Any], differentiable: Callable[..., Any], dispatched: Callable[..., Any]
 ) -> Callable[..., Any]:
+    """Returns a function that passes its arguments on to whichever of the three suits them."""
     ways = direct, differentiable, dispatched
     return _native.router(planning.ENVIRONMENT, _MODES, forward_ad, *ways)
 
 
-_is_unobserved = _router(lambda *_: True, lambda *_: False, lambda *_: False)
+_is_unobserved = router(lambda *_: True, lambda *_: False, lambda *_: False)
 
 
 def is_unobserved(*tensors: torch.Tensor | None) -> bool:
@@ -67,7 +68,7 @@ def _on_meta(fake: Callable[..., Any], *arguments: Any) -> Any:
     return fake(*arguments)
 
 
-def _refuse_gradient(context: object, *grads: object) -> NoReturn:
+def refuse_gradient(context: object, *grads: object) -> NoReturn:
     raise NotImplementedError("opkiln.ops has first derivatives only; use torch's op for more.")
 
 
@@ -93,7 +94,7 @@ def define(
     schema: str,
     planner: Callable[..., Any],
     fake: Callable[..., Any],
-    backward: Callable[..., Any] = _refuse_gradient,
+    backward: Callable[..., Any] = refuse_gradient,
     setup_context: Callable[..., None] = lambda ctx, inputs, output: None,
 ) -> Callable[..., Any]:
     """Registers `torch.ops.opkiln.<name>`, and returns a quicker function that does the same.
@@ -116,7 +117,7 @@ def define(
     else:
         torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
         differentiable = _with_autograd(name, recorded, backward, setup_context)
-    route = _router(eager, differentiable, functools.partial(_dispatch, op))
+    route = router(eager, differentiable, functools.partial(_dispatch, op))
 
     def call(*arguments: Any) -> Any:
         return op(*arguments) if is_dynamo_compiling() else route(*arguments)
@@ -124,14 +125,40 @@ def define(
     return call
 
 
+def shortcut(
+    name: str,
+    planner: Callable[..., Any],
+    traced: Callable[..., Any],
+    backward: Callable[..., Any] = refuse_gradient,
+    setup_context: Callable[..., None] = lambda ctx, inputs, output: None,
+) -> Callable[..., Any]:
+    """Returns a function that does the work of `traced` in one plan and one node of autograd.
+
+    `traced` is made of registered ops, and runs instead whenever a part of torch must see each op.
+    The other arguments are as for `define`.
+    """
+    eager, recorded = (planning.planned(planner, by) for by in (Caller.EAGER, Caller.AUTOGRAD))
+    route = router(eager, _with_autograd(name, recorded, backward, setup_context), traced)
+
+    def call(*arguments: Any) -> Any:
+        return traced(*arguments) if is_dynamo_compiling() else route(*arguments)
+
+    return call
+
+
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """Returns None unless autocast is on for the tensor's device."""
+    if not (is_dynamo_compiling() or _is_any_autocast_enabled()):
+        return None
+    kind = tensor.device.type
+    is_on = kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
 def narrowed_by_autocast(tensor: torch.Tensor) -> torch.Tensor:
     """Under autocast, torch's matrix products and attention take the autocast dtype."""
-    if not (is_dynamo_compiling() or _is_any_autocast_enabled()):
-        return tensor
-    kind = tensor.device.type
-    if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
+    dtype = autocast_dtype(tensor)
+    return tensor if dtype is None else tensor.to(dtype)
 
 
 def is_widened_by_autocast(tensor: torch.Tensor) -> bool:

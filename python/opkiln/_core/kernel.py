@@ -29,6 +29,13 @@ def exists(name: str) -> bool:
     return _facts(name, _ANY_WAVE_SIZE) is not None
 
 
+def geometry(name: str) -> dict[str, int]:
+    """Returns a kernel's geometry without a device, for numbers that no warp size changes."""
+    facts = _facts(name, _ANY_WAVE_SIZE)
+    assert facts is not None, f"no source has a kernel {name}"
+    return facts[2]
+
+
 def load(device: _devices.Device | _cpu.Cpu, family: str, name: str) -> Kernel:
     handle = device.kernel(family, name)
     facts = _facts(

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from opkiln import _cpu, _devices
+from opkiln import _cpu, _devices, _placement
 from opkiln._core import kernel as kernels
 from opkiln._core import tensor_reader
 from opkiln._core.kernel import MAX_THREADS_IN_GRID, Kernel
@@ -75,36 +76,27 @@ class Plan:
 
     def new(self, shape: Sequence[int], dtype: torch.dtype) -> TensorSpec:
         """Allocates a contiguous tensor on the device of the arguments."""
-        first, shape = self._arguments[0].spec, tuple(shape)
-        options = {} if dtype == first.dtype else {"dtype": dtype}
-        slot = self._steps.call(torch.Tensor.new_empty, first, shape, **options).slot
-        return TensorSpec(Base(slot), dtype, shape, contiguous_strides(shape), _is_contiguous=True)
+        spec = self.new_strided(shape, contiguous_strides(shape), dtype)
+        return dataclasses.replace(spec, _is_contiguous=True)
+
+    def new_like(self, spec: TensorSpec, dtype: torch.dtype | None = None) -> TensorSpec:
+        """Allocates a contiguous tensor of the same shape."""
+        return self.new(spec.shape, dtype or spec.dtype)
 
     def new_strided(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
     ) -> TensorSpec:
-        """Allocates a tensor with its axes in another order, which autograd takes for no view."""
-        first, shape, strides = self._arguments[0].spec, tuple(shape), tuple(strides)
-        made = self._steps.call(torch.Tensor.new_empty_strided, first, shape, strides, dtype=dtype)
-        return TensorSpec(Base(made.slot), dtype, shape, strides)
-
-    def new_like(self, spec: TensorSpec, dtype: torch.dtype | None = None) -> TensorSpec:
-        """Allocates a contiguous tensor of the same shape."""
-        # `empty_like` is the quickest allocation. It keeps the strides of dimensions of size 1,
-        # which mean nothing, but which the compiler may compare with a fake tensor's.
-        is_alike = dtype in (None, spec.dtype) and not spec.is_view and spec.is_contiguous()
-        if is_alike and spec.base.address is not None and self._caller is not Caller.DISPATCHER:
-            return self.new_with_strides_of(spec)
-        return self.new(spec.shape, dtype or spec.dtype)
-
-    def new_with_strides_of(self, spec: TensorSpec) -> TensorSpec:
-        """Allocates a tensor like one whose elements fill their memory, in any order of axes."""
-        slot = self._steps.call(torch.empty_like, spec).slot
-        return dataclasses.replace(spec, base=Base(slot), offset=0, is_lazy=False, is_view=False)
+        """Allocates a tensor with its axes in any order, which autograd takes for no view."""
+        first, layout = self._arguments[0], (tuple(shape), tuple(strides))
+        if allocate := self.gpu and _placement.quick_allocator(first.device):
+            made = self._steps.call(allocate, *layout, dtype)
+        else:
+            made = self._steps.call(Tensor.new_empty_strided, first.spec, *layout, dtype=dtype)
+        return TensorSpec(Base(made.slot), dtype, *layout)
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> TensorSpec:
         spec = self.new(shape, dtype)
-        self._steps.call(torch.Tensor.zero_, spec)
+        self._steps.call(Tensor.zero_, spec)
         return spec
 
     def absent(self, dtype: torch.dtype) -> TensorSpec | None:
@@ -136,7 +128,7 @@ class Plan:
         return TensorSpec(base, dtype, shape, contiguous_strides(shape), _is_contiguous=True)
 
     def copy(self, destination: TensorSpec, source: TensorSpec) -> TensorSpec:
-        self.call(torch.Tensor.copy_, destination, source)
+        self.call(Tensor.copy_, destination, source)
         return destination
 
     def dense(self, spec: TensorSpec, dtype: torch.dtype | None = None) -> TensorSpec:

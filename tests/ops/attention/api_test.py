@@ -2,9 +2,11 @@
 
 import functools
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from opkiln import ops
 from tests.support import attention, tensors
@@ -108,15 +110,58 @@ def test_a_wider_pair_bias_is_rounded_and_saturates(put):
     assert torch.equal(output[:, :, 2], given[2][:, :, 5])
 
 
-def test_an_expanded_pair_bias_is_arranged_once(gpu, monkeypatch):
-    given, grids = inputs(gpu.on_gpu), {}
-    expanded = given[4][:, :, :1].expand_as(given[4])
-    assert torch.equal(evoformer(*given[:4], expanded), evoformer(*given[:4], expanded.clone()))
-    monkeypatch.setattr(
-        "opkiln._core.launch.on_gpu", lambda _, name, n, *__: grids.update({name: n})
-    )
-    evoformer(*given[:4], expanded)
-    assert grids["attention_arrange_pairs"] == 1
+@pytest.mark.parametrize(
+    ("mask_shape", "pair_shape"),
+    [((3, 1, 1, 40), (3, 2, 40, 40)), ((3, 1, 1, 40), (2, 40, 40)), ((40,), (3, 1, 1, 40))],
+)
+def test_a_mode_that_watches_sees_the_ops_and_changes_no_bit(put, mask_shape, pair_shape):
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function.name())
+            return function(*args, **(kwargs or {}))
+
+    def attend(query, key, value, mask, pair):
+        biases = {"mask_bias": mask, "pair_bias": pair}
+        return ops.block_sparse_attention(query, key, value, layout, 32, **biases)
+
+    def gradients(forward_mode, backward_mode):
+        with forward_mode:
+            output = attend(*leaves)
+        with backward_mode:
+            return output, *torch.autograd.grad(output, leaves, leaves[0].detach())
+
+    seen, layout = [], put(torch.tensor([[1, 0], [1, 1]]))
+    shapes = [(3, 2, 40, 16)] * 3 + [mask_shape, pair_shape]
+    leaves = [put(torch.randn(shape).half()).requires_grad_() for shape in shapes]
+    expected = gradients(nullcontext(), nullcontext())
+    for first, names in (nullcontext(), []), (Watcher(), ["opkiln::attention"]):
+        seen.clear()
+        torch.testing.assert_close(gradients(first, Watcher()), expected, rtol=0, atol=0)
+        assert [each for each in seen if "opkiln" in each] == [*names, "opkiln::attention_backward"]
+
+
+@pytest.mark.parametrize("size", [5, 8])
+def test_a_sparse_output_has_its_heads_side_by_side_and_may_be_written(put, size):
+    x, layout = put(torch.randn(3, 2, 20, size).half()).requires_grad_(), put(torch.ones(2, 2) > 0)
+    output = ops.block_sparse_attention(x, x, x, layout, 16)
+    assert output.transpose(1, 2).is_contiguous()
+    assert not output.zero_().any()
+
+
+def test_a_layout_of_integers_may_change_before_the_backward_pass(put):
+    x, layout = put(torch.randn(1, 1, 32, 8).half()).requires_grad_(), put(torch.eye(2).long())
+    first, second = (ops.block_sparse_attention(x, x, x, layout, 16) for _ in range(2))
+    expected = torch.autograd.grad(first, x, x)
+    layout.fill_(1)
+    torch.testing.assert_close(torch.autograd.grad(second, x, x), expected, rtol=0, atol=0)
+
+
+def test_a_saved_tensor_that_has_shrunk_is_refused(put):
+    given = [each.requires_grad_() for each in inputs(put)]
+    output = evoformer(*given)
+    given[2].data = given[2].data[:, :, :5]
+    with pytest.raises(ValueError, match="tensors that agree"):
+        output.backward(given[0])
 
 
 def test_a_nan_reaches_its_own_rows_and_no_others(put):
@@ -219,7 +264,7 @@ def test_bad_layouts_are_refused(gpu):
 
 
 @pytest.mark.real_gpu
-@pytest.mark.parametrize("size", [32, 64, 128])
+@pytest.mark.parametrize("size", [16, 32, 64, 128])
 def test_many_panels_and_sequences(gpu, size):
     given = inputs(gpu.on_gpu, length=300, size=size, sequences=40)
     actual = attention.with_gradients(evoformer, given, given[2])

@@ -24,7 +24,13 @@ def random(dtype, batch, sequences, queries, keys, heads, size):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     "sizes",
-    [(2, 3, 17, 9, 2, 8), (1, 1, 65, 131, 1, 32), (1, 2, 70, 40, 1, 48), (1, 1, 33, 66, 1, 128)],
+    [
+        (2, 3, 17, 9, 2, 8),
+        (1, 1, 67, 70, 1, 16),
+        (1, 1, 65, 131, 1, 32),
+        (1, 2, 70, 40, 1, 48),
+        (1, 1, 33, 66, 1, 128),
+    ],
     ids=str,
 )
 def test_the_output_and_all_gradients(gpu, dtype, sizes):
@@ -53,6 +59,25 @@ def test_a_layout_with_biases_and_short_last_blocks(gpu, dtype, block_size, size
 
     inputs = [torch.randn(shape).to(dtype) for shape in shapes]
     attention.check(gpu.on_gpu, ours, lambda *x: attention.plain(*x, allowed=allowed), inputs)
+
+
+def test_without_a_mask_the_padding_stays_hidden(gpu):
+    """Every true score is far below the zero that a key past the end would get."""
+    query, key, value, *_ = random(torch.float16, 1, 1, 5, 70, 1, 16)
+    query[..., 0], key[..., 0] = 20, -20
+    attention.check(gpu.on_gpu, evoformer, attention.plain_evoformer, [query, key, value])
+
+
+def test_float32_biases_over_more_keys_than_a_block_has_threads(gpu):
+    inputs = random(torch.bfloat16, 1, 2, 3, 260, 2, 8)
+    biases = [each.float() for each in inputs[3:]]
+    grad = torch.randn_like(inputs[0])
+    wide, narrow = (
+        attention.with_gradients(evoformer, [*map(gpu.on_gpu, given)], grad)
+        for given in ([*inputs[:3], *biases], inputs)
+    )
+    attention.check(gpu.on_gpu, evoformer, attention.plain_evoformer, inputs)
+    torch.testing.assert_close([each.bfloat16() for each in wide], narrow, rtol=0, atol=0)
 
 
 def test_masked_keys_and_rows(gpu):

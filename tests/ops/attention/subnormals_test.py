@@ -45,7 +45,9 @@ def compare(inputs, grad, view=lambda result: result):
     assert [name for name, (a, b) in errors.items() if not a <= 2 * b < 1] == []
 
 
-@pytest.mark.parametrize(("length", "size"), [(70, 32), (70, 64), (70, 128), (384, 32), (4096, 32)])
+@pytest.mark.parametrize(
+    ("length", "size"), [(70, 16), (70, 32), (70, 64), (70, 128), (384, 32), (4096, 32)]
+)
 def test_small_output_gradients(length, size):
     inputs, grad = random(length, length, size)
     compare(inputs, 0.001 * grad)
@@ -78,7 +80,7 @@ def test_either_side_of_the_largest_element_that_can_be_scaled_up(largest):
     compare(inputs, grad)
 
 
-@pytest.mark.parametrize("size", [32, 64, 128])
+@pytest.mark.parametrize("size", [16, 32, 64, 128])
 def test_small_rows_between_large_ones(size):
     """Even queries see only even keys, so the large rows do not hide the small rows' errors."""
     inputs, grad = random(70, 70, size)

@@ -7,60 +7,81 @@ from torch import Tensor
 from torch.nn import functional
 
 from opkiln._core import checks, custom_op, scalars
-from opkiln.ops._attention.kernels import HEAD_SIZES
-from opkiln.ops._attention.op import BLOCK_SIZES, FORWARD, MAX_LENGTH, blocks_of, fits
+from opkiln._core.planning import checked_once
+from opkiln._core.tensor_spec import AnyTensor, TensorSpec
+from opkiln.ops._attention.args import MAX_HEAD_SIZE, MAX_LENGTH, blocks_of, fits, is_block_size
+from opkiln.ops._attention.shortcut import attend
 
 
-def _checked(query: Tensor, key: Tensor, value: Tensor, dims: list[str]) -> list[Tensor]:
-    """Returns the three tensors as autocast has them. `dims` names their axes, the length third."""
-    tensors = []
+def _check_heads(query: AnyTensor, key: AnyTensor, value: AnyTensor, dims: list[str]) -> None:
+    """`dims` names the tensors' axes, the length third. Autocast may yet match their dtypes."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         checks.check(name, tensor)
         if tensor.dim() != len(dims):
             raise ValueError(f"{name} must be [{', '.join(dims)}], not {tuple(tensor.shape)}.")
         if tensor.shape[2] > MAX_LENGTH:
             raise ValueError(f"{name} may have a length of 2^22, not {tensor.shape[2]}.")
-        tensors.append(custom_op.narrowed_by_autocast(tensor))
     shape = *query.shape[:2], key.shape[2], *query.shape[3:]
-    for name, tensor in (("key", tensors[1]), ("value", tensors[2])):
-        checks.check(name, tensor, [tensors[0].dtype])
+    for name, tensor in (("key", key), ("value", value)):
         checks.check_shape(name, tensor, shape, "like query but for the keys' length")
-    if not 1 <= query.shape[-1] <= HEAD_SIZES[-1]:
+    if not 1 <= query.shape[-1] <= MAX_HEAD_SIZE:
         raise ValueError(f"The head size must be from 1 to 128, not {query.shape[-1]}.")
-    return tensors
 
 
-def _bias(name: str, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
-    """Checks that `bias` broadcasts to `shape`, and returns it with as many dimensions."""
+def _check_bias(name: str, bias: AnyTensor | None, shape: tuple[int, ...]) -> None:
     if bias is None:
-        return None
-    if isinstance(bias, Tensor) and not bias.is_floating_point():
+        return
+    if isinstance(bias, (Tensor, TensorSpec)) and not bias.is_floating_point():
         raise TypeError(
             f"{name} must be float32, float16 or bfloat16, not {bias.dtype}. It is added to the "
             "scores, so casting a mask would hide nothing. For one that is true or 1 where a key "
             "is seen, pass torch.where(mask.bool(), 0.0, -torch.inf)."
         )
     checks.check(name, bias)
-    whole = bias[(None,) * (len(shape) - bias.dim())] if bias.dim() < len(shape) else bias
-    if not fits(whole.shape, shape):
+    if not fits((1,) * (len(shape) - bias.dim()) + tuple(bias.shape), shape):
         raise ValueError(f"{name} must broadcast to {shape}, and {tuple(bias.shape)} does not.")
-    return whole
 
 
-def _attend(heads: list[Tensor], *others: object, scale: float | None) -> Tensor:
-    """Calls the op on query, key and value, padding the head size to a multiple of 8 if need be."""
+def _size_and_scale(query: AnyTensor, scale: float | None) -> tuple[int, float]:
+    """Returns the head size, and `scale` as a float."""
     # A graph is for one head size. torch 2.4 can neither pad nor scale by a symbolic one.
-    size = operator.index(heads[0].shape[-1])
+    size = operator.index(query.shape[-1])
     if isinstance(scale, Tensor):
         raise ValueError("scale must be a finite number, not a tensor; it would get no gradient.")
     scale = size**-0.5 if scale is None else scalars.real("scale", scale)
     if not abs(scale) < 1e38:
         raise ValueError(f"scale must be a finite number, not {scale}.")
-    padding = -size % checks.ALIGNMENT
-    if padding:
-        heads = [functional.pad(each, (0, padding)) for each in heads]
-    output: Tensor = FORWARD(*heads, *others, scale)[0]
-    return output[..., :size].contiguous() if padding else output
+    return size, scale
+
+
+def _attend(size: int, query: Tensor, key: Tensor, value: Tensor, *others: object) -> Tensor:
+    """Applies autocast, and pads the head size to a multiple of 8 if need be."""
+    narrowed = custom_op.narrowed_by_autocast
+    query, key, value = narrowed(query), narrowed(key), narrowed(value)
+    if not query.dtype == key.dtype == value.dtype:
+        checks.check("key", key, [query.dtype])
+        checks.check("value", value, [query.dtype])
+    if padding := -size % checks.ALIGNMENT:
+        query, key, value = (functional.pad(each, (0, padding)) for each in (query, key, value))
+    output: Tensor = attend(query, key, value, *others)[0]
+    # The copy keeps the order that the axes have in memory.
+    return output[..., :size].clone() if padding else output
+
+
+@checked_once
+def _check_evoformer(
+    query: AnyTensor,
+    key: AnyTensor,
+    value: AnyTensor,
+    mask_bias: AnyTensor | None,
+    pair_bias: AnyTensor | None,
+    scale: float | None,
+) -> tuple[int, float]:
+    _check_heads(query, key, value, ["batch", "sequences", "length", "heads", "head_size"])
+    (batch, sequences, queries, heads, _), keys = query.shape, key.shape[2]
+    _check_bias("mask_bias", mask_bias, (batch, sequences, 1, 1, keys))
+    _check_bias("pair_bias", pair_bias, (batch, 1, heads, queries, keys))
+    return _size_and_scale(query, scale)
 
 
 def evoformer_attention(
@@ -103,17 +124,13 @@ def evoformer_attention(
         ValueError: A shape is not as described, the head size or a length is out of range, the
             tensors are on different devices, or `scale` is a tensor or is not finite.
     """
-    tensors = _checked(query, key, value, ["batch", "sequences", "length", "heads", "head_size"])
-    (batch, sequences, queries, heads, _), keys = query.shape, key.shape[2]
-    mask_bias = _bias("mask_bias", mask_bias, (batch, sequences, 1, 1, keys))
-    pair_bias = _bias("pair_bias", pair_bias, (batch, 1, heads, queries, keys))
-    return _attend(tensors, mask_bias, pair_bias, None, 0, scale=scale)
+    size, scale = _check_evoformer(query, key, value, mask_bias, pair_bias, scale)
+    return _attend(size, query, key, value, mask_bias, pair_bias, None, 0, scale)
 
 
-def _layout(layout: Tensor, block_size: int, heads: int, queries: int, keys: int) -> Tensor:
-    """Checks a block-sparse layout, and returns it as booleans of three dimensions."""
+def _check_layout(layout: AnyTensor, block_size: int, heads: int, queries: int, keys: int) -> None:
     checks.check("layout", layout, [torch.bool, torch.uint8, torch.int32, torch.int64])
-    if block_size % 16 or not 0 < block_size <= BLOCK_SIZES[-1]:
+    if not is_block_size(block_size):
         raise ValueError(f"block_size must be a multiple of 16 up to 128, not {block_size!r}.")
     blocks = blocks_of(queries, block_size), blocks_of(keys, block_size)
     # torch.compile takes `in` to be false for sizes that are symbolic, so this uses `==`.
@@ -122,7 +139,26 @@ def _layout(layout: Tensor, block_size: int, heads: int, queries: int, keys: int
             f"With blocks of {block_size}, layout must have the shape {blocks} or "
             f"{(heads, *blocks)}, not {tuple(layout.shape)}."
         )
-    return (layout[None] if layout.dim() == 2 else layout).bool()
+
+
+@checked_once
+def _check_block_sparse(
+    query: AnyTensor,
+    key: AnyTensor,
+    value: AnyTensor,
+    layout: AnyTensor,
+    block_size: int,
+    mask_bias: AnyTensor | None,
+    pair_bias: AnyTensor | None,
+    scale: float | None,
+) -> tuple[int, int, float]:
+    _check_heads(query, key, value, ["batch", "heads", "length", "head_size"])
+    (batch, heads, queries, _), keys = query.shape, key.shape[2]
+    block_size = scalars.count("block_size", block_size)
+    _check_layout(layout, block_size, heads, queries, keys)
+    _check_bias("mask_bias", mask_bias, (batch, 1, 1, keys))
+    _check_bias("pair_bias", pair_bias, (batch, heads, queries, keys))
+    return block_size, *_size_and_scale(query, scale)
 
 
 def block_sparse_attention(
@@ -175,21 +211,8 @@ def block_sparse_attention(
         ValueError: A shape is not as described, `block_size`, the head size or a length is out of
             range, the tensors are on different devices, or `scale` is a tensor or is not finite.
     """
-    tensors = _checked(query, key, value, ["batch", "heads", "length", "head_size"])
-    (batch, heads, queries, _), keys = query.shape, key.shape[2]
-    block_size = scalars.count("block_size", block_size)
-    layout = _layout(layout, block_size, heads, queries, keys)
-    mask_bias = _bias("mask_bias", mask_bias, (batch, 1, 1, keys))
-    pair_bias = _bias("pair_bias", pair_bias, (batch, heads, queries, keys))
-
-    # The kernels' sequences share a pair bias, and their batches each have one.
-    unused = 0 if pair_bias is None or pair_bias.shape[0] == 1 else 1
-    output = _attend(
-        [each.transpose(1, 2).unsqueeze(unused) for each in tensors],
-        None if mask_bias is None else mask_bias.unsqueeze(unused),
-        None if pair_bias is None else pair_bias.unsqueeze(1),
-        layout,
-        block_size,
-        scale=scale,
+    block_size, size, scale = _check_block_sparse(
+        query, key, value, layout, block_size, mask_bias, pair_bias, scale
     )
-    return output.squeeze(unused).transpose(1, 2)
+    # A layout of integers is copied, so its owner may change it before the backward pass.
+    return _attend(size, query, key, value, mask_bias, pair_bias, layout.bool(), block_size, scale)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from opkiln.ops._attention.kernels import AttentionArgs
+from opkiln.ops._attention.args import AttentionArgs
 
 
 def _by_head(tensor: Tensor) -> Tensor:
@@ -44,27 +44,30 @@ def _weights(args: AttentionArgs) -> tuple[Tensor, Tensor, Tensor]:
     return scores.mul_(normalizers), row_max, normalizers
 
 
-def forward(args: AttentionArgs, output: Tensor, statistics: Tensor) -> None:
+def forward(args: AttentionArgs, output: Tensor, statistics: Tensor | None) -> None:
     weights, row_max, normalizers = _weights(args)
     output.copy_(_matmul(weights, _by_head(args.value)).transpose(2, 3))
-    known = torch.cat([row_max / math.log(2), normalizers], dim=-1).mT
-    statistics.zero_()[..., : known.size(-1)] = known
+    if statistics is not None:
+        known = torch.cat([row_max / math.log(2), normalizers], dim=-1).mT
+        statistics.zero_()[..., : known.size(-1)] = known
 
 
 def backward(
-    args: AttentionArgs, output_grad: Tensor, wants_mask_grad: bool, wants_pair_grad: bool
-) -> list[Tensor | None]:
+    args: AttentionArgs,
+    output_grad: Tensor,
+    query_grad: Tensor,
+    key_grad: Tensor,
+    value_grad: Tensor,
+    mask_grad: Tensor | None,
+    pair_grad: Tensor | None,
+) -> None:
     weights, _, _ = _weights(args)
     query, key, value, grad = map(_by_head, (*args[:3], output_grad))
     score_grads = _matmul(grad, value.mT)
     score_grads.sub_((score_grads * weights).sum(-1, keepdim=True)).mul_(weights)
-    grads = (
-        _matmul(score_grads, key) * args.scale,
-        _matmul(score_grads.mT, query) * args.scale,
-        _matmul(weights.mT, grad),
-    )
-    return [
-        *(each.transpose(2, 3).to(args.query.dtype).contiguous() for each in grads),
-        score_grads.sum((2, 3), keepdim=True) if wants_mask_grad else None,
-        score_grads.sum(1, keepdim=True) if wants_pair_grad else None,
-    ]
+    query_grad.transpose(2, 3).copy_(_matmul(score_grads, key) * args.scale)
+    key_grad.transpose(2, 3).copy_(_matmul(score_grads.mT, query) * args.scale)
+    value_grad.transpose(2, 3).copy_(_matmul(weights.mT, grad))
+    for total, dims in (mask_grad, (2, 3)), (pair_grad, (1,)):
+        if total is not None:
+            total.copy_(score_grads.sum(dims).reshape(total.shape))

@@ -1,182 +1,178 @@
-"""Launches the FlashAttention-2 kernels in kernels/attention, on checked, non-empty tensors."""
+"""Plans FlashAttention-2's passes: kernels/attention on a GPU, and torch elsewhere."""
 
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from opkiln._core import checks, launch
-from opkiln._core.dtypes import DTYPE_CODES
-from opkiln._core.launch import address
-from opkiln._placement import Placement
+from opkiln._core import checks
+from opkiln._core.dtypes import DTYPE_CODES, ceil_div
+from opkiln._core.plan import Plan
+from opkiln._core.symbols import smaller
+from opkiln._core.tensor_spec import TensorSpec
+from opkiln.ops._attention import fallback
+from opkiln.ops._attention.args import MAX_HEAD_SIZE, PANEL, AttentionArgs
+from opkiln.ops._attention.arrange import Arranged, arrange
 
-PANEL = 64  # A block of threads takes a panel of this many queries or keys.
-HEAD_SIZES = (32, 64, 128)  # The compiled head sizes. A smaller head runs as the next one up.
-
-_WARPS = 4  # The warps (AMD's waves) in a block.
+# The compiled head sizes. A smaller head runs as the next one up.
+_HEAD_SIZES = 16, 32, 64, MAX_HEAD_SIZE
 # `pair_grads` gets this many blocks for each processor, so that few idle while the last ones run.
 _BLOCKS_PER_PROCESSOR = 8
 
 
-class AttentionArgs(NamedTuple):
-    """The arguments of `torch.ops.opkiln.attention`, in the order of its schema."""
+class Grads(NamedTuple):
+    """Where the backward pass writes. Each is contiguous, and all but the biases' are aligned.
 
-    query: Tensor  # [batches, sequences, queries, heads, head_size]
-    key: Tensor  # [batches, sequences, keys, heads, head_size]
-    value: Tensor
-    # In the biases and the layout, a dimension of size 1 is broadcast.
-    mask_bias: Tensor | None  # [batches, sequences, 1, 1, keys]
-    pair_bias: Tensor | None  # [batches, 1, heads, queries, keys]
-    layout: Tensor | None  # bool [heads, blocks of queries, blocks of keys]
-    block_size: int
-    scale: float
+    A bias's has any float dtype and as many elements as `mask_shape` or `pair_shape`, or is None.
+    """
 
-    @property
-    def mask_shape(self) -> tuple[int, ...]:
-        return *self.key.shape[:2], 1, 1, self.key.shape[2]
-
-    @property
-    def pair_shape(self) -> tuple[int, ...]:
-        batches, _, queries, heads, _ = self.query.shape
-        return batches, 1, heads, queries, self.key.shape[2]
+    query: TensorSpec
+    key: TensorSpec
+    value: TensorSpec
+    mask_bias: TensorSpec | None
+    pair_bias: TensorSpec | None
 
 
-def _panels(length: int) -> int:
-    return -(-length // PANEL)
+class _Sums(NamedTuple):
+    """The fields of the `Attention` struct that only the backward passes use, to write to."""
+
+    query_grad: TensorSpec | None = None
+    key_grad: TensorSpec | None = None
+    value_grad: TensorSpec | None = None
+    deltas: TensorSpec | None = None
+    mask_grad: TensorSpec | None = None
+    pair_grad: TensorSpec | None = None
+    chunks: int = 0
 
 
-def _strides(tensor: Tensor) -> list[int]:
-    return [
-        0 if size == 1 else step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
+def _heads(plan: Plan, tensor: TensorSpec) -> dict[str, Any]:
+    """Returns a `Heads` struct."""
+    tensor = plan.aligned(tensor)
+    names = "batch_stride", "sequence_stride", "row_stride", "head_stride"
+    return {"address": tensor, **dict(zip(names, tensor.strides[:4], strict=True))}
 
 
 class _Passes:
-    """The launches of one call. The object keeps alive the temporary tensors that they read."""
+    """Launches the passes of one call, which share most of their `Attention` struct."""
 
-    def __init__(self, place: Placement, args: AttentionArgs, output_grad: Tensor | None) -> None:
-        self._place, self._args = place, args
-        dtype = checks.dtype_name("query", args.query)
-        # The warp size is known only if the wheel has code for this GPU; the lookup raises if not.
-        place.device.kernel("attention", "attention_list_visits")
-        self._threads = _WARPS * place.device.wave_size
-        self._new = args.query.new_empty
-        self.batches, self.sequences, self.queries, self.heads, size = args.query.shape
-        self.keys = args.key.size(2)
-        self.head_size = next(each for each in HEAD_SIZES if each >= size)
-        self._suffix = f"{dtype}_{self.head_size}"
-        self._kept: list[Tensor] = []
-
-        self._fields = [self.sequences, self.heads, self.queries, self.keys, size, args.scale]
-        for tensor in (*args[:3], output_grad):
-            if tensor is None:
-                self._fields += [0] * 5
-            else:
-                tensor = self._keep(checks.aligned(tensor))
-                self._fields += tensor.data_ptr(), *tensor.stride()[:4]
-        self._fields += self._arrange_mask()
-
-    def _keep(self, tensor: Tensor) -> Tensor:
-        self._kept.append(tensor)
-        return tensor
-
-    def _arrange(
-        self, name: str, grid: tuple[int, int], bias: Tensor | None, arranged: Tensor, *fields: int
+    def __init__(
+        self,
+        plan: Plan,
+        args: AttentionArgs,
+        output: TensorSpec,
+        statistics: TensorSpec | None,
+        output_grad: TensorSpec | None,
+        sums: _Sums,
     ) -> None:
-        """Copies a bias into the kernels' order. `fields` are ArrangeBias's strides and sizes."""
-        dtypes = 0 if bias is None else DTYPE_CODES[bias.dtype], DTYPE_CODES[arranged.dtype]
-        fields = address(bias), *fields, *dtypes, arranged.data_ptr()
-        launch.on_gpu(self._place, f"attention_arrange_{name}", *grid, "ArrangeBias", fields)
+        batches, sequences, queries, heads, size = args.query.shape
+        compiled_size = next(each for each in _HEAD_SIZES if size <= each)
+        self._plan, self._heads = plan, batches * heads
+        self._suffix = f"{checks.dtype_name('query', args.query)}_{compiled_size}"
+        self._fields = {
+            "batches": batches,
+            "sequences": sequences,
+            "heads": heads,
+            "queries": queries,
+            "keys": args.key.size(2),
+            "head_size": size,
+            "scale": args.scale,
+            "query": _heads(plan, args.query),
+            "key": _heads(plan, args.key),
+            "value": _heads(plan, args.value),
+            "output_grad": output_grad and _heads(plan, output_grad),
+            "output": output,
+            "statistics": statistics,
+            **sums._asdict(),
+        }
 
-    def _arrange_mask(self) -> tuple[int, int]:
-        bias, panels = self._args.mask_bias, _panels(self.keys)
-        bias = None if bias is None else self._keep(bias.resolve_neg())
-        rows = 1 if bias is None else self.batches * self.sequences
-        arranged = self._keep(self._new((rows, panels * PANEL), dtype=torch.float32))
-        outer, inner, _, _, column = [0] * 5 if bias is None else _strides(bias)
-        fields = outer, inner, 0, column, self.sequences, 1, self.keys
-        self._arrange("mask", (rows * panels, PANEL), bias, arranged, *fields)
-        return arranged.data_ptr(), _strides(arranged)[0]
-
-    def _arrange_pairs(self, rows: int, columns: int, order: int) -> list[int]:
-        if self._args.pair_bias is None:
-            return [0, 0, 0]
-        bias = self._keep(self._args.pair_bias.resolve_neg())
-        outer, _, inner, *steps = _strides(bias)
-        batches, heads = self.batches if outer else 1, self.heads if inner else 1
-        panels = _panels(rows) * _panels(columns)
-        arranged = self._keep(self._new((batches, heads, panels * PANEL**2)))
-        fields = outer, inner, *steps[::order], heads, rows, columns
-        self._arrange("pairs", (batches * heads * panels, self._threads), bias, arranged, *fields)
-        return [arranged.data_ptr(), *_strides(arranged)[:2]]
-
-    def _list_visits(self, rows: int, columns: int, order: int) -> list[int]:
-        """Builds the index of active blocks: the panels that each panel of rows attends to."""
-        if (layout := self._args.layout) is None:
-            return [0, 0, 0]
-        shape = len(layout), _panels(rows), 1 + _panels(columns)
-        lists = self._keep(self._new(shape, dtype=torch.int32))
-        head_stride, *steps = layout.stride()
-        fields = layout.data_ptr(), head_stride, *steps[::order], rows, columns
-        fields += self._args.block_size, lists.data_ptr()
-        grid = len(layout) * _panels(rows), self._threads // _WARPS
-        launch.on_gpu(self._place, "attention_list_visits", *grid, "ListVisits", fields)
-        return [lists.data_ptr(), 0, _strides(lists)[0]]
-
-    def arranged(self, *, by_key: bool = False) -> list[int]:
-        """Returns the fields of the pair bias and block index, with a row per query or per key."""
-        shape = (self.keys, self.queries, -1) if by_key else (self.queries, self.keys, 1)
-        return self._arrange_pairs(*shape) + self._list_visits(*shape)
-
-    def run(self, name: str, blocks_per_head: int, *fields: Any) -> None:
-        """Launches one pass. `fields` are those of the Attention struct from `pair_bias` on."""
-        blocks = self.batches * self.heads * blocks_per_head
-        name, fields = f"attention_{name}_{self._suffix}", (*self._fields, *fields)
-        launch.on_gpu(self._place, name, blocks, self._threads, "Attention", fields)
+    def launch(self, name: str, panels: int, arranged: Arranged) -> None:
+        """Launches a pass that has `panels` for each batch and head."""
+        kernel = self._plan.kernel("attention", f"attention_{name}_{self._suffix}")
+        blocks = self._heads * panels * kernel.geometry["blocks_in_panel"]
+        self._plan.launch(kernel, blocks, **self._fields, **arranged._asdict())
 
 
-def forward(place: Placement, args: AttentionArgs, output: Tensor, statistics: Tensor) -> None:
-    """Writes `output`, and the softmax `statistics` that the backward pass reads."""
-    passes = _Passes(place, args, None)
-    results = output.data_ptr(), 0, 0, 0, statistics.data_ptr(), 0, 0, 0, 0
-    passes.run("forward", passes.sequences * _panels(passes.queries), *passes.arranged(), *results)
+def _zero(plan: Plan, *tensors: TensorSpec | None) -> None:
+    for tensor in filter(None, tensors):
+        plan.call(torch.Tensor.zero_, tensor)
+
+
+def forward(
+    plan: Plan, args: AttentionArgs, output: TensorSpec, statistics: TensorSpec | None
+) -> None:
+    """Writes `output`, and the softmax `statistics` for a backward pass. Both are contiguous."""
+    if args.is_empty:
+        _zero(plan, output, statistics)
+    elif plan.gpu is None:
+        plan.call(fallback.forward, args, output, statistics)
+    else:
+        _, sequences, queries, _, _ = args.query.shape
+        passes = _Passes(plan, args, output, statistics, None, _Sums())
+        by_query, _ = arrange(plan, args, by_key=False)
+        passes.launch("forward", sequences * ceil_div(queries, PANEL), by_query)
+
+
+def _parts_of(plan: Plan, total: TensorSpec | None, count: int) -> TensorSpec | None:
+    """Allocates `count` partial sums of `total`, which serves for one such if it is float32."""
+    if total is None or (total.dtype == torch.float32 and count == 1):
+        return total
+    return plan.new((count, total.numel()), torch.float32)
+
+
+def _add_up(plan: Plan, **sums: tuple[TensorSpec | None, TensorSpec | None]) -> None:
+    """Takes the parts and the total of each job in the `AddUp` struct."""
+    kernel = plan.kernel("attention", "attention_add_up")
+    jobs = {
+        name: {
+            "blocks": ceil_div(total.numel(), kernel.geometry["totals_in_block"]),
+            "parts": parts,
+            "size": total.numel(),
+            "count": parts.size(0),
+            "dtype": DTYPE_CODES[total.dtype],
+            "total": total,
+        }
+        for name, (parts, total) in sums.items()
+        if parts and total and parts is not total
+    }
+    if jobs:
+        blocks = sum(job["blocks"] for job in jobs.values())
+        plan.launch(kernel, blocks, **{name: jobs.get(name) for name in sums})
 
 
 def backward(
-    place: Placement,
+    plan: Plan,
     args: AttentionArgs,
-    output: Tensor,
-    statistics: Tensor,
-    output_grad: Tensor,
-    wants_mask_grad: bool,
-    wants_pair_grad: bool,
-) -> list[Tensor | None]:
-    """Returns the five gradients. Those of the biases are float32, and not yet broadcast back."""
-    passes = _Passes(place, args, output_grad)
-    batches, sequences, heads = passes.batches, passes.sequences, passes.heads
-    down, across = _panels(passes.queries), _panels(passes.keys)
-    wanted_blocks = _BLOCKS_PER_PROCESSOR * place.device.processors
-    chunks = min(-(-wanted_blocks // (batches * heads * down * across)), sequences)
-
-    grads = [each.new_empty(each.shape) for each in args[:3]]
-    deltas = statistics.new_empty((batches, sequences, heads, down * PANEL))
-    mask_grad = pair_grad = None
-    if wants_mask_grad:
-        mask_grad = statistics.new_empty((batches, sequences, heads, 1, passes.keys))
-    if wants_pair_grad:
-        new = statistics.new_empty if args.layout is None else statistics.new_zeros
-        pair_grad = new((batches, chunks, heads, passes.queries, passes.keys))
-    output, statistics = (
-        checks.aligned(output.contiguous()),
-        checks.aligned(statistics.contiguous()),
+    output: TensorSpec,
+    statistics: TensorSpec,
+    output_grad: TensorSpec,
+    grads: Grads,
+) -> None:
+    """Writes `grads`. Those of the biases are summed in float32, and only then rounded."""
+    if args.is_empty:
+        _zero(plan, *grads)
+        return
+    if plan.gpu is None:
+        plan.call(fallback.backward, args, output_grad, *grads)
+        return
+    batches, sequences, queries, heads, _ = args.query.shape
+    down, across = ceil_div(queries, PANEL), ceil_div(args.key.size(2), PANEL)
+    wanted_blocks = _BLOCKS_PER_PROCESSOR * plan.gpu.processors
+    chunks = smaller(ceil_div(wanted_blocks, batches * heads * down * across), sequences)
+    sums = _Sums(
+        query_grad=grads.query,
+        key_grad=grads.key,
+        value_grad=grads.value,
+        deltas=plan.new((batches, sequences, heads, down * PANEL), torch.float32),
+        mask_grad=_parts_of(plan, grads.mask_bias, heads),
+        pair_grad=_parts_of(plan, grads.pair_bias, chunks),
+        chunks=chunks,
     )
-    results = *map(address, (output, *grads, statistics, deltas, mask_grad, pair_grad)), chunks
-
-    by_query = passes.arranged()
-    passes.run("query_grads", sequences * down, *by_query, *results)
-    key_blocks = sequences * across * (2 if passes.head_size > 64 else 1)
-    passes.run("key_grads", key_blocks, *passes.arranged(by_key=True), *results)
-    if pair_grad is not None:
-        passes.run("pair_grads", chunks * down * 2 * across, *by_query, *results)
-        pair_grad = pair_grad.sum(1, keepdim=True) if chunks > 1 else pair_grad
-    return [*grads, None if mask_grad is None else mask_grad.sum(2, keepdim=True), pair_grad]
+    if args.layout:
+        _zero(plan, sums.pair_grad)  # No block writes what the layout leaves out.
+    output, statistics = (plan.aligned(plan.dense(each)) for each in (output, statistics))
+    passes = _Passes(plan, args, output, statistics, output_grad, sums)
+    by_query, by_key = arrange(plan, args, by_key=True)
+    passes.launch("query_grads", sequences * down, by_query)
+    passes.launch("key_grads", sequences * across, by_key)
+    if grads.pair_bias:
+        passes.launch("pair_grads", chunks * down * across, by_query)
+    _add_up(plan, mask=(sums.mask_grad, grads.mask_bias), pair=(sums.pair_grad, grads.pair_bias))

@@ -50,7 +50,7 @@ def _both_ways(device: torch.device, case: str, inputs: list[Tensor], grad_size:
 
 
 def attention(device: torch.device) -> Checks:
-    for dtype, size in itertools.product([torch.float16, torch.bfloat16], [24, 64, 128]):
+    for dtype, size in itertools.product([torch.float16, torch.bfloat16], [16, 24, 64, 128]):
         yield from _both_ways(device, f"heads of {size} in {dtype}", _inputs(size, dtype), 1.0)
     # Many of the scores' gradients are then subnormal, which some matrix cores take for zero.
     inputs = _inputs(32, torch.float16, sequences=1, length=32)

@@ -1,0 +1,132 @@
+"""Attention on the public functions' own tensors, in one node of autograd.
+
+The ops take every tensor with five dimensions. To view the caller's so would cost a torch call and
+a node for each view, and autograd would round the biases' gradients with a kernel for each. An
+eager call therefore leaves both to its plan. The compiler and torch's modes get views and the ops.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opkiln._core import custom_op
+from opkiln._core.plan import Plan
+from opkiln._core.tensor_spec import Shape, TensorSpec, contiguous_strides
+from opkiln.ops._attention import kernels, op
+from opkiln.ops._attention.args import AttentionArgs, check, check_saved
+
+
+def _with_dims(tensor: Any, dims: int) -> Any:
+    while tensor is not None and tensor.dim() < dims:
+        tensor = tensor.unsqueeze(0)
+    return tensor
+
+
+class _Axes(NamedTuple):
+    """Views the caller's tensors, or their specs, with the ops' axes, and back again."""
+
+    # Block-sparse attention has one axis for the ops' batches and sequences, and this is the one
+    # that it leaves unused. It is None for the Evoformer, whose axes are the ops'.
+    unused: int | None
+
+    @staticmethod
+    def of(given: AttentionArgs) -> "_Axes":
+        if given.layout is None:
+            return _Axes(None)
+        # The ops' sequences share a pair bias, and their batches each have one.
+        pairs = given.pair_bias
+        return _Axes(0 if pairs is None or pairs.dim() < 4 or pairs.shape[0] == 1 else 1)
+
+    def heads(self, tensor: Any) -> Any:
+        return tensor if self.unused is None else tensor.transpose(1, 2).unsqueeze(self.unused)
+
+    def bias(self, tensor: Any, axis: int | None) -> Any:
+        if tensor is None or axis is None or self.unused is None:
+            return _with_dims(tensor, 5)
+        return _with_dims(tensor, 4).unsqueeze(axis)
+
+    def args(self, given: AttentionArgs) -> AttentionArgs:
+        return AttentionArgs(
+            self.heads(given.query),
+            self.heads(given.key),
+            self.heads(given.value),
+            self.bias(given.mask_bias, self.unused),
+            self.bias(given.pair_bias, 1),
+            _with_dims(given.layout, 3),
+            given.block_size,
+            given.scale,
+        )
+
+    def callers_heads(self, tensor: Tensor) -> Tensor:
+        return tensor if self.unused is None else tensor.squeeze(self.unused).transpose(1, 2)
+
+    def callers_bias_shape(self, shape: Shape) -> Shape:
+        return shape if self.unused is None else (shape[0] * shape[1], *shape[2:])
+
+    def new_heads(self, plan: Plan, like: TensorSpec) -> TensorSpec:
+        """Allocates a tensor of the caller's, whose view with the ops' axes is contiguous."""
+        if self.unused is None:
+            return plan.new_like(like)
+        batch, row, head, element = contiguous_strides(like.transpose(1, 2).shape)
+        return plan.new_strided(like.shape, (batch, head, row, element), like.dtype)
+
+    def new_bias_grad(self, plan: Plan, bias: TensorSpec, whole: Shape) -> TensorSpec:
+        """If the bias is broadcast, autograd has more to sum, so the gradient stays float32."""
+        if bias.numel() == math.prod(whole):
+            return plan.new_like(bias)
+        return plan.new(self.callers_bias_shape(whole), torch.float32)
+
+
+def _forward(plan: Plan, *arguments: Any) -> tuple[TensorSpec, TensorSpec | None]:
+    axes = _Axes.of(given := AttentionArgs(*arguments))
+    plan.rename(**given.tensors)
+    check(args := axes.args(given))
+    output = axes.new_heads(plan, given.query)
+    statistics = plan.new(args.statistics_shape, torch.float32) if plan.needs_backward else None
+    kernels.forward(plan, args, axes.heads(output), statistics)
+    return output, statistics
+
+
+def _traced_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    axes = _Axes.of(given := AttentionArgs(*arguments))
+    output, statistics = op.FORWARD(*axes.args(given))
+    return axes.callers_heads(output), statistics
+
+
+def _backward(plan: Plan, *arguments: Any) -> tuple[TensorSpec | None, ...]:
+    axes = _Axes.of(given := AttentionArgs(*arguments[:-5]))
+    output, statistics, output_grad, wants_mask_grad, wants_pair_grad = arguments[-5:]
+    plan.rename(**given.tensors, output=output, statistics=statistics, output_grad=output_grad)
+    check(args := axes.args(given))
+    check_saved(args, *(saved := (axes.heads(output), statistics, axes.heads(output_grad))))
+    grads = [axes.new_heads(plan, each) for each in given[:3]]
+    mask = axes.new_bias_grad(plan, given.mask_bias, args.mask_shape) if wants_mask_grad else None
+    pair = axes.new_bias_grad(plan, given.pair_bias, args.pair_shape) if wants_pair_grad else None
+    query, key, value = map(axes.heads, grads)
+    kernels.backward(plan, args, *saved, kernels.Grads(query, key, value, mask, pair))
+    return *grads, mask, pair
+
+
+def _traced_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    axes = _Axes.of(given := AttentionArgs(*arguments[:-5]))
+    output, statistics, output_grad, *wanted = arguments[-5:]
+    saved = axes.heads(output), statistics, axes.heads(output_grad)
+    grads = op.BACKWARD(*axes.args(given), *saved, *wanted)
+    biases = (
+        grad.view(axes.callers_bias_shape(grad.shape)) if is_wanted else None
+        for grad, is_wanted in zip(grads[3:], wanted, strict=True)
+    )
+    return *map(axes.callers_heads, grads[:3]), *biases
+
+
+# Takes the fields of `AttentionArgs` with the axes of `evoformer_attention`, or, given a layout,
+# with those of `block_sparse_attention`. The first of its results is the output.
+attend = custom_op.shortcut(
+    "attention",
+    _forward,
+    _traced_forward,
+    op.backward_through(custom_op.shortcut("attention_backward", _backward, _traced_backward)),
+    op.setup_context,
+)
