@@ -4,6 +4,7 @@ The mock device replaces `placement` and nothing else, so always call it through
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -32,3 +33,17 @@ def placement(tensor: torch.Tensor) -> Placement | None:
     # torch's compiled code makes this same call, as torch.cuda.current_stream takes microseconds.
     stream = torch._C._cuda_getCurrentRawStream(ordinal)
     return _placement_of("rocm" if torch.version.hip else "cuda", ordinal, stream)
+
+
+# A build of torch for the CPU alone lacks this.
+current_gpu: Callable[[], int] | None = getattr(torch._C, "_cuda_getDevice", None)
+
+
+def quick_allocator(device: torch.device) -> Callable[..., torch.Tensor] | None:
+    """Returns a function of shape, strides and dtype that allocates on `device`, if there is one.
+
+    torch's compiled code allocates with it, as it skips the dispatcher. It knows only the current
+    GPU, so a plan's signature includes which one that is.
+    """
+    is_current = device.type == "cuda" and current_gpu is not None and device.index == current_gpu()
+    return vars(torch._C._dynamo.guards)["_empty_strided_cuda"] if is_current else None

@@ -130,7 +130,11 @@ def test_torchs_steps_record_no_gradients_and_an_error_leaves_the_mode_alone():
 
 
 def test_a_kernel_is_never_given_a_fake_allocation(gpu):
-    function, x = planned(relu), gpu.on_gpu(torch.ones(8))
+    @planned
+    def function(plan, x):
+        activate(plan, "relu", x, None, None, plan.computed(x.shape, x.dtype, torch.empty_like, x))
+
+    x = gpu.on_gpu(torch.ones(8))
     function(x)
     with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(RuntimeError, match="no memory"):
         function(x)

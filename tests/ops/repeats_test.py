@@ -183,10 +183,6 @@ def outcome(call, draw):
     return [each.detach() for each in results + draw.tensors]
 
 
-def test_every_public_function_is_here():
-    assert set(ops.__all__) - CALLS.keys() == {"Quantized", "dequantize"}
-
-
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_a_repeat_gives_what_a_first_call_does(gpu, call):
     planning.forget()

@@ -101,6 +101,7 @@ inline void bind(py::module_& module) {
       .def(py::init([](py::object reader, py::object placement_module, py::object torch) {
         return new Environment{reader.release().cast<const TensorReader&>(),
                                placement_module,
+                               placement_module.attr("current_gpu"),
                                torch.attr("dtype"),
                                torch.attr("is_grad_enabled"),
                                torch.attr("_C").attr("_set_grad_enabled"),

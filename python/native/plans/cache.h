@@ -51,7 +51,7 @@ class Cache {
   std::shared_ptr<const Plan> find(Signature& signature) {
     if (!signature.is_complete) return {};
     for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
-      if (entry->key != signature.key || !entry->plan->suits(signature)) continue;
+      if (entry->key != std::string_view(signature.key) || !entry->plan->suits(signature)) continue;
       entries_.splice(entries_.begin(), entries_, entry);
       return entry->plan;
     }
@@ -71,7 +71,7 @@ class Cache {
     for (const py::handle object : objects) {
       if (PyType_Check(object.ptr())) types.append(object);
     }
-    entries_.push_front({signature.key, plan, types});
+    entries_.push_front({std::string(signature.key), plan, types});
     // Dropping a plan can run Python code, which must not find the list in mid-change.
     std::list<Entry> dropped;
     if (size() > capacity_) dropped.splice(dropped.end(), entries_, std::prev(entries_.end()));

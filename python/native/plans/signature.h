@@ -10,6 +10,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <memory_resource>
 #include <span>
 #include <string>
 #include <vector>
@@ -35,22 +36,27 @@ inline bool is_true(py::handle function) { return call(function).ptr() == Py_Tru
 struct Environment {
   const TensorReader& reader;
   py::object placement_module;  // The mock device replaces its `placement`, at any time.
-  py::object dtype_type, is_grad_enabled, set_grad_enabled, count_threads;
+  py::object current_gpu, dtype_type, is_grad_enabled, set_grad_enabled, count_threads;
   const py::str placement_name = checked(PyUnicode_InternFromString("placement"));
 };
 
 class Signature {
+  // Most calls fit in this, and so leave the heap alone.
+  std::byte buffer_[6144];
+  std::pmr::monotonic_buffer_resource memory_{buffer_, sizeof(buffer_)};
+
  public:
   Signature(const Environment& environment, Arguments arguments) : environment_(environment) {
-    key.reserve(256);
-    numbers.reserve(256);
+    key.reserve(512);
+    numbers.reserve(512);
     tensors.reserve(32);
     devices_.reserve(32);
     for (PyObject* argument : arguments) add(argument, 0);
   }
 
-  // Adds each tensor's GPU to the key, and finds the stream. All tensors in one GPU's memory have
-  // the same placement. The mock device's are in host memory, where each must be asked about.
+  // Adds each tensor's GPU and the current one to the key, and finds the stream. All tensors in one
+  // GPU's memory have the same placement. The mock device's are in host memory, where each must be
+  // asked about.
   void place() {
     if (tensors.empty()) return;
     const py::object placement = environment_.placement_module.attr(environment_.placement_name);
@@ -63,7 +69,11 @@ class Signature {
         continue;
       }
       add_word(PyLong_AsLongLong(PyTuple_GET_ITEM(place.ptr(), 1)));
-      if (i == 0) stream = PyLong_AsVoidPtr(PyTuple_GET_ITEM(place.ptr(), 2));
+      if (i > 0) continue;
+      stream = PyLong_AsVoidPtr(PyTuple_GET_ITEM(place.ptr(), 2));
+      if (devices_[0] != TensorView::kHostMemory && !environment_.current_gpu.is_none()) {
+        add_word(PyLong_AsLongLong(call(environment_.current_gpu).ptr()));
+      }
     }
   }
 
@@ -76,9 +86,9 @@ class Signature {
     return objects;
   }
 
-  std::string key;
-  std::vector<int64_t> numbers;
-  std::vector<py::object> tensors;
+  std::pmr::string key{&memory_};
+  std::pmr::vector<int64_t> numbers{&memory_};
+  std::pmr::vector<py::object> tensors{&memory_};
   void* stream = nullptr;
   bool is_complete = true;  // Whether the key tells every argument apart from any other.
   bool is_plain = true;     // Whether no tensor is of a subclass.
@@ -176,7 +186,7 @@ class Signature {
 
   const Environment& environment_;
   TensorView view_;
-  std::vector<int64_t> devices_;
+  std::pmr::vector<int64_t> devices_{&memory_};
   std::optional<py::list> objects_;
 };
 

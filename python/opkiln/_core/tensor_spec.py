@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, final, overload
 
 import torch
 
-from opkiln._core.symbols import smaller
+from opkiln._core.symbols import larger, smaller
 
 Shape = tuple[int, ...]
 
@@ -18,7 +18,7 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
     strides, covered = [], 1
     for size in reversed(shape):
         strides.append(covered)
-        covered *= size
+        covered *= larger(size, 1)
     return tuple(strides[::-1])
 
 

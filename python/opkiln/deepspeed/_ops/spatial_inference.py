@@ -37,8 +37,12 @@ def _plan_sum(
     _activation.check_bias("other_bias", other_bias, rows)
 
     is_channels_last = rows.is_contiguous()
-    output = plan.new_with_strides_of(input) if is_channels_last else plan.new_like(rows)
-    written = _channels_last(output) if is_channels_last else output
+    if is_channels_last:
+        written = _channels_last(
+            output := plan.new_strided(input.shape, input.strides, input.dtype)
+        )
+    else:
+        written = output = plan.new_like(rows)
     if other is None:
         _activation.activate(plan, "identity", rows, bias, None, written)
     else:
