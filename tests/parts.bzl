@@ -41,7 +41,7 @@ _NEEDS = {
     "deepspeed/sparse_attn": ["attention"],
     "deepspeed/spatial_inference": ["activation"],
     "deepspeed/stochastic_transformer": ["deepspeed/transformer"],
-    "deepspeed/transformer": ["activation", "decode", "norm"],
+    "deepspeed/transformer": ["activation", "decode", "dropout", "norm"],
     "deepspeed/transformer_inference": ["activation", "decode", "norm", "softmax"],
     "fp6": ["quantize"],
     "lamb": ["multi_tensor"],

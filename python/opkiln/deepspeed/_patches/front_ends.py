@@ -52,9 +52,9 @@ def patch_training_layer(package: Any) -> None:
     @functools.wraps(own)
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
         prefix = "stochastic_" if layer.config.stochastic_mode else ""
-        is_served = isinstance(
-            getattr(module, f"{prefix}transformer_cuda_module"), serving.ServedOp
-        )
+        # This asks whether it is a ServedOp, which torch.compile would take for a plain module.
+        op = getattr(module, f"{prefix}transformer_cuda_module")
+        is_served = op is not None and "_load_own" in op.__dict__
         # DeepSpeed's tests pass `grads` to record gradients, which only its own code does.
         return (ours if is_served and kwargs.get("grads") is None else own)(layer, *args, **kwargs)
 

@@ -1,6 +1,7 @@
 """Activations fused with a bias or a gate: ReLU, SiLU, GELU, SwiGLU and GeGLU."""
 
 from opkiln.ops._activation.api import (
+    BACKWARD,
     activate_in_place,
     bias_activation,
     check_bias,
@@ -9,9 +10,12 @@ from opkiln.ops._activation.api import (
     swiglu,
 )
 from opkiln.ops._activation.kernels import activate, biased_sum, gate_pairs
+from opkiln.ops._activation.kernels import backward as activate_backward
 
 __all__ = [
+    "BACKWARD",
     "activate",
+    "activate_backward",
     "activate_in_place",
     "bias_activation",
     "biased_sum",

@@ -57,7 +57,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
     input, bias, up = ctx.saved_tensors
-    input_grad, other_grad = _BACKWARD(input, bias, up, output_grad, ctx.function)
+    input_grad, other_grad = BACKWARD(input, bias, up, output_grad, ctx.function)
     return (
         input_grad,
         None if bias is None else other_grad,
@@ -73,7 +73,7 @@ _FORWARD: Callable[..., Tensor] = custom_op.define(
     _backward,
     _setup_context,
 )
-_BACKWARD = custom_op.define(
+BACKWARD = custom_op.define(
     "activation_backward(Tensor input, Tensor? bias, Tensor? up, Tensor output_grad, str function)"
     " -> (Tensor, Tensor)",
     _gradients,

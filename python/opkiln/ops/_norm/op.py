@@ -73,7 +73,7 @@ def _backward(
     has_residual, dims, is_centered, weight_dtype, bias_dtype = ctx.options
     grad, weight_grad, bias_grad = sum_grad if has_residual else None, None, None
     if output_grad is not None:
-        grad, weight_grad, bias_grad = _BACKWARD(
+        grad, weight_grad, bias_grad = BACKWARD(
             input,
             dims,
             output_grad,
@@ -96,7 +96,7 @@ FORWARD = custom_op.define(
     _backward,
     _setup_context,
 )
-_BACKWARD = custom_op.define(
+BACKWARD = custom_op.define(
     "norm_backward(Tensor input, int dims, Tensor output_grad, Tensor? sum_grad, Tensor? weight, "
     "Tensor statistics, bool is_centered, ScalarType? weight_grad_dtype, "
     "ScalarType? bias_grad_dtype) -> (Tensor, Tensor, Tensor)",

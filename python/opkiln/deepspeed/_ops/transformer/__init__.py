@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opkiln.deepspeed._ops.transformer import dropout_seeds, training_layer
-from opkiln.deepspeed._ops.transformer.training_layer import Options, Weights
+from opkiln.deepspeed._ops.transformer.arguments import Options, Weights
 
 __all__ = [
     "backward_fp16",
