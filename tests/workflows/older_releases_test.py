@@ -19,7 +19,13 @@ CASES = [
 
 INJECTION = [
     f"tests/workflows/{name}_test.py"
-    for name in ("injection", "injection_refusals", "injection_weights", "hybrid_engine")
+    for name in (
+        "injection",
+        "injection_refusals",
+        "injection_steps",
+        "injection_weights",
+        "hybrid_engine",
+    )
 ]
 
 

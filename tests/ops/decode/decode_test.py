@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 
+from opkiln._core import planning
 from opkiln.ops import _rope
 from opkiln.ops._decode import kv_cache
 from opkiln.ops._decode.api import AttentionConfig, attend
@@ -143,6 +144,36 @@ def test_the_cache_is_sized_by_need_and_seldom_moves(gpu):
     assert len({each.data_ptr() for each in storages}) <= 7
     assert storages[-1].nbytes() <= 1.25 * 2 * 400 * 8 * 4
     assert torch.equal(cache.values[0, 0], packed[0, :, 16:])
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_one_plan_serves_every_length(gpu, window):
+    heads, cache, counts = AttentionConfig(4, 2, 1.0, True, window), None, []
+    for length, token in enumerate(gpu.on_gpu(torch.randn(2, 90, 64)).split(1, 1), 1):
+        mask = gpu.on_gpu(torch.zeros(2, 1, 1, length))
+        _, cache = step(token, heads, cache, mask, columns=8)
+        counts.append(planning.count_plans())
+    # The window has filled and the cache has moved. Only the step that fills a buffer to its end
+    # differs, as those views are contiguous.
+    assert counts[0] == counts[63]
+    assert counts[-1] == counts[64] <= counts[0] + 1
+
+
+def test_only_one_of_two_threads_gets_the_room(gpu, monkeypatch):
+    """The second thread runs when the first has found the room, and has yet to make its views."""
+    heads, tokens = AttentionConfig(1, 1, 1.0, True), gpu.on_gpu(torch.randn(1, 3, 24))
+    _, past = step(tokens[:, :1], heads, None)
+    make_views, caches = kv_cache._newest_views, []
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(kv_cache, "_newest_views", make_views)
+        caches.append(step(tokens[:, 2:], heads, past)[1])
+        return make_views(*arguments)
+
+    monkeypatch.setattr(kv_cache, "_newest_views", interrupted)
+    caches.append(step(tokens[:, 1:2], heads, past)[1])
+    assert torch.equal(caches[0].values[0, 0], tokens[0, ::2, 16:])
+    assert torch.equal(caches[1].values[0, 0], tokens[0, :2, 16:])
 
 
 @pytest.mark.parametrize("branch", [lambda cache: cache, copy.deepcopy])

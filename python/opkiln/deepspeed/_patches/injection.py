@@ -114,6 +114,13 @@ def _patch_sublayer(kind: Any) -> None:
     kind.forward = forward
 
 
+@functools.cache  # An import statement takes microseconds, even when there is nothing to load.
+def _injected_layer() -> Any:
+    from opkiln.deepspeed._ops.transformer_inference.injection import injected_layer
+
+    return injected_layer
+
+
 def patch_layer(module: Any) -> None:
     """Sends each layer whose config describes a replaced layer to opkiln's forward pass."""
     kind = module.DeepSpeedTransformerInference
@@ -122,9 +129,7 @@ def patch_layer(module: Any) -> None:
     @functools.wraps(own)
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
         if (replaced := _replaced_layer.of(layer.config)) is not None:
-            from opkiln.deepspeed._ops.transformer_inference.injection.injected_layer import forward
-
-            return forward(layer, replaced, args, kwargs)
+            return _injected_layer().forward(layer, replaced, args, kwargs)
         if not serving.is_offered(OP):
             return own(layer, *args, **kwargs)
         if any(hasattr(each, "get_seq_length") for each in args[1:4]):

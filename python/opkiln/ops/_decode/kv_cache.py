@@ -20,6 +20,10 @@ _NEWEST = "opkiln_newest"
 _LEAST_SPARE_TOKENS = 64
 _OWN_REFERENCES = 3  # The keys, the values and the storage's Python object.
 
+# This is how torch's compiled code makes views. Unlike `as_strided`, it keeps no base tensor alive,
+# which `is_shared` would count, and it takes a third of the time of `set_`. It checks no bounds.
+_alias = torch._C._dynamo.guards._reinterpret_tensor
+
 
 class KVCache(NamedTuple):
     """The cached keys and values, each [sequences, key_heads, tokens, head_size]."""
@@ -40,11 +44,9 @@ def allocate_cache(
 def _newest_views(
     keys: Tensor, values: Tensor, shape: tuple[int, int, int, int], strides: tuple[int, ...]
 ) -> KVCache:
-    storage = keys.untyped_storage()
-    # Unlike `as_strided`, `set_` keeps no base tensor alive, which `is_shared` would count.
-    keys = keys.new_empty(0).set_(storage, 0, shape, strides)
-    values = keys.new_empty(0).set_(storage, values.storage_offset(), shape, strides)
-    vars(storage)[_NEWEST] = keys.data_ptr(), values.data_ptr(), shape, strides, strides
+    keys, values = _alias(keys, shape, strides), _alias(values, shape, strides)
+    views = keys.data_ptr(), values.data_ptr(), shape, strides, strides
+    vars(keys.untyped_storage())[_NEWEST] = views
     return KVCache(keys, values)
 
 

@@ -50,6 +50,11 @@ def _whole_layer(
     cache: KVCache | None,
 ) -> Any:
     checks.check("hidden_states", hidden_states)
+    weight, _, has_inputs_first = weights.qkv[0]
+    if hidden_states.size(2) != (width := weight.size(0 if has_inputs_first else -1)):
+        raise ValueError(
+            f"hidden_states must be [batch, tokens, {width}], not {hidden_states.shape}."
+        )
     block = Block(options, weights, operations.Planned(plan, options, hidden_states))
     normed = block.start(hidden_states)
     packed = block.qkv(normed)
