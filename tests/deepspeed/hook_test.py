@@ -166,6 +166,17 @@ def test_each_gpu_gets_whichever_op_can_run_on_it(machine, compiler, monkeypatch
     assert len(compiler.calls) == 1
 
 
+def test_fused_adams_condensed_step_does_too(machine, compiler, monkeypatch):
+    narrow_to(monkeypatch, "gfx1030")
+    params = [memory.put(torch.ones(3), 0) for _ in range(100)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer = deepspeed.ops.adam.FusedAdam(params)
+    optimizer.step()
+    optimizer.step()
+    assert [[len(each) for each in call[2]] for call in compiler.calls] == [[100] * 4] * 2
+
+
 def test_fused_lambs_gathered_calls_do_too(machine, monkeypatch):
     narrow_to(monkeypatch, "gfx1030")
     own = SimpleNamespace(lamb=lambda *args: torch.tensor([42.0]))

@@ -110,5 +110,7 @@ def run_updates(updates: Sequence[Update]) -> list[Job]:
     for update in updates:
         written = update.all_columns()
         del written[GRAD]
+        if not update.marks_parameters:
+            del written[PARAM]
         tensor_reader.mark_written(written)
     return jobs

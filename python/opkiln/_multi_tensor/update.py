@@ -57,6 +57,7 @@ class Update(NamedTuple):
     origins: Sequence[tuple[int, int]] | None = None
     sharding: Sharding | None = None
     host_only: bool = False
+    marks_parameters: bool = True  # Whether their version counters advance, as the state's do.
 
     def placement(self, tensor: torch.Tensor) -> _placement.Placement | None:
         return None if self.host_only and tensor.is_cpu else _placement.placement(tensor)

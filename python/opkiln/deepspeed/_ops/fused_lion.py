@@ -11,6 +11,21 @@ from opkiln.deepspeed._ops import _optimizer_args
 
 __all__ = ["multi_tensor_lion"]
 
+STATE = rules.LION.state
+
+
+def update(
+    tensor_lists: Sequence[Sequence[torch.Tensor]],
+    lr: float,
+    beta1: float,
+    beta2: float,
+    step: int,
+    weight_decay: float,
+) -> Update:
+    del step
+    options = rules.lion_options((beta1, beta2), weight_decay)
+    return Update(rules.LION, options, StepOptions(lr), _optimizer_args.columns(tensor_lists, 3))
+
 
 def multi_tensor_lion(
     chunk_size: int,
@@ -23,8 +38,5 @@ def multi_tensor_lion(
     weight_decay: float,
 ) -> None:
     """Takes one step. `tensor_lists` holds gradients, parameters and momenta."""
-    del chunk_size, noop_flag, step
-    options = rules.lion_options((beta1, beta2), weight_decay)
-    run_updates(
-        [Update(rules.LION, options, StepOptions(lr), _optimizer_args.columns(tensor_lists, 3))]
-    )
+    del chunk_size, noop_flag
+    run_updates([update(tensor_lists, lr, beta1, beta2, step, weight_decay)])

@@ -15,6 +15,7 @@ from opkiln import _catalog
 from opkiln.deepspeed._hook import serving
 from opkiln.deepspeed._patches import (
     client_optimizers,
+    condensed_steps,
     copied_optimizers,
     front_ends,
     gathered_lamb,
@@ -167,6 +168,8 @@ BY_MODULE = {
     "deepspeed.model_implementations.transformers.ds_transformer": injection.patch_layer,
     "deepspeed.runtime.hybrid_engine": hybrid_engine.patch,
     "deepspeed.ops": copied_optimizers.patch,
+    "deepspeed.ops.adam": condensed_steps.patch_adam,
+    "deepspeed.ops.lion": condensed_steps.patch_lion,
     "deepspeed.ops.lamb": gathered_lamb.patch,
     "deepspeed.runtime.engine": client_optimizers.patch_engine,
     "accelerate.utils.deepspeed": client_optimizers.patch_accelerate,

@@ -3,11 +3,11 @@
 Run one by one, the calls would keep the GPU waiting for Python, and be slower than DeepSpeed's op.
 """
 
-import functools
 from typing import Any
 
 from opkiln._code_objects import NoCodeError
 from opkiln.deepspeed._hook.serving import ServedOp
+from opkiln.deepspeed._patches import steps
 
 
 class _Recorder:
@@ -29,13 +29,7 @@ def _run(op: ServedOp, calls: list[tuple[Any, ...]]) -> list[Any]:
         return [op.lamb(*arguments) for arguments in calls]
 
 
-def patch(module: Any) -> None:
-    step = module.FusedLamb.step
-    # torch wraps `step` to run the step hooks, and that wrapper must stay outermost.
-    if getattr(step, "hooked", False):
-        step = step.__wrapped__
-
-    @functools.wraps(step)
+def _gathering(step: steps.Step) -> steps.Step:
     def gathering(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         op = getattr(optimizer, "fused_lamb_cuda", None)
         if not isinstance(op, ServedOp):
@@ -47,7 +41,8 @@ def patch(module: Any) -> None:
             optimizer.fused_lamb_cuda = op
             optimizer.lamb_coeffs[:] = _run(op, recorder.calls)
 
-    if step is not module.FusedLamb.step:
-        gathering = module.FusedLamb.profile_hook_step(gathering)
-        vars(gathering)["hooked"] = True
-    module.FusedLamb.step = gathering
+    return gathering
+
+
+def patch(module: Any) -> None:
+    steps.wrap(module.FusedLamb, _gathering)
