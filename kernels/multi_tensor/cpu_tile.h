@@ -12,10 +12,11 @@ namespace opkiln::multi_tensor {
 constexpr uint32_t kRunSize = 64;
 
 // Software prefetching helps because one core's bandwidth is set by its misses in flight, and the
-// hardware's own prefetchers stop at every 4 KB page.
-template <typename T>
+// hardware's own prefetchers stop at every 4 KB page. A rule with one state has so little
+// arithmetic that a long lead only crowds the misses: on an EPYC, half of it is a tenth faster.
+template <typename Rule, typename T>
 OPKILN_DEVICE void prefetch_ahead_of_run(const T* elements) {
-  constexpr uint32_t kLeadBytes = 1024, kLineBytes = 64;
+  constexpr uint32_t kLeadBytes = Rule::kStates == 1 ? 512 : 1024, kLineBytes = 64;
 #pragma unroll
   for (uint32_t line = 0; line < kRunSize * sizeof(T); line += kLineBytes) {
     __builtin_prefetch(reinterpret_cast<const char*>(elements) + kLeadBytes + line);
@@ -35,7 +36,8 @@ OPKILN_DEVICE void run_tile(const Arguments<typename Rule::Options>& arguments,
 
   float by_position[kMaxSums][kRunSize] = {};
   for (uint64_t run = start; run < end; run += kRunSize) {
-    for_each_operand<Rule, Format>(row, [&](auto* base) { prefetch_ahead_of_run(base + run); });
+    for_each_operand<Rule, Format>(row,
+                                   [&](auto* base) { prefetch_ahead_of_run<Rule>(base + run); });
     const uint64_t size = end - run < kRunSize ? end - run : kRunSize;
 
     // The host has checked that nothing overlaps an operand that is written. If this loop ever
