@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from opkiln.bench._results import Comparison, Results
+from opkiln.bench._results import Comparison, Results, Timing
 
 
 def _table(head: list[str], rows: list[list[str]]) -> str:
@@ -56,3 +56,29 @@ def times(comparisons: Sequence[Comparison], field: str, unit: str) -> str:
     names = list(dict.fromkeys(name for row in works.values() for name in row))
     rows = [[work, *(row.get(name, "-") for name in names)] for work, row in works.items()]
     return _table([unit, *names], rows)
+
+
+def race(comparisons: Sequence[Comparison], unit: str, *, in_parts: bool = False) -> str:
+    """Each contender's time, the floor if there is one, and opkiln's speedup.
+
+    With `in_parts`, the host's time and the GPU's follow each time, in brackets.
+    """
+    scale, digits = {"Milliseconds": (1, 2), "Microseconds": (1e3, 1)}[unit]
+
+    def time(milliseconds: float | None) -> str:
+        return f"{milliseconds * scale:,.{digits}f}" if milliseconds else "-"
+
+    def cell(timing: Timing) -> str:
+        parts = f" ({time(timing.on_host)}, {time(timing.on_gpu)})" if in_parts else ""
+        return time(timing.in_a_loop) + parts
+
+    names = list(dict.fromkeys(t.contender for each in comparisons for t in each.timings))
+    has_floor = all(each.floor for each in comparisons)
+    rows = []
+    for each in comparisons:
+        ours, peer, floor = each.timings[0].in_a_loop, each.best_peer, each.floor
+        cells = {timing.contender: cell(timing) for timing in each.timings}
+        floors = [time(floor.in_a_loop), f"{ours / floor.in_a_loop:.2f}x"] if has_floor else []
+        speedup = f"{peer.in_a_loop / ours:.2f}x" if peer else "-"
+        rows.append([each.work, *(cells.get(name, "-") for name in names), *floors, speedup])
+    return _table([unit, *names, *["Floor", "Over floor"] * has_floor, "Speedup"], rows)

@@ -40,8 +40,5 @@ class Host:
     def seconds_from_idle(self, work: Callable[[], object]) -> list[tuple[float, float]]:
         return []  # The CPU queues nothing, so this would equal the time in a loop.
 
-    def seconds_on_gpu(self, work: Callable[[], object], on_host: float) -> None:
-        """No GPU takes part."""
-
     def copy_bandwidth(self) -> None:
         """Gives no limit, because on the CPU an update moves bytes faster than torch's copy."""

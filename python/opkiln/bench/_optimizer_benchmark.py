@@ -1,29 +1,21 @@
 """Describes a benchmark of optimizers, and runs it on the harness."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
 from opkiln.bench import _harness
+from opkiln.bench._gpu import Gpu
 from opkiln.bench._harness import Outcomes, Samples
+from opkiln.bench._host import Host
 from opkiln.bench._peers import OptimizerFactory
 from opkiln.bench._results import milliseconds
 from opkiln.bench._workloads import Shape
 
-Work = Callable[[], object]
 # Takes a parameter, its gradient and the norm of all gradients, in float64, to the change that the
 # first step must make.
 FirstStep = Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]
-
-
-class Clock(Protocol):
-    device: torch.device
-
-    def seconds_in_a_loop(self, work: Work) -> list[float]: ...
-    def seconds_from_idle(self, work: Work) -> list[tuple[float, float]]: ...
-    def seconds_on_gpu(self, work: Work, on_host: float) -> float | None: ...
-    def copy_bandwidth(self) -> float | None: ...
 
 
 class OptimizerBenchmark(NamedTuple):
@@ -74,7 +66,7 @@ def _is_right_first_step(
 
 @torch.no_grad()
 def run(
-    clock: Clock, benchmark: OptimizerBenchmark, work: str, shapes: Sequence[Shape], dtype: str
+    clock: Gpu | Host, benchmark: OptimizerBenchmark, work: str, shapes: Sequence[Shape], dtype: str
 ) -> Outcomes:
     """Yields a note for each peer that is left out, and the comparison."""
     params = random_parameters(shapes, dtype, clock.device)
@@ -99,6 +91,8 @@ def run(
         return Samples(in_a_loop, from_idle, on_host=on_host)
 
     def on_gpu(factory: OptimizerFactory, on_host: float) -> float | None:
+        if isinstance(clock, Host):
+            return None
         return clock.seconds_on_gpu(after_first_step(factory).step, on_host)
 
     fault = "took a wrong step or changed the gradient"
