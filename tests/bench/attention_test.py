@@ -18,4 +18,4 @@ def test_small_attention(check_benchmark, monkeypatch):
 
 def test_block_sparse(check_without_compiled_peers, monkeypatch):
     monkeypatch.setattr(_workloads, "BLOCK_SPARSE", [(1, 2, 128, 16)])
-    check_without_compiled_peers(attention.block_sparse, "attention_list_visits", contenders=2)
+    check_without_compiled_peers(attention.block_sparse, "attention_arrange", contenders=2)

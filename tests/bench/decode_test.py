@@ -1,9 +1,9 @@
+import deepspeed
 import pytest
 import torch
 
 from opkiln.bench import _results, _workloads
 from opkiln.bench._families import decode
-from opkiln.ops._decode import kernels
 
 
 def test_generation_is_checked_and_timed(tiny, settings, monkeypatch):
@@ -23,12 +23,8 @@ def test_generation_is_checked_and_timed(tiny, settings, monkeypatch):
     assert {(each.on_host, each.on_gpu) for each in comparison.timings} == {(1000 - 3 * 125, 500)}
     assert [each.contender for each in checks.timings] == ["DeepSpeed on opkiln"]
 
-    # Injection's own check runs in float32, and would find a fault there before the benchmark did.
-    attend = kernels.attend
-    monkeypatch.setattr(
-        kernels,
-        "attend",
-        lambda place, token, *rest: attend(place, token, *rest) * (9 if token.itemsize == 2 else 1),
-    )
+    engine = deepspeed.InferenceEngine
+    generate = engine._generate
+    monkeypatch.setattr(engine, "_generate", lambda *a, **k: (generate(*a, **k) + 1) % 50)
     with pytest.raises(_results.BenchmarkError, match="DeepSpeed on opkiln gave a wrong result"):
         list(decode.generate(settings("float16")))

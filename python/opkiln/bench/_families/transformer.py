@@ -85,10 +85,8 @@ def _bert_benchmark(
         for name, make in (makers | {"torch": _torchs_step}).items()
     }
     formula = _torchs_step([each.double() for each in weights], mask, 0.0)
-    options = {"is_short": False, "notes_memory": True}
-    return OpBenchmark(
-        "BERT layer", lambda shape: [shape] * 2, formula, None, contenders, **options
-    )
+    benchmark = OpBenchmark("BERT layer", lambda shape: [shape] * 2, formula, None, contenders)
+    return benchmark._replace(is_short=False, notes_memory=True)
 
 
 def bert_layer(settings: Settings) -> Outcomes:
