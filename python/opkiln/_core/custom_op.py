@@ -76,6 +76,12 @@ def _refuse_mutation(name: str, *arguments: object) -> NoReturn:
     raise RuntimeError(f"{name} works in place and has no derivative; call it under no_grad().")
 
 
+def quick_apply(function: Any) -> Any:
+    """Returns an autograd.Function's `apply` for a router, without what only functorch needs."""
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply
+
+
 def _with_autograd(
     name: str, run: Callable[..., Any], backward: Callable[..., Any], setup: Callable[..., None]
 ) -> Any:
@@ -84,10 +90,7 @@ def _with_autograd(
         return output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(f"opkiln_{name}", (torch.autograd.Function,), methods)
-    # Function.apply adds only what functorch needs, and those calls go to the dispatcher.
-    base: Any = super(torch.autograd.Function, function)
-    return base.apply
+    return quick_apply(type(f"opkiln_{name}", (torch.autograd.Function,), methods))
 
 
 def define(
@@ -121,27 +124,6 @@ def define(
 
     def call(*arguments: Any) -> Any:
         return op(*arguments) if is_dynamo_compiling() else route(*arguments)
-
-    return call
-
-
-def shortcut(
-    name: str,
-    planner: Callable[..., Any],
-    traced: Callable[..., Any],
-    backward: Callable[..., Any] = refuse_gradient,
-    setup_context: Callable[..., None] = lambda ctx, inputs, output: None,
-) -> Callable[..., Any]:
-    """Returns a function that does the work of `traced` in one plan and one node of autograd.
-
-    `traced` is made of registered ops, and runs instead whenever a part of torch must see each op.
-    The other arguments are as for `define`.
-    """
-    eager, recorded = (planning.planned(planner, by) for by in (Caller.EAGER, Caller.AUTOGRAD))
-    route = router(eager, _with_autograd(name, recorded, backward, setup_context), traced)
-
-    def call(*arguments: Any) -> Any:
-        return traced(*arguments) if is_dynamo_compiling() else route(*arguments)
 
     return call
 

@@ -56,14 +56,14 @@ def _size_and_scale(query: AnyTensor, scale: float | None) -> tuple[int, float]:
 
 def _attend(size: int, query: Tensor, key: Tensor, value: Tensor, *others: object) -> Tensor:
     """Applies autocast, and pads the head size to a multiple of 8 if need be."""
-    narrowed = custom_op.narrowed_by_autocast
-    query, key, value = narrowed(query), narrowed(key), narrowed(value)
+    if custom_op.autocast_dtype(query):
+        query, key, value = map(custom_op.narrowed_by_autocast, (query, key, value))
     if not query.dtype == key.dtype == value.dtype:
         checks.check("key", key, [query.dtype])
         checks.check("value", value, [query.dtype])
     if padding := -size % checks.ALIGNMENT:
         query, key, value = (functional.pad(each, (0, padding)) for each in (query, key, value))
-    output: Tensor = attend(query, key, value, *others)[0]
+    output = attend(query, key, value, *others)
     # The copy keeps the order that the axes have in memory.
     return output[..., :size].clone() if padding else output
 

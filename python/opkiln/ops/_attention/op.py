@@ -1,6 +1,5 @@
 """Registers attention's forward and backward passes as `torch.ops.opkiln` ops, with autograd."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,27 +55,20 @@ def _fake_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     )
 
 
-def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:6], *output)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.options = inputs[6:]
 
 
-def backward_through(gradients: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns autograd's `backward`, given a function with the arguments of `BACKWARD`.
-
-    Autograd sums the gradient of a broadcast bias to its shape, and only then rounds it.
-    """
-
-    def backward(ctx: Any, output_grad: Tensor | None, _: object) -> tuple[Tensor | None, ...]:
-        if output_grad is None:
-            return (None,) * len(AttentionArgs._fields)
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:5]
-        *grads, mask, pair = gradients(*saved[:6], *ctx.options, *saved[6:], output_grad, *wanted)
-        return *grads, mask if wanted[0] else None, pair if wanted[1] else None, None, None, None
-
-    return backward
+def _backward(ctx: Any, output_grad: Tensor | None, _: object) -> tuple[Tensor | None, ...]:
+    """Autograd sums the biases' gradients to their shapes, and only then rounds them."""
+    if output_grad is None:
+        return (None,) * len(AttentionArgs._fields)
+    saved, is_needed = ctx.saved_tensors, ctx.needs_input_grad
+    grads = BACKWARD(*saved[:6], *ctx.options, *saved[6:], output_grad, *is_needed[3:5])
+    return *(grad if is_needed[i] else None for i, grad in enumerate(grads)), None, None, None
 
 
 _ARGS_SCHEMA = (
@@ -93,6 +85,6 @@ FORWARD = custom_op.define(
     f"attention({_ARGS_SCHEMA}) -> (Tensor, Tensor)",
     _forward,
     _fake,
-    backward_through(BACKWARD),
-    setup_context,
+    _backward,
+    _setup_context,
 )

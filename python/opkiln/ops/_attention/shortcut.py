@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from opkiln._core import custom_op
-from opkiln._core.plan import Plan
+from opkiln._core.plan import Caller, Plan
+from opkiln._core.planning import planned
 from opkiln._core.tensor_spec import Shape, TensorSpec, contiguous_strides
 from opkiln.ops._attention import kernels, op
 from opkiln.ops._attention.args import AttentionArgs, check, check_saved
@@ -79,54 +81,75 @@ class _Axes(NamedTuple):
         return plan.new(self.callers_bias_shape(whole), torch.float32)
 
 
-def _forward(plan: Plan, *arguments: Any) -> tuple[TensorSpec, TensorSpec | None]:
+def _forward(plan: Plan, *arguments: Any) -> TensorSpec | tuple[TensorSpec, TensorSpec]:
+    """Returns the output, with the softmax's statistics if a backward pass may follow."""
     axes = _Axes.of(given := AttentionArgs(*arguments))
     plan.rename(**given.tensors)
     check(args := axes.args(given))
     output = axes.new_heads(plan, given.query)
     statistics = plan.new(args.statistics_shape, torch.float32) if plan.needs_backward else None
     kernels.forward(plan, args, axes.heads(output), statistics)
-    return output, statistics
+    return (output, statistics) if statistics else output
 
 
-def _traced_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _traced_forward(*arguments: Any) -> Tensor:
     axes = _Axes.of(given := AttentionArgs(*arguments))
-    output, statistics = op.FORWARD(*axes.args(given))
-    return axes.callers_heads(output), statistics
+    return axes.callers_heads(op.FORWARD(*axes.args(given))[0])
 
 
 def _backward(plan: Plan, *arguments: Any) -> tuple[TensorSpec | None, ...]:
-    axes = _Axes.of(given := AttentionArgs(*arguments[:-5]))
-    output, statistics, output_grad, wants_mask_grad, wants_pair_grad = arguments[-5:]
+    """Takes what `_Attention.backward` passes, and returns what that must."""
+    *tensors, output, statistics, output_grad, options, (wants_mask, wants_pair) = arguments
+    axes = _Axes.of(given := AttentionArgs(*tensors, *options))
     plan.rename(**given.tensors, output=output, statistics=statistics, output_grad=output_grad)
     check(args := axes.args(given))
     check_saved(args, *(saved := (axes.heads(output), statistics, axes.heads(output_grad))))
     grads = [axes.new_heads(plan, each) for each in given[:3]]
-    mask = axes.new_bias_grad(plan, given.mask_bias, args.mask_shape) if wants_mask_grad else None
-    pair = axes.new_bias_grad(plan, given.pair_bias, args.pair_shape) if wants_pair_grad else None
+    mask = axes.new_bias_grad(plan, given.mask_bias, args.mask_shape) if wants_mask else None
+    pair = axes.new_bias_grad(plan, given.pair_bias, args.pair_shape) if wants_pair else None
     query, key, value = map(axes.heads, grads)
     kernels.backward(plan, args, *saved, kernels.Grads(query, key, value, mask, pair))
-    return *grads, mask, pair
+    return *grads, mask, pair, None, None, None
 
 
 def _traced_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
-    axes = _Axes.of(given := AttentionArgs(*arguments[:-5]))
-    output, statistics, output_grad, *wanted = arguments[-5:]
+    *tensors, output, statistics, output_grad, options, wanted = arguments
+    axes = _Axes.of(given := AttentionArgs(*tensors, *options))
     saved = axes.heads(output), statistics, axes.heads(output_grad)
     grads = op.BACKWARD(*axes.args(given), *saved, *wanted)
     biases = (
         grad.view(axes.callers_bias_shape(grad.shape)) if is_wanted else None
         for grad, is_wanted in zip(grads[3:], wanted, strict=True)
     )
-    return *map(axes.callers_heads, grads[:3]), *biases
+    return *map(axes.callers_heads, grads[:3]), *biases, None, None, None
 
 
-# Takes the fields of `AttentionArgs` with the axes of `evoformer_attention`, or, given a layout,
-# with those of `block_sparse_attention`. The first of its results is the output.
-attend = custom_op.shortcut(
-    "attention",
-    _forward,
-    _traced_forward,
-    op.backward_through(custom_op.shortcut("attention_backward", _backward, _traced_backward)),
-    op.setup_context,
-)
+_recorded_forward = planned(_forward, Caller.AUTOGRAD)
+_route_backward = custom_op.router(planned(_backward), _traced_backward, _traced_backward)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output, statistics = _recorded_forward(*arguments)
+        ctx.save_for_backward(*arguments[:6], output, statistics)
+        ctx.set_materialize_grads(False)
+        ctx.options = arguments[6:]
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor | None) -> Any:  # type: ignore[override]
+        if output_grad is None:
+            return (None,) * len(AttentionArgs._fields)
+        backward = _traced_backward if is_dynamo_compiling() else _route_backward
+        return backward(*ctx.saved_tensors, output_grad, ctx.options, ctx.needs_input_grad[3:5])
+
+
+_route = custom_op.router(planned(_forward), custom_op.quick_apply(_Attention), _traced_forward)
+
+
+def attend(*arguments: Any) -> Tensor:
+    """Takes the fields of `AttentionArgs`, with the axes of `evoformer_attention`, or, given a
+    layout, with those of `block_sparse_attention`.
+    """
+    return _traced_forward(*arguments) if is_dynamo_compiling() else _route(*arguments)
