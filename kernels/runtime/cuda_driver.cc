@@ -1,8 +1,7 @@
 // The Driver for NVIDIA GPUs, over the CUDA driver API in the libcuda that torch has loaded.
+#include <atomic>
 #include <cstdio>
-#include <map>
 #include <memory>
-#include <mutex>
 
 #include "kernels/runtime/driver.h"
 
@@ -31,7 +30,7 @@ class CudaDriver final : public Driver {
   Status resolve(const MappedLibrary& library) {
     OPKILN_RETURN_IF_FAILED(resolve_common(library));
     return library.resolve(get_error_name_, get_device_, get_attribute_, retain_context_,
-                           push_context_, pop_context_);
+                           get_context_, push_context_, pop_context_);
   }
 
   Status get_architecture(int device, ArchitectureName* name) override {
@@ -58,31 +57,34 @@ class CudaDriver final : public Driver {
 
   // torch works in each device's primary context, but a thread has it only after calling into the
   // CUDA runtime, which autograd's threads and the user's may never have done.
-  Status enter(int device, int* /*previous*/) override {
-    const std::lock_guard lock(mutex_);
-    void*& context = primary_contexts_[device];
-    if (context == nullptr) {
+  Status enter(int device, int* has_pushed) override {
+    if (size_t(device) >= primary_contexts_.size()) return {"a GPU", "its number is out of range"};
+    void *context = primary_contexts_[device], *current = nullptr;
+    if (context == nullptr) {  // Threads that race here retain the same context.
       int handle = 0;
       OPKILN_RETURN_IF_FAILED(call(get_device_, &handle, device));
       OPKILN_RETURN_IF_FAILED(call(retain_context_, &context, handle));
+      primary_contexts_[device] = context;
     }
-    return call(push_context_, context);
+    OPKILN_RETURN_IF_FAILED(call(get_context_, &current));
+    *has_pushed = current != context;
+    return *has_pushed ? call(push_context_, context) : Status{};
   }
 
-  Status leave(int /*device*/, int /*previous*/) override {
+  Status leave(int /*device*/, int has_pushed) override {
     void* context = nullptr;
-    return call(pop_context_, &context);
+    return has_pushed ? call(pop_context_, &context) : Status{};
   }
 
   Entry<int, const char**> get_error_name_{"cuGetErrorName"};
   Entry<int*, int> get_device_{"cuDeviceGet"};
   Entry<int*, int, int> get_attribute_{"cuDeviceGetAttribute"};
   Entry<void**, int> retain_context_{"cuDevicePrimaryCtxRetain"};
+  Entry<void**> get_context_{"cuCtxGetCurrent"};
   Entry<void*> push_context_{"cuCtxPushCurrent_v2"};
   Entry<void**> pop_context_{"cuCtxPopCurrent_v2"};
 
-  std::mutex mutex_;
-  std::map<int, void*> primary_contexts_;
+  std::array<std::atomic<void*>, 256> primary_contexts_{};
 };
 
 }  // namespace

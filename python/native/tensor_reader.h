@@ -68,8 +68,12 @@ class TensorReader {
     size_t index = 0;
     for (const py::handle tensor : tensors) {
       prefetch_ahead_of(tensors, index++, TorchFunctions::kVersion);
-      if (is_tensor(tensor) && torch_.value().has_version(tensor)) torch_->bump_version(tensor);
+      if (is_tensor(tensor)) bump_version(tensor);
     }
+  }
+
+  void bump_version(py::handle tensor) const {
+    if (torch_.value().has_version(tensor)) torch_->bump_version(tensor);
   }
 
  private:

@@ -26,7 +26,8 @@ struct TensorView {
   const DType* dtype;  // Null unless it is one of kDTypes.
   bool is_lazy;        // Whether the memory holds the negatives or conjugates of the values.
   bool is_meta;
-  int64_t device;  // kHostMemory, or else a number that only tells devices apart.
+  int64_t device;    // kHostMemory, or else a number that only tells devices apart.
+  int32_t gpu = -1;  // The ordinal of an AMD or NVIDIA GPU, if the reader can tell it.
   int64_t rank;
   const int64_t* shape;
   const int64_t* strides;

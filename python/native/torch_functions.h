@@ -54,6 +54,7 @@ class TorchFunctions {
     view.dtype = index < std::size(kDTypes) ? &kDTypes[index] : nullptr;
     view.is_lazy = is_neg_(tensor) || (view.dtype == nullptr && is_conj_(tensor));
     view.is_meta = device_type == kMeta;
+    view.gpu = device_type == kCuda ? device_index : -1;
     view.address = static_cast<char*>(address);
     view.device = device_type == cpu_ ? TensorView::kHostMemory
                                       : int64_t{device_type} << 32 | uint32_t(device_index);
@@ -85,7 +86,7 @@ class TorchFunctions {
  private:
   using Handle = const void*;  // Points to an at::Tensor.
   using Predicate = bool (*)(Handle);
-  static constexpr int32_t kMeta = 9;  // c10::DeviceType::Meta, for which torch 2.4 has no getter.
+  static constexpr int32_t kCuda = 1, kMeta = 9;  // c10::DeviceType. ROCm's GPUs are kCuda too.
 
   Handle handle_of(py::handle object) const {
     return reinterpret_cast<const char*>(object.ptr()) + handle_offset_;

@@ -87,6 +87,9 @@ class Slot:
 class Free:
     def __init__(self, slot: int, /) -> None: ...
 
+class BumpVersion:
+    def __init__(self, slot: int, /) -> None: ...
+
 class Patch:
     def __init__(self, offset: int, size: int, register: int, slot: int | None, /) -> None: ...
 
@@ -114,6 +117,7 @@ class Plan:
         steps: list[object],
         result: object,
         calls_torch: bool,
+        current_gpu: int | None,
         /,
     ) -> None: ...
 

@@ -4,8 +4,7 @@ The mock device replaces `placement` and nothing else, so always call it through
 """
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,15 +34,8 @@ def placement(tensor: torch.Tensor) -> Placement | None:
     return _placement_of("rocm" if torch.version.hip else "cuda", ordinal, stream)
 
 
-# A build of torch for the CPU alone lacks this.
-current_gpu: Callable[[], int] | None = getattr(torch._C, "_cuda_getDevice", None)
-
-
-def quick_allocator(device: torch.device) -> Callable[..., torch.Tensor] | None:
-    """Returns a function of shape, strides and dtype that allocates on `device`, if there is one.
-
-    torch's compiled code allocates with it, as it skips the dispatcher. It knows only the current
-    GPU, so a plan's signature includes which one that is.
-    """
-    is_current = device.type == "cuda" and current_gpu is not None and device.index == current_gpu()
-    return vars(torch._C._dynamo.guards)["_empty_strided_cuda"] if is_current else None
+# A plan for tensors on a real GPU calls these itself, as torch's compiled code does. A build of
+# torch for the CPU alone lacks them.
+current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+allocate_on_current_gpu: Any = vars(torch._C._dynamo.guards).get("_empty_strided_cuda")

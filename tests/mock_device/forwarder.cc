@@ -40,6 +40,7 @@ FORWARD(hipThreadExchangeStreamCaptureMode)
 FORWARD(hipGetDevicePropertiesR0600)
 #endif
 #else
+FORWARD(cuCtxGetCurrent)
 FORWARD(cuCtxPopCurrent_v2)
 FORWARD(cuCtxPushCurrent_v2)
 FORWARD(cuDeviceGet)

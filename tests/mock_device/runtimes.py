@@ -221,6 +221,9 @@ class Cuda(Runtime):
     def cuDevicePrimaryCtxRetain(self, context: int, device: int) -> None:
         _put_pointer(context, _CONTEXT_OF_DEVICE_0 + _int(device))
 
+    def cuCtxGetCurrent(self, context: int) -> None:
+        _put_pointer(context, (self._machine.thread.contexts or [0])[-1])
+
     def cuCtxPushCurrent_v2(self, context: int) -> None:
         self._machine.thread.contexts.append(context)
 

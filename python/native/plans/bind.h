@@ -38,6 +38,11 @@ py::object as_function(const std::shared_ptr<Target>& target) {
   return checked(PyCFunction_New(&method, self.ptr()));
 }
 
+template <typename... Kinds>
+void add_step(Plan& plan, py::handle step) {
+  ((py::isinstance<Kinds>(step) ? plan.steps.push_back(step.cast<Kinds>()) : void()), ...);
+}
+
 inline void bind_steps(py::module_& module) {
   using enum Operation;
   py::native_enum<Operation>(module, "Operation", "enum.Enum")
@@ -65,6 +70,7 @@ inline void bind_steps(py::module_& module) {
   py::class_<Register>(module, "Register").def(py::init<uint32_t>());
   py::class_<Slot>(module, "Slot").def(py::init<uint32_t>());
   py::class_<Free>(module, "Free").def(py::init<uint32_t>());
+  py::class_<BumpVersion>(module, "BumpVersion").def(py::init<uint32_t>());
   py::class_<Launch::Patch>(module, "Patch")
       .def(py::init<uint32_t, uint32_t, uint32_t, std::optional<uint32_t>>());
 
@@ -86,13 +92,10 @@ inline void bind(py::module_& module) {
 
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init([](std::vector<Instruction> program, uint32_t registers, uint32_t slots,
-                       py::list steps, py::object result, bool calls_torch) {
-        Plan plan{program, registers, slots, {}, Value(result), calls_torch};
-        for (const py::handle step : steps) {
-          plan.steps.push_back(py::isinstance<Call>(step)     ? Plan::Step(step.cast<Call>())
-                               : py::isinstance<Launch>(step) ? Plan::Step(step.cast<Launch>())
-                                                              : Plan::Step(step.cast<Free>()));
-        }
+                       py::list steps, py::object result, bool calls_torch,
+                       std::optional<int64_t> current_gpu) {
+        Plan plan{program, registers, slots, {}, Value(result), calls_torch, current_gpu};
+        for (const py::handle step : steps) add_step<Call, Launch, Free, BumpVersion>(plan, step);
         return plan;
       }));
 
@@ -102,6 +105,7 @@ inline void bind(py::module_& module) {
         return new Environment{reader.release().cast<const TensorReader&>(),
                                placement_module,
                                placement_module.attr("current_gpu"),
+                               placement_module.attr("current_stream"),
                                torch.attr("dtype"),
                                torch.attr("is_grad_enabled"),
                                torch.attr("_C").attr("_set_grad_enabled"),

@@ -51,7 +51,9 @@ class Cache {
   std::shared_ptr<const Plan> find(Signature& signature) {
     if (!signature.is_complete) return {};
     for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
-      if (entry->key != std::string_view(signature.key) || !entry->plan->suits(signature)) continue;
+      if (entry->key != std::string_view(signature.key) ||
+          !entry->plan->suits(environment_, signature))
+        continue;
       entries_.splice(entries_.begin(), entries_, entry);
       return entry->plan;
     }
@@ -65,7 +67,8 @@ class Cache {
     const py::object made = make_(given, signature.numbers, objects);
     if (made.is_none()) return {};
     const auto plan = made.cast<std::shared_ptr<Plan>>();
-    if (!plan->suits(signature)) throw std::logic_error("A plan does not suit its own call.");
+    if (!plan->suits(environment_, signature))
+      throw std::logic_error("A plan does not suit its own call.");
     if (!signature.is_complete) return plan;
 
     for (const py::handle object : objects) {

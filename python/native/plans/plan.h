@@ -126,19 +126,29 @@ struct Free {
   void run(const Environment& /*environment*/, Frame& frame) const { frame.tensors[slot] = {}; }
 };
 
+struct BumpVersion {
+  uint32_t slot;
+
+  void run(const Environment& environment, const Frame& frame) const {
+    environment.reader.bump_version(frame.tensors[slot]);
+  }
+};
+
 struct Plan {
-  using Step = std::variant<Call, Launch, Free>;
+  using Step = std::variant<Call, Launch, Free, BumpVersion>;
 
   std::vector<Instruction> program;
   uint32_t registers, slots;
   std::vector<Step> steps;
   Value result;
-  bool calls_torch;  // Whether it has steps that autograd would record.
+  bool calls_torch;                    // Whether it has steps that autograd would record.
+  std::optional<int64_t> current_gpu;  // The one that must be current, if the plan depends on that.
 
   // Fills the registers, and returns whether every guard holds. It has no other effect.
-  bool suits(Frame& frame) const {
+  bool suits(const Environment& environment, Frame& frame) const {
     if (frame.numbers.size() < registers) frame.numbers.resize(registers);
-    return evaluate(program, frame.numbers.data());
+    return evaluate(program, frame.numbers.data()) &&
+           (!current_gpu || PyLong_AsLongLong(call(environment.current_gpu).ptr()) == *current_gpu);
   }
 
   py::object run(const Environment& environment, Frame& frame) const {

@@ -35,8 +35,9 @@ inline bool is_true(py::handle function) { return call(function).ptr() == Py_Tru
 // The parts of torch and of opkiln's Python that a call needs.
 struct Environment {
   const TensorReader& reader;
-  py::object placement_module;  // The mock device replaces its `placement`, at any time.
-  py::object current_gpu, dtype_type, is_grad_enabled, set_grad_enabled, count_threads;
+  py::object placement_module;             // The mock device replaces its `placement`, at any time.
+  py::object current_gpu, current_stream;  // From that module too.
+  py::object dtype_type, is_grad_enabled, set_grad_enabled, count_threads;
   const py::str placement_name = checked(PyUnicode_InternFromString("placement"));
 };
 
@@ -50,30 +51,24 @@ class Signature {
     key.reserve(512);
     numbers.reserve(512);
     tensors.reserve(32);
-    devices_.reserve(32);
     for (PyObject* argument : arguments) add(argument, 0);
   }
 
-  // Adds each tensor's GPU and the current one to the key, and finds the stream. All tensors in one
-  // GPU's memory have the same placement. The mock device's are in host memory, where each must be
-  // asked about.
+  // Finds the stream. The key already tells real GPUs apart. The mock device's tensors are in host
+  // memory, so for those it gets what `placement` says of each.
   void place() {
-    if (tensors.empty()) return;
+    if (gpu_ >= 0) {
+      const py::int_ ordinal(gpu_);
+      PyObject* const argument = ordinal.ptr();
+      stream = PyLong_AsVoidPtr(call(environment_.current_stream, {&argument, 1}).ptr());
+      return;
+    }
     const py::object placement = environment_.placement_module.attr(environment_.placement_name);
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      if (i > 0 && devices_[i] == devices_[0] && devices_[0] != TensorView::kHostMemory) continue;
-      PyObject* const tensor = tensors[i].ptr();
+    for (const py::object& each : tensors) {
+      PyObject* const tensor = each.ptr();
       const py::object place = call(placement, {&tensor, 1});
-      if (place.is_none()) {
-        add_word(int64_t{-1});
-        continue;
-      }
-      add_word(PyLong_AsLongLong(PyTuple_GET_ITEM(place.ptr(), 1)));
-      if (i > 0) continue;
-      stream = PyLong_AsVoidPtr(PyTuple_GET_ITEM(place.ptr(), 2));
-      if (devices_[0] != TensorView::kHostMemory && !environment_.current_gpu.is_none()) {
-        add_word(PyLong_AsLongLong(call(environment_.current_gpu).ptr()));
-      }
+      add_word(place.is_none() ? -1 : PyLong_AsLongLong(PyTuple_GET_ITEM(place.ptr(), 1)));
+      if (!place.is_none()) stream = PyLong_AsVoidPtr(PyTuple_GET_ITEM(place.ptr(), 2));
     }
   }
 
@@ -139,12 +134,15 @@ class Signature {
     key += kTensor;
     add_word(std::array{view_.dtype_code, view_.device,
                         view_.rank << 2 | is_contiguous << 1 | view_.is_lazy});
-    numbers.insert(numbers.end(), {view_.rank, is_contiguous, view_.is_lazy,
-                                   reinterpret_cast<int64_t>(view_.address), view_.storage_offset});
-    numbers.insert(numbers.end(), view_.shape, view_.shape + view_.rank);
-    numbers.insert(numbers.end(), view_.strides, view_.strides + view_.rank);
+    const auto address = reinterpret_cast<int64_t>(view_.address);
+    for (const int64_t each : {view_.rank, int64_t{is_contiguous}, int64_t{view_.is_lazy}, address,
+                               view_.storage_offset}) {
+      numbers.push_back(each);
+    }
+    for (int64_t axis = 0; axis < view_.rank; ++axis) numbers.push_back(view_.shape[axis]);
+    for (int64_t axis = 0; axis < view_.rank; ++axis) numbers.push_back(view_.strides[axis]);
+    if (tensors.empty()) gpu_ = view_.gpu;
     tensors.push_back(py::reinterpret_borrow<py::object>(object));
-    devices_.push_back(view_.device);
     note(object);
   }
 
@@ -186,7 +184,7 @@ class Signature {
 
   const Environment& environment_;
   TensorView view_;
-  std::pmr::vector<int64_t> devices_{&memory_};
+  int32_t gpu_ = -1;  // The first tensor's.
   std::optional<py::list> objects_;
 };
 

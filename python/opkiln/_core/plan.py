@@ -11,7 +11,6 @@ from torch import Tensor
 
 from opkiln import _cpu, _devices, _placement
 from opkiln._core import kernel as kernels
-from opkiln._core import tensor_reader
 from opkiln._core.kernel import MAX_THREADS_IN_GRID, Kernel
 from opkiln._core.steps import Returned, Steps
 from opkiln._core.tensor_spec import Base, TensorSpec, contiguous_strides
@@ -88,8 +87,10 @@ class Plan:
     ) -> TensorSpec:
         """Allocates a tensor with its axes in any order, which autograd takes for no view."""
         first, layout = self._arguments[0], (tuple(shape), tuple(strides))
-        if allocate := self.gpu and _placement.quick_allocator(first.device):
-            made = self._steps.call(allocate, *layout, dtype)
+        if self.gpu is not None and first.device.type == "cuda":
+            self._steps.current_gpu = _placement.current_gpu()
+        if self._steps.current_gpu is not None and self._steps.current_gpu == first.device.index:
+            made = self._steps.call(_placement.allocate_on_current_gpu, *layout, dtype)
         else:
             made = self._steps.call(Tensor.new_empty_strided, first.spec, *layout, dtype=dtype)
         return TensorSpec(Base(made.slot), dtype, *layout)
@@ -149,8 +150,8 @@ class Plan:
 
     def mark_written(self, *tensors: TensorSpec) -> None:
         """Bumps arguments' version counters, in case autograd has saved the old values."""
-        bases = [Returned(each.base.slot) for each in tensors]
-        self._steps.call(tensor_reader.bump_versions, bases)
+        for each in tensors:
+            self._steps.bump_version(each.base.slot)
 
     # Our own work.
 

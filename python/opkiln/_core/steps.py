@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opkiln import _native
-from opkiln._core import structs
+from opkiln._core import structs, tensor_reader
 from opkiln._core.kernel import Kernel
 from opkiln._core.symbols import Program, Ratio, Symbol, example_of
 from opkiln._core.tensor_spec import TensorSpec
@@ -34,9 +34,10 @@ class Steps:
     def __init__(self, program: Program, arguments: int) -> None:
         """The first slots hold the tensors among the call's arguments."""
         self.calls_torch = False
+        self.current_gpu: int | None = None  # It is set if the steps suit only that one.
         self._program = program
         self._arguments = self._slots = arguments
-        self._steps: list[_native.Call | _native.Launch] = []
+        self._steps: list[object] = []
         self._last_use: dict[int, int] = {}  # The index of the last step that needs each slot.
 
     def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Returned:
@@ -55,15 +56,21 @@ class Steps:
         grid = self._program.needed_register(blocks), self._program.needed_register(threads)
         self._steps.append(_native.Launch(kernel.handle, *grid, bytes(arguments), patches))
 
+    def bump_version(self, slot: int) -> None:
+        if tensor_reader.READER.has_c_functions:
+            self._steps.append(_native.BumpVersion(slot))
+        else:
+            self.call(tensor_reader.mark_written, [[Returned(slot)]])
+
     def finish(self, result: Any) -> _native.Plan:
         pattern = self._pattern(result)
         steps: list[object] = []
         for index, step in enumerate(self._steps):
             unneeded = (slot for slot, last in self._last_use.items() if last == index)
             steps += step, *(_native.Free(slot) for slot in unneeded if slot >= self._arguments)
-        program = self._program
+        arithmetic = self._program.instructions(), self._program.registers
         return _native.Plan(
-            program.instructions(), program.registers, self._slots, steps, pattern, self.calls_torch
+            *arithmetic, self._slots, steps, pattern, self.calls_torch, self.current_gpu
         )
 
     def _use(self, slot: int) -> int:

@@ -31,16 +31,12 @@ READER = _native.TensorReader(
 )
 
 
-def _bump_in_python(tensors: list[torch.Tensor]) -> None:
-    for tensor in tensors:
-        if not tensor.is_inference():
-            torch.autograd.graph.increment_version(tensor)
-
-
-bump_versions = READER.bump_versions if READER.has_c_functions else _bump_in_python
-
-
 def mark_written(columns: Iterable[list[torch.Tensor]]) -> None:
     """Lets autograd notice if a backward pass still needs the old values."""
     for tensors in columns:
-        bump_versions(tensors)
+        if READER.has_c_functions:
+            READER.bump_versions(tensors)
+            continue
+        for tensor in tensors:
+            if not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)

@@ -48,12 +48,15 @@ def left_to_deepspeed(name: str) -> Iterator[None]:
         _left_to_deepspeed.reset(token)
 
 
-def is_older_than(release: tuple[int, ...]) -> bool:
-    """Whether the imported DeepSpeed is known to be older than `release`."""
-    version = _requirements.release(getattr(sys.modules.get("deepspeed"), "__version__", ""))
+def version() -> str:
+    return getattr(sys.modules.get("deepspeed"), "__version__", "")
+
+
+def is_older_than(release: tuple[int, ...], deepspeed: str | None = None) -> bool:
+    """Whether that version, or else the imported one, is known to be older than `release`."""
     # A source checkout reports 0.0.0, and a DeepSpeed that is still being imported has no version
     # yet. Neither counts as old.
-    return (0, 0) < version < release
+    return (0, 0) < _requirements.release(version() if deepspeed is None else deepspeed) < release
 
 
 def is_offered(name: str) -> bool:

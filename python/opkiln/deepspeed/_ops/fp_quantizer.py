@@ -27,9 +27,11 @@ _FORMATS = {format[:2]: format for format in FLOAT_FORMATS.values()} | {
 }
 _FIRST_WITH_SUBNORMALS = (0, 20)
 
+_Style = tuple[int, int, str]  # The arguments of `_format`.
 
-def _format(exponent_bits: int, mantissa_bits: int) -> FloatFormat:
-    """Returns the format as the running DeepSpeed defines it: with subnormals only from 0.20 on.
+
+def _format(exponent_bits: int, mantissa_bits: int, deepspeed: str) -> FloatFormat:
+    """Returns the format as that version of DeepSpeed defines it: with subnormals only from 0.20 on.
 
     The stored bytes do not say which release wrote them.
     """
@@ -39,7 +41,9 @@ def _format(exponent_bits: int, mantissa_bits: int) -> FloatFormat:
             f"The format must be one of {', '.join(FLOAT_FORMATS)}, "
             f"not e{exponent_bits}m{mantissa_bits}."
         )
-    return format._replace(has_subnormals=not serving.is_older_than(_FIRST_WITH_SUBNORMALS))
+    return format._replace(
+        has_subnormals=not serving.is_older_than(_FIRST_WITH_SUBNORMALS, deepspeed)
+    )
 
 
 def _count_groups(val: TensorSpec, group_size: int) -> int:
@@ -78,9 +82,10 @@ def _encode(
     val: TensorSpec,
     out: TensorSpec,
     group_size: int,
-    format: FloatFormat,
+    style: _Style,
     is_stochastic: bool,
 ) -> None:
+    format = _format(*style)
     count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
     _check_rows("out", out, row_bytes, count, exactly=True)
     with in_place.writing(plan, (val,), out=out) as (written,):
@@ -94,10 +99,11 @@ def _decode(
     val_q: TensorSpec,
     val: TensorSpec,
     group_size: int,
-    format: FloatFormat,
+    style: _Style,
     *selection: TensorSpec,
 ) -> None:
     """`selection` is empty, or else has the indices of the slices to decode."""
+    format = _format(*style)
     count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
     _check_rows("val_q", val_q, row_bytes, 0 if selection else count, exactly=not selection)
     for indexes in selection:
@@ -125,8 +131,8 @@ def quantize(
     q_bits: int,
     q_mantisa_bits: int,
 ) -> Tensor:
-    format = _format(q_bits - q_mantisa_bits - 1, q_mantisa_bits)
-    _encode(val, out, group_size, format, bool(stochastic_rounding))
+    style = q_bits - q_mantisa_bits - 1, q_mantisa_bits, serving.version()
+    _encode(val, out, group_size, style, bool(stochastic_rounding))
     return out
 
 
@@ -134,7 +140,7 @@ def dequantize(
     val: Tensor, val_q: Tensor, group_size: int, q_mantisa_bits: int, q_exponent_bits: int
 ) -> None:
     """Decodes `val_q` into `val`."""
-    _decode(val_q, val, group_size, _format(q_exponent_bits, q_mantisa_bits))
+    _decode(val_q, val, group_size, (q_exponent_bits, q_mantisa_bits, serving.version()))
 
 
 def selective_dequantize(
@@ -146,7 +152,7 @@ def selective_dequantize(
     q_exponent_bits: int,
 ) -> None:
     """Decodes into `val` the slices that `indexes` names. An index out of range gives NaN."""
-    _decode(val_q, val, group_size, _format(q_exponent_bits, q_mantisa_bits), indexes)
+    _decode(val_q, val, group_size, (q_exponent_bits, q_mantisa_bits, serving.version()), indexes)
 
 
 def get_scales(out: Tensor, num_groups: int) -> Tensor:

@@ -202,23 +202,33 @@ def _trimmed_padding(length: int, groups: int) -> int:
     Before 0.20, ZeRO trims the codes but keeps every scale. The padding is less than one value for
     each rank, and ZeRO's group sizes are multiples of 8.
     """
-    if groups < 1 or length % groups == 0:
-        return 0
     ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
     padding = -length % (8 * groups)
     return padding if padding < max(groups, ranks) else 0
 
 
+def _dequantize_trimmed(codes: Tensor, params: Tensor, groups: int, kind: int) -> Tensor:
+    padded = torch.nn.functional.pad(codes.flatten(), (0, _trimmed_padding(codes.numel(), groups)))
+    values = _dequantize(padded, params, groups, 8, kind, torch.float16)
+    return values[: codes.numel()].view(codes.shape or (1,))
+
+
+def _plan_dequantize(
+    plan: Plan, quantized_data: TensorSpec, params: TensorSpec, groups: int, bits: int, kind: int
+) -> object:
+    checks.check("quantized_data", quantized_data, _BYTES)
+    if bits == 8 and groups > 0 and quantized_data.numel() % groups:
+        return plan.call(_dequantize_trimmed, quantized_data, params, groups, kind)
+    return _decode(plan, quantized_data, params, groups, bits, kind, torch.float16)
+
+
+_dequantize_to_half: Callable[..., Tensor] = planned(_plan_dequantize)
+
+
 def dequantize(
     quantized_data: Tensor, params: Tensor, groups: int, num_bits: int, quant_type: int
 ) -> Tensor:
-    options = params, groups, num_bits, quant_type, torch.float16
-    is_bytes = num_bits == 8 and isinstance(quantized_data, Tensor)
-    if not (is_bytes and (padding := _trimmed_padding(quantized_data.numel(), groups))):
-        return _dequantize(quantized_data, *options)
-    checks.check("quantized_data", quantized_data, _BYTES)
-    values = _dequantize(torch.nn.functional.pad(quantized_data.flatten(), (0, padding)), *options)
-    return values[:-padding].view(quantized_data.shape or (1,))
+    return _dequantize_to_half(quantized_data, params, groups, num_bits, quant_type)
 
 
 def dequantize_fp32(
