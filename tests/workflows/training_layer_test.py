@@ -2,13 +2,17 @@
 
 import functools
 import itertools
+import types
 
 import deepspeed
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from opkiln._core import planning
+from tests.support.gpus import MockGpu
 from tests.support.tensors import DTYPES, assert_launched
+from tests.workflows import engines
 from tests.workflows.training_layers import (
     INNER,
     SAVINGS,
@@ -55,6 +59,50 @@ def test_the_memory_options_on_both_ways_in(gpu, calls, pre_layer_norm, chosen):
     check(gpu, layer, 13, padding(13))
     check(gpu, layer, 13, padding(13), grads=[])
     assert {"transformer.forward_fp32", "transformer.backward_fp32"} <= calls
+
+
+@pytest.mark.launches_nothing
+@pytest.mark.parametrize("pre_layer_norm", [True, False])
+def test_on_the_cpu(gpu, monkeypatch, pre_layer_norm):
+    if isinstance(gpu, MockGpu):
+        monkeypatch.setattr("tests.mock_device.memory.default", None)
+    host = types.SimpleNamespace(device="cpu", on_gpu=torch.clone)
+    check(host, new_layer(host, pre_layer_norm=pre_layer_norm), 13, padding(13))
+
+
+def test_new_lengths_need_no_new_plans(gpu):
+    layer = new_layer(gpu, dropout=0.1)
+
+    def plans_after(*shapes):
+        for shape in shapes:
+            layer(gpu.on_gpu(torch.randn(*shape, WIDTH))).square().sum().backward()
+        return planning.count_plans()
+
+    assert plans_after((2, 9)) == plans_after((2, 10), (3, 17), (5, 4))
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("pre_layer_norm", [True, False])
+def test_zero_3_trains_as_torch_does(gpu, pre_layer_norm):
+    plain, sharded = (
+        torch.nn.Sequential(
+            *(new_layer(gpu, dropout=0.2, pre_layer_norm=pre_layer_norm) for _ in range(2))
+        )
+        for _ in range(2)
+    )
+    optimizer, other = (torch.optim.SGD(each.parameters(), lr=0.1) for each in (plain, sharded))
+    config = engines.config(3) | {"zero_allow_untested_optimizer": True}
+    engine, *_ = deepspeed.initialize(model=sharded, optimizer=other, config=config)
+    for step, x in enumerate(gpu.on_gpu(torch.randn(3, 2, 9, WIDTH))):
+        torch.manual_seed(step)
+        (expected := plain(x)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.manual_seed(step)
+        engine.backward((output := engine(x)).square().mean())
+        engine.step()
+        torch.testing.assert_close(output, expected, rtol=1e-4, atol=1e-4)
+    assert not any(each.numel() for each in sharded.parameters())
 
 
 @pytest.mark.parametrize(("option", "columns"), [(SAVINGS[0], 2 * WIDTH), (SAVINGS[1], INNER)])
@@ -141,3 +189,13 @@ def test_bad_input_is_named(gpu):
         layer(x[0])
     with pytest.raises(ValueError, match="attention_mask must broadcast"):
         layer(x, x.new_zeros(2, 1, 1, 4))
+    with pytest.raises(TypeError, match="hidden_states must be a tensor, not list"):
+        layer([x])
+    with pytest.raises(TypeError, match=r"must be torch.float32 like attn_qkvw, not torch.float16"):
+        layer(x.half())
+    layer.output_b.data = layer.output_b.data[:5]
+    with pytest.raises(ValueError, match=r"output_b must have the shape \(42,\)"):
+        layer(x)
+    layer.attn_ow.data = x.new_empty(0)
+    with pytest.raises(ValueError, match=r"attn_ow must be a matrix.*ZeRO-3"):
+        layer(x)

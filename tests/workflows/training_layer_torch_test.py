@@ -1,6 +1,7 @@
 """`DeepSpeedTransformerLayer` under the rest of torch: autograd, autocast, modes and graphs."""
 
 import collections
+import contextlib
 import gc
 
 import pytest
@@ -33,9 +34,9 @@ with_and_without_savings = pytest.mark.parametrize(
 )
 
 
-def batch(gpu, tokens=9, dtype=torch.float32):
+def batch(gpu, tokens=9, dtype=torch.float32, width=WIDTH):
     """Returns an input, a mask and a gradient."""
-    x, grad = torch.randn(2, 3, tokens, WIDTH)
+    x, grad = torch.randn(2, 3, tokens, width)
     return [gpu.on_gpu(each.to(dtype)) for each in (x, padding(tokens), grad)]
 
 
@@ -43,6 +44,16 @@ def seeded_results(layer, x, mask, grad, call=None):
     torch.manual_seed(3)
     trained = [each for each in layer.parameters() if each.requires_grad]
     return results(lambda x: (layer if call is None else call)(x, mask), trained, x, grad)
+
+
+def fusable_layer(gpu, **options):
+    """Each of torch's fused kernels takes its heads."""
+    return new_layer(gpu, torch.float16, hidden_size=128, heads=2, **options)
+
+
+def assert_near(actual, expected):
+    for ours, wanted in zip(actual, expected, strict=True):
+        assert (ours.float() - wanted).norm() <= 5e-3 * wanted.float().norm()
 
 
 @both_orders
@@ -68,6 +79,20 @@ def test_the_gradients_are_those_of_the_masks_that_were_drawn(gpu, pre_layer_nor
             tensor.data += multiple * step
             losses.append((seeded_results(layer, x, mask, grad)[0].double() * grad).sum().item())
         assert losses[0] - losses[1] == pytest.approx(4e-3 * its_grad.norm().item(), rel=0.02)
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize(("tokens", "has_mask"), [(24, False), (24, True), (21, True)])
+def test_each_fused_attention_has_autograds_gradients(gpu, backend, dropout, tokens, has_mask):
+    """Under a mode, the layer leaves its attention to autograd."""
+    layer = fusable_layer(gpu, dropout=dropout)
+    x, mask, grad = batch(gpu, tokens, torch.float16, 128)
+    tensors = x, mask if has_mask else None, grad
+    with sdpa_kernel([getattr(SDPBackend, backend), SDPBackend.MATH]):
+        actual = seeded_results(layer, *tensors)
+        with FlopCounterMode(display=False):
+            assert_near(actual, seeded_results(layer, *tensors, layer.forward))
 
 
 @both_orders
@@ -156,9 +181,9 @@ def test_an_empty_batch_has_gradients_of_zero(gpu, pre_layer_norm, shape):
 
 
 @with_and_without_savings
-@pytest.mark.parametrize("backends", [[SDPBackend.MATH], list(SDPBackend.__members__.values())[1:]])
-def test_hooks_get_all_that_is_saved(gpu, savings, backends):
-    layer, (x, mask, grad) = new_layer(gpu, dropout=0.3, **savings), batch(gpu)
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_hooks_get_all_that_is_saved(gpu, savings, is_fused):
+    layer, (x, mask, grad) = new_layer(gpu, hidden_dropout_ratio=0.3, **savings), batch(gpu)
     originals = []
 
     def pack(tensor):
@@ -166,7 +191,7 @@ def test_hooks_get_all_that_is_saved(gpu, savings, backends):
             originals.append(StorageWeakRef(tensor.untyped_storage()))
         return tensor.detach().clone()
 
-    with sdpa_kernel(backends):
+    with contextlib.nullcontext() if is_fused else sdpa_kernel(SDPBackend.MATH):
         expected = seeded_results(layer, x, mask, grad)
         torch.manual_seed(3)
         with saved_tensors_hooks(pack, lambda copy: copy):
@@ -179,8 +204,9 @@ def test_hooks_get_all_that_is_saved(gpu, savings, backends):
 
 
 @pytest.mark.parametrize("runs_backward", [True, False])
-def test_nothing_waits_for_the_garbage_collector(gpu, runs_backward):
-    layer, (x, mask, grad) = new_layer(gpu, dropout=0.3), batch(gpu)
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_nothing_waits_for_the_garbage_collector(gpu, runs_backward, dropout):
+    layer, (x, mask, grad) = new_layer(gpu, dropout=dropout), batch(gpu)
     saved = []
 
     def pack(tensor):
@@ -245,6 +271,14 @@ def test_autocast_narrows_the_products_alone(gpu, pre_layer_norm, savings, input
     assert (actual[0].cpu() - exact[0]).norm() > 1e-4 * exact[0].norm()
 
 
+def test_autocast_may_be_on_in_the_backward_pass_alone(gpu):
+    layer, tensors = new_layer(gpu), batch(gpu)
+    expected = seeded_results(layer, *tensors)
+    with torch.autocast(gpu.device.type, torch.float16):
+        wide = torch.autocast(gpu.device.type, enabled=False)(layer)
+        assert_close(seeded_results(layer, *tensors, wide), expected)
+
+
 @both_orders
 def test_norms_may_stay_in_float32(gpu, pre_layer_norm):
     layer = new_layer(gpu, torch.float16, dropout=0.3, pre_layer_norm=pre_layer_norm)
@@ -287,11 +321,19 @@ def test_a_mode_sees_the_products_and_changes_nothing(gpu, pre_layer_norm, savin
 def test_it_compiles_whole_for_any_length(gpu, pre_layer_norm, savings):
     torch.compiler.reset()
     layer = new_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm, **savings)
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    if savings:  # On a GPU, the compiler gives a dropout that it recomputes a generator of its own.
+        layer.config.attn_dropout_ratio = 0.0
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+
+    def call(x, mask):
+        torch._dynamo.mark_dynamic(x, 1)
+        torch._dynamo.mark_dynamic(mask, 3)
+        return compiled(x, mask)
+
     for tokens in (9, 12):
         tensors = batch(gpu, tokens)
         with torch._dynamo.config.patch(error_on_recompile=tokens > 9):
-            actual = seeded_results(layer, *tensors, compiled)
+            actual = seeded_results(layer, *tensors, call)
         assert_close(actual, seeded_results(layer, *tensors), rtol=1e-4, atol=1e-4)
 
 
@@ -345,8 +387,8 @@ def test_without_gradients_it_gives_the_same(gpu, pre_layer_norm):
 @pytest.mark.real_gpu
 @both_orders
 def test_a_replayed_graph_draws_new_masks_from_torchs_seed(gpu, pre_layer_norm):
-    layer = new_layer(gpu, hidden_dropout_ratio=0.3, pre_layer_norm=pre_layer_norm)
-    x, mask, grad = batch(gpu)
+    layer = fusable_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm)
+    x, mask, grad = batch(gpu, 24, torch.float16, 128)
 
     def step():
         output, *grads = results(lambda x: layer(x, mask), layer.parameters(), x, grad)
@@ -361,4 +403,4 @@ def test_a_replayed_graph_draws_new_masks_from_torchs_seed(gpu, pre_layer_norm):
     first = [each.clone() for each in captured]
     replay()
     assert not torch.equal(captured[0], first[0])
-    assert_close(first, seeded_results(layer, x, mask, grad))
+    assert_near(first, seeded_results(layer, x, mask, grad))

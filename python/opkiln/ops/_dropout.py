@@ -15,12 +15,18 @@ from opkiln._core.plan import Plan
 from opkiln._core.row_kernels import RowKernels
 from opkiln._core.tensor_spec import AnyTensor, TensorSpec
 
-_HASHES = 2**32
+_KEYS, _HASHES = 2**62, 2**32
 
 
 def new_keys(count: int, device: torch.device) -> Tensor:
     """Draws keys from torch's generator, which checkpointing restores and a graph advances."""
-    return torch.randint(2**62, (count,), device=device)
+    return torch.randint(_KEYS, (count,), device=device)
+
+
+def draw_keys(plan: Plan, count: int) -> TensorSpec:
+    """Plans to draw the keys that `new_keys` would."""
+    plan.call(Tensor.random_, keys := plan.new((count,), torch.int64), 0, _KEYS)
+    return keys
 
 
 def drop(

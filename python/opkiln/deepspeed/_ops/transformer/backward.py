@@ -1,6 +1,6 @@
-"""The layer's own backward pass, in three stages, so that memory can be freed between them.
+"""The layer's own backward pass, in a stage on each side of the attention.
 
-Each stage returns what the next needs, and last the gradients of the parameters that it covers.
+The last result of a stage has the gradients of the parameters that it covers.
 """
 
 from typing import Any
@@ -58,10 +58,10 @@ class _Stage:
         return self._steps.dropout(grad, None, None, key, options.hidden_dropout_ratio, dtype)
 
 
-def from_output(
+def to_attention(
     steps: Steps, output_grad: Value, kept: Kept, w: Weights, settings: Settings
 ) -> tuple[Value, Value, Weights]:
-    """Returns the gradients of the MLP's residual and of its last product."""
+    """Returns the gradients of the attention's residual and of its context."""
     stage, grad = _Stage(steps, w, settings), output_grad
     if not settings.options.pre_layer_norm:
         grad = stage.norm(("norm_w", "norm_b"), kept.outer, kept.outer_statistics, grad, None)
@@ -71,14 +71,7 @@ def from_output(
     if activated is None and settings.trained.output_w:
         activated = steps.gelu(kept.inner, w.inter_b)
     stage.matrix("output_w", branch_grad, activated)
-    return grad, branch_grad, stage.grads
 
-
-def to_attention(
-    steps: Steps, grad: Value, branch_grad: Value, kept: Kept, w: Weights, settings: Settings
-) -> tuple[Value, Value, Weights]:
-    """Returns the gradients of the attention's residual and of its output."""
-    stage, norm = _Stage(steps, w, settings), (kept.middle, kept.middle_statistics)
     inner_grad = steps.gelu_backward(kept.inner, w.inter_b, steps.product(branch_grad, w.output_w))
     stage.bias("inter_b", inner_grad)
     operand = kept.inter_operand
@@ -88,7 +81,9 @@ def to_attention(
     # The residual leaves before the norm in a pre-norm layer, and after it in a post-norm one.
     before, after = (grad, None) if settings.options.pre_layer_norm else (None, grad)
     normed_grad = steps.product(inner_grad, w.inter_w, onto=after)
-    grad = stage.norm(("attn_nw", "attn_nb"), *norm, normed_grad, before)
+    grad = stage.norm(
+        ("attn_nw", "attn_nb"), kept.middle, kept.middle_statistics, normed_grad, before
+    )
 
     branch_grad = stage.dropout(key_of(kept.keys, 0), grad)
     stage.bias("attn_ob", branch_grad)

@@ -1,9 +1,8 @@
-"""The layer's forward pass on each side of its attention. Every value has a row for each token.
+"""The layer's forward pass. Every value has a row for each token.
 
-pre-norm                                        post-norm
-middle = x + drop(project(attend(norm(x))))     middle = x + drop(project(attend(x)))
-output = middle + drop(mlp(norm(middle)))       total = norm(middle) + drop(mlp(norm(middle)))
-                                                output = norm(total)
+pre-norm                                post-norm
+middle = x + drop(attend(norm(x)))      middle = x + drop(attend(x))
+y = middle + drop(mlp(norm(middle)))    y = norm(norm(middle) + drop(mlp(norm(middle))))
 """
 
 from __future__ import annotations  # torch 2.4 cannot compile those of the inner functions.
@@ -18,7 +17,7 @@ class Kept(NamedTuple):
     """What the backward pass reads. A product's operand is None if it is recomputed or unneeded."""
 
     keys: Value = None  # Those of the two dropouts, unless they drop nothing.
-    outer: Value = None  # The input of the norm with `norm_w`: the layer's input, or the total.
+    outer: Value = None  # The input of the norm with `norm_w`, which is the first or the last.
     outer_statistics: Value = None
     qkv_operand: Value = None
     context: Value = None  # The attention's output.
@@ -33,59 +32,58 @@ def key_of(keys: Value, index: int) -> Value:
     return None if keys is None else keys.select(0, index)
 
 
-def before_attention(steps: Steps, hidden_states: Value, w: Weights, settings: Settings) -> Value:
-    """Returns the packed queries, keys and values."""
-    options, dtype, trained = settings
-    is_recomputed = options.pre_layer_norm and options.normalize_invertible
-
-    def project(x: Value) -> Value:
-        if options.pre_layer_norm:
-            normed, statistics = steps.norm(x, w.norm_w, w.norm_b, options.layer_norm_eps)
-            steps.keep(outer=x, outer_statistics=statistics)
-            x = normed
-        operand = steps.converted(x, dtype)
-        if trained.attn_qkvw and not is_recomputed:
-            steps.keep(qkv_operand=operand)
-        return steps.linear(operand, w.attn_qkvw, w.attn_qkvb)
-
-    return steps.recomputed_if(is_recomputed, project, hidden_states)
-
-
-def after_attention(
-    steps: Steps, hidden_states: Value, context: Value, keys: Value, w: Weights, settings: Settings
+def run(
+    steps: Steps,
+    hidden_states: Value,
+    attention_mask: Value,
+    w: Weights,
+    settings: Settings,
+    batch: int,
+    tokens: int,
 ) -> Value:
     """Returns the layer's output."""
     options, dtype, trained = settings
-
-    def joined(index: int, branch: Value, bias: Value, residual: Value) -> Value:
-        key, ratio = key_of(keys, index), options.hidden_dropout_ratio
-        return steps.dropout(branch, bias, residual, key, ratio, residual.dtype)
-
+    ratio, is_pre_norm = options.hidden_dropout_ratio, options.pre_layer_norm
     # Under `normalize_invertible`, DeepSpeed saves memory by inverting the norm, which loses
     # precision and fails where a weight is zero. Recomputing the norm's output saves as much.
-    def widen(middle: Value) -> tuple[Value, Value]:
-        normed, statistics = steps.norm(middle, w.attn_nw, w.attn_nb, options.layer_norm_eps)
+    recomputes_norms = options.normalize_invertible
+
+    def outer_norm(x: Value) -> Value:
+        normed, statistics = steps.norm(x, w.norm_w, w.norm_b, options.layer_norm_eps)
+        steps.keep(outer=x, outer_statistics=statistics)
+        return normed
+
+    def project(x: Value) -> Value:
+        operand = steps.converted(outer_norm(x) if is_pre_norm else x, dtype)
+        if trained.attn_qkvw and not (is_pre_norm and recomputes_norms):
+            steps.keep(qkv_operand=operand)
+        return steps.linear(operand, w.attn_qkvw, w.attn_qkvb)
+
+    def widen(x: Value) -> tuple[Value, Value]:
+        normed, statistics = steps.norm(x, w.attn_nw, w.attn_nb, options.layer_norm_eps)
         operand = steps.converted(normed, dtype)
-        steps.keep(middle=middle, middle_statistics=statistics)
-        if trained.inter_w and not options.normalize_invertible:
+        steps.keep(middle=x, middle_statistics=statistics)
+        if trained.inter_w and not recomputes_norms:
             steps.keep(inter_operand=operand)
         return steps.linear(operand, w.inter_w), normed
 
     def narrow(inner: Value) -> Value:
         activated = steps.gelu(inner, w.inter_b)
+        steps.keep(inner=inner)
         if trained.output_w and not options.gelu_checkpoint:
             steps.keep(activated=activated)
         return steps.linear(activated, w.output_w)
 
-    middle = joined(0, steps.linear(context, w.attn_ow), w.attn_ob, hidden_states)
-    inner, normed = steps.recomputed_if(options.normalize_invertible, widen, middle)
-    residual = middle if options.pre_layer_norm else normed
-    del middle, normed  # Without gradients, only one of them need outlast the MLP.
-    branch = steps.recomputed_if(options.gelu_checkpoint, narrow, inner)
-    total = joined(1, branch, w.output_b, residual)
-    steps.keep(keys=keys, context=context if trained.attn_ow else None, inner=inner)
-    if options.pre_layer_norm:
-        return total
-    output, statistics = steps.norm(total, w.norm_w, w.norm_b, options.layer_norm_eps)
-    steps.keep(outer=total, outer_statistics=statistics)
-    return output
+    # `x` and `branch` are reused so that, op by op, each tensor is freed once it has been read.
+    x, keys = hidden_states, steps.new_keys(hidden_states, 2) if ratio else None
+    branch = steps.recomputed_if(is_pre_norm and recomputes_norms, project, x)
+    branch = steps.attend(options, batch, tokens, branch, attention_mask)
+    steps.keep(keys=keys, context=branch if trained.attn_ow else None)
+    branch = steps.linear(branch, w.attn_ow)
+    x = steps.dropout(branch, w.attn_ob, x, key_of(keys, 0), ratio, x.dtype)
+
+    branch, normed = steps.recomputed_if(recomputes_norms, widen, x)
+    x, normed = x if is_pre_norm else normed, None
+    branch = steps.recomputed_if(options.gelu_checkpoint, narrow, branch)
+    x = steps.dropout(branch, w.output_b, x, key_of(keys, 1), ratio, x.dtype)
+    return x if is_pre_norm else outer_norm(x)

@@ -4,6 +4,7 @@
 count and compile. Both run the same kernels.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from opkiln._core.plan import Plan
+from opkiln.deepspeed._ops.transformer import attention
+from opkiln.deepspeed._ops.transformer.arguments import Options
 from opkiln.ops import _activation, _dropout, _norm
 from opkiln.ops._column_sums import column_sums
 
@@ -19,6 +22,7 @@ Value = Any  # A tensor for `Dispatched`, and a TensorSpec for `Planned`. An abs
 DType = torch.dtype | None  # That of a gradient, or None if the gradient is not wanted.
 
 _GELU = "gelu_tanh"
+_linear = torch._C._nn.linear  # ZeRO-3 replaces `functional.linear` with an autograd node.
 
 
 class Dispatched:
@@ -75,6 +79,14 @@ class Dispatched:
         """Returns the gradient of `x`, and may overwrite `grad`."""
         return _activation.BACKWARD(x, bias, None, grad, _GELU)[0]
 
+    def attend(
+        self, options: Options, batch: int, tokens: int, packed: Value, mask: Value
+    ) -> Value:
+        return attention.attend(options, batch, tokens, packed, mask)
+
+    def new_keys(self, beside: Value, count: int) -> Value:
+        return _dropout.new_keys(count, beside.device)
+
     def dropout(
         self, x: Value, bias: Value, residual: Value, key: Value, ratio: float, dtype: torch.dtype
     ) -> Value:
@@ -84,9 +96,10 @@ class Dispatched:
 class Planned:
     """Its methods do what those of `Dispatched` say."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, is_mask_trained: bool = False) -> None:
+        self._plan, self._is_mask_trained = plan, is_mask_trained
         self.kept: dict[str, Value] = {}
+        self.attention: Value = None  # It stands for an `attention.Recorded`.
 
     def keep(self, **values: Value) -> None:
         self.kept |= values
@@ -98,24 +111,18 @@ class Planned:
         return x if x.dtype == dtype else self._plan.dense(x, dtype)
 
     def linear(self, x: Value, weight: Value, bias: Value = None) -> Value:
-        factors = x, self.converted(weight, x.dtype).t()
-        output = self._plan.new((x.size(0), weight.size(0)), x.dtype)
-        if bias is None:
-            self._plan.call(torch.mm, *factors, out=output)
-        else:
-            self._plan.call(torch.addmm, self.converted(bias, x.dtype), *factors, out=output)
-        return output
+        operands = x, self.converted(weight, x.dtype), bias and self.converted(bias, x.dtype)
+        return self._plan.computed((x.size(0), weight.size(0)), x.dtype, _linear, *operands)
 
     def product(self, a: Value, b: Value, onto: Value = None) -> Value:
         b = self.converted(b, a.dtype)
         if onto is not None and onto.dtype == a.dtype:
             self._plan.call(torch.Tensor.addmm_, onto, a, b)
             return onto
-        output = self._plan.new((a.size(0), b.size(1)), a.dtype)
-        self._plan.call(torch.mm, a, b, out=output)
+        product = self._plan.computed((a.size(0), b.size(1)), a.dtype, torch.mm, a, b)
         if onto is not None:
-            self._plan.call(torch.Tensor.add_, onto, output)
-        return onto or output
+            self._plan.call(torch.Tensor.add_, onto, product)
+        return onto or product
 
     def column_sums(self, x: Value, dtype: torch.dtype) -> Value:
         rows, width = x.shape
@@ -149,6 +156,18 @@ class Planned:
     def gelu_backward(self, x: Value, bias: Value, grad: Value) -> Value:
         _activation.activate_backward(self._plan, _GELU, x, bias, None, grad, grad, None)
         return grad
+
+    def attend(
+        self, options: Options, batch: int, tokens: int, packed: Value, mask: Value
+    ) -> Value:
+        arguments = options, batch, tokens, packed, mask, self._is_mask_trained
+        self.attention = self._plan.call(attention.record, *arguments)
+        # The context may have any strides, as only torch's products read it.
+        shape = packed.size(0), packed.size(1) // 3
+        return self._plan.computed(shape, packed.dtype, operator.itemgetter(0), self.attention)
+
+    def new_keys(self, beside: Value, count: int) -> Value:
+        return _dropout.draw_keys(self._plan, count)
 
     def dropout(
         self, x: Value, bias: Value, residual: Value, key: Value, ratio: float, dtype: torch.dtype

@@ -8,22 +8,19 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from opkiln._core import custom_op
-from opkiln.deepspeed._ops.transformer import arguments, attention, dropout_seeds, node
+from opkiln.deepspeed._ops.transformer import arguments, dropout_seeds, node
 from opkiln.deepspeed._ops.transformer.arguments import Options, Settings, Weights
-from opkiln.deepspeed._ops.transformer.forward import after_attention, before_attention
+from opkiln.deepspeed._ops.transformer.forward import run as forward_pass
 from opkiln.deepspeed._ops.transformer.steps import Dispatched
-from opkiln.ops import _decode, _dropout
+from opkiln.ops import _decode
 
 
-def _op_by_op(
-    input: Tensor, mask: Tensor | None, keys: Tensor | None, settings: Settings, *parameters: Tensor
-) -> Tensor:
-    steps, weights, (batch, tokens, width) = Dispatched(), Weights(*parameters), input.shape
+def _op_by_op(input: Tensor, mask: Tensor | None, settings: Settings, *weights: Tensor) -> Tensor:
+    batch, tokens, width = input.shape
     rows = input.reshape(batch * tokens, width)
-    context = attention.attend(
-        settings.options, batch, tokens, before_attention(steps, rows, weights, settings), mask
+    output: Tensor = forward_pass(
+        Dispatched(), rows, mask, Weights(*weights), settings, batch, tokens
     )
-    output: Tensor = after_attention(steps, rows, context, keys, weights, settings)
     return output.view(batch, tokens, width)
 
 
@@ -55,9 +52,8 @@ def run(
     with (
         dropout_seeds.seeded(options.seed, input.device) if is_seeded else contextlib.nullcontext()
     ):
-        keys = _dropout.new_keys(2, input.device) if ratios[1] else None
         layer = _op_by_op if is_dynamo_compiling() else _route
-        output: Tensor = layer(input, mask, keys, settings, *weights)
+        output: Tensor = layer(input, mask, settings, *weights)
     return output
 
 
