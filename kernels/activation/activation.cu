@@ -62,6 +62,26 @@ OPKILN_DEVICE void gate_pairs(Row& row, const Activation& op) {
   });
 }
 
+// Returns the gradient of `values`, and replaces those with their activations.
+template <uint32_t kWidth>
+OPKILN_DEVICE Floats<kWidth> differentiate(uint32_t code, Floats<kWidth>& values,
+                                           const Floats<kWidth>& grads) {
+  Floats<kWidth> slopes;
+  with_function(code, [&](auto function) {
+#pragma unroll
+    for (uint32_t i = 0; i < kWidth; ++i) {
+      const Activated result = function(values.elements[i]);
+      values.elements[i] = result.value;
+      slopes.elements[i] = result.slope;
+    }
+  });
+  // Where ReLU's slope is zero the gradient is zero, even if the incoming one is infinite.
+  const auto chain = [&](float grad, float slope) {
+    return code == kRelu && slope == 0.0f ? 0.0f : grad * slope;
+  };
+  return map(chain, grads, slopes);
+}
+
 template <typename Row>
 OPKILN_DEVICE void activate_backward(Row& row, const ActivationBackward& op) {
   const bool is_gated = op.up.address != nullptr;
@@ -69,21 +89,24 @@ OPKILN_DEVICE void activate_backward(Row& row, const ActivationBackward& op) {
   row.for_each([&](typename Row::At at) {
     const auto dy = widen(grad(at));
     const auto through_gate = is_gated ? product(dy, row.of(op.up)(at)) : dy;
-    Floats<Row::kWidth> values = with_bias(row, op.bias, at, x(at)), slopes;
-    with_function(op.function, [&](auto function) {
-#pragma unroll
-      for (uint32_t i = 0; i < Row::kWidth; ++i) {
-        const Activated result = function(values.elements[i]);
-        values.elements[i] = result.value;
-        slopes.elements[i] = result.slope;
-      }
-    });
-    // Where ReLU's slope is zero the gradient is zero, even if the incoming one is infinite.
-    const auto chain = [&](float grad, float slope) {
-      return op.function == kRelu && slope == 0.0f ? 0.0f : grad * slope;
-    };
-    row.of(op.input_grad).write(at, map(chain, through_gate, slopes));
+    Floats<Row::kWidth> values = with_bias(row, op.bias, at, x(at));
+    row.of(op.input_grad).write(at, differentiate(op.function, values, through_gate));
     if (is_gated) row.of(op.up_grad).write(at, product(dy, values));
+  });
+}
+
+// With only a few rows, a launch to sum the bias's gradient would take longer than all the work. So
+// the grid has one row, and each thread takes its columns of them all.
+OPKILN_DEVICE void activate_backward_down(rows::Streamed& row, const ActivationBackwardDown& op) {
+  row.for_each([&](rows::Streamed::At at) {
+    Floats<rows::Streamed::kWidth> total = {};
+    for (uint32_t i = 0; i < op.row_count; ++i) {
+      auto values = with_bias(row, op.bias, at, row.of(op.input, i)(at));
+      const auto dx = differentiate(op.function, values, row.of(op.output_grad, i)(at));
+      row.of(op.input_grad, i).write(at, dx);
+      total = Sum{}(total, row.of(op.input_grad).rounded(dx));
+    }
+    row.of(op.bias_grad).write(at, total);
   });
 }
 
@@ -103,6 +126,9 @@ OPKILN_ROW_KERNELS(activate, rows::Mapping<4>, Activation, activate)
 OPKILN_ROW_KERNELS(gate, rows::Mapping<1>, Activation, gate)
 OPKILN_16_BIT_ROW_KERNELS(gate_pairs, rows::Mapping<2>, Activation, gate_pairs)
 OPKILN_ROW_KERNELS(activate_backward, rows::Mapping<1>, ActivationBackward, activate_backward)
+OPKILN_ROW_KERNEL(activate_backward_down_streamed, rows::Mapping<1>::kThreads,
+                  rows::Streamed::kWidth, /*splits=*/true, ActivationBackwardDown,
+                  activate_backward_down, rows::Streamed)
 OPKILN_16_BIT_ROW_KERNELS(biased_sum, rows::Mapping<1>, BiasedSum, biased_sum)
 
 }  // namespace opkiln

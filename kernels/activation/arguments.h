@@ -24,6 +24,14 @@ struct ActivationBackward {
   uint32_t function;
 };
 
+// Both gradients of an Activation with a bias. The matrices have `row_count` rows; the grid has 1.
+struct ActivationBackwardDown {
+  rows::Grid grid;
+  rows::Operand input, output_grad, input_grad;
+  rows::PerColumn bias, bias_grad;
+  uint32_t row_count, function;
+};
+
 // output = (input + bias) + (other + other_bias).
 struct BiasedSum {
   rows::Grid grid;

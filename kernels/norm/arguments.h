@@ -24,7 +24,8 @@ struct NormBackward {
   rows::Operand input, output_grad, sum_grad, input_grad;
   rows::PerColumn weight;  // It may be absent.
   // The totals receive partial gradients of the weight and the bias in fp32, one row for each row
-  // group, which column_sums then adds up. Each may be absent.
+  // group, which column_sums then adds up. A lone group of a resident kernel may write the finished
+  // gradients in the input's dtype. Each may be absent.
   rows::Operand weight_totals, bias_totals;
   const float* statistics;  // What the forward pass stored.
   float inverse_width;      // 1 / grid.width.

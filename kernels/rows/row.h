@@ -97,11 +97,15 @@ class Resident : public RowGroup {
       vectors_[at.vector] = map(add, vectors_[at.vector], terms...);
     }
 
-    // Stores the sums. Call this once next_row() has taken the group back to its first row.
+    // Stores the sums, in fp32 or in T. Call this once next_row() has taken the group back to its
+    // first row.
     OPKILN_DEVICE void finish() const {
       if (totals_.address == nullptr) return;
-      const Span<float> span(address_of(totals_, row_.index()));
-      row_.for_each([&](At at) { span.write(at, vectors_[at.vector]); });
+      void* const address = address_of(totals_, row_.index());
+      row_.for_each([&](At at) {
+        if (totals_.dtype == kFloat32) return Span<float>(address).write(at, vectors_[at.vector]);
+        Span<T>(address).write(at, vectors_[at.vector]);
+      });
     }
 
    private:

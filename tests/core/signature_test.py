@@ -1,5 +1,8 @@
 """A call that is like an earlier one skips the checks, so "like" must leave nothing out."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn import functional
@@ -7,6 +10,7 @@ from torch.nn import functional
 from opkiln import _native, _placement, ops
 from opkiln._core import checks, planning, tensor_reader
 from opkiln.ops._activation import activate
+from tests.support.gpus import MockGpu
 from tests.support.tensors import LAYOUTS, laid_out
 
 
@@ -131,3 +135,24 @@ def test_without_torchs_c_functions_tensors_are_read_in_python(gpu, monkeypatch)
         x = laid_out(gpu.on_gpu(torch.randn(3, 16)), layout)
         assert torch.equal(relu(x), x.relu())
         assert torch.equal(relu(torch._neg_view(x.half())), (-x.half()).relu())
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "bias_activation"])
+@pytest.mark.parametrize("rows", [1, 8, 9])
+def test_a_repeated_backward_pass_runs_none_of_our_python(gpu, name, rows):
+    x, weight, _ = (each.bfloat16().requires_grad_() for each in new_inputs(gpu))
+    x = x.repeat(3, 1)[:rows].detach().requires_grad_()
+    arguments = (weight, "gelu") if name == "bias_activation" else (16, weight)
+    files = []
+    for _ in range(2):
+        output, files[:] = getattr(ops, name)(x, *arguments), []
+        sys.setprofile(lambda frame, *_: files.append(Path(frame.f_code.co_filename)))
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                torch.autograd.grad(output, (x, weight), x)
+        finally:
+            sys.setprofile(None)
+    assert files
+    assert not any(path.is_relative_to(Path(ops.__file__).parents[1]) for path in files)
+    if isinstance(gpu, MockGpu):  # Only a taller input takes a launch to sum the columns.
+        assert len(gpu._machine.launches) == 2 * (2 if rows <= 8 else 3)

@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "python/native/plans/cache.h"
+#include "python/native/plans/node.h"
 #include "python/native/plans/router.h"
 
 namespace opkiln::plans {
@@ -117,6 +118,14 @@ inline void bind(py::module_& module) {
       .def("as_function", as_function<Cache>)
       .def("__len__", &Cache::size)
       .def("clear", &Cache::clear);
+
+  module.def("forward_pass", [](py::object function) {
+    return as_function(std::make_shared<ForwardPass>(Pass{function}));
+  });
+  module.def("backward_pass", [](py::object function) {
+    const py::object pass = as_function(std::make_shared<BackwardPass>(Pass{function}));
+    return checked(PyInstanceMethod_New(pass.ptr()));
+  });
 
   module.def("router", [](const Environment& environment, std::vector<py::object> modes,
                           py::object forward_ad, py::object direct, py::object differentiable,

@@ -19,11 +19,13 @@ struct Router {
   // The three ways: straight to the plan, through an autograd.Function, and through the dispatcher.
   py::object direct, differentiable, dispatched;
 
-  const py::str level_name = checked(PyUnicode_InternFromString("_current_level"));
-  const py::str requires_grad_name = checked(PyUnicode_InternFromString("requires_grad"));
+  const py::str level_name = interned("_current_level");
+  const py::str requires_grad_name = interned("requires_grad");
 
   py::object operator()(Arguments arguments) const {
-    if (is_in_a_mode() || any_tensor(arguments, [&](PyObject* each) { return !is_plain(each); })) {
+    // Arguments without a tensor are a planner's specs, which Python adds to the plan.
+    if (!any_tensor(arguments, [](PyObject*) { return true; }) || is_in_a_mode() ||
+        any_tensor(arguments, [&](PyObject* each) { return !is_plain(each); })) {
       return call(dispatched, arguments);
     }
     const auto requires_grad = [&](PyObject* tensor) {

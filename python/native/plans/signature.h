@@ -26,6 +26,8 @@ inline py::object checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+inline py::str interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
+
 inline py::object call(py::handle function, Arguments arguments = {}) {
   return checked(PyObject_Vectorcall(function.ptr(), arguments.data(), arguments.size(), nullptr));
 }
@@ -38,7 +40,7 @@ struct Environment {
   py::object placement_module;             // The mock device replaces its `placement`, at any time.
   py::object current_gpu, current_stream;  // From that module too.
   py::object dtype_type, is_grad_enabled, set_grad_enabled, count_threads;
-  const py::str placement_name = checked(PyUnicode_InternFromString("placement"));
+  const py::str placement_name = interned("placement");
 };
 
 class Signature {

@@ -3,6 +3,8 @@
 An eager call on plain tensors goes round torch's dispatcher: see python/native/plans/router.h.
 """
 
+import contextvars
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -11,45 +13,74 @@ import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from opkiln import _native, _placement
-from opkiln._core import planning
-from opkiln._core.plan import Caller
-
-PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter])
+from opkiln import _placement
+from opkiln._core import autograd_node, planning, routing
+from opkiln._core.autograd_node import quick_apply as quick_apply
+from opkiln._core.plan import Caller, Plan
+from opkiln._core.routing import is_unobserved as is_unobserved
+from opkiln._core.routing import router as router
+from opkiln._core.steps import map_leaves
 
 _LIBRARY = torch.library.Library("opkiln", "DEF")
 
-_MODES = (
-    torch._C._len_torch_dispatch_stack,
-    torch._C._are_functorch_transforms_active,
-    torch._C._is_tracing,
-)
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
-
-def in_dispatch_mode() -> bool:
-    """Whether some mode of torch's, other than its compiler, must see every op."""
-    count_modes, is_transforming, is_tracing = _MODES
-    return count_modes() > 0 or forward_ad._current_level >= 0 or is_transforming() or is_tracing()
+# While a `backward` function is being planned, the ops that it calls add their steps to this plan.
+_backward_plan: contextvars.ContextVar[Plan | None] = contextvars.ContextVar("plan", default=None)
 
 
-def router(
-    direct: Callable[..., Any], differentiable: Callable[..., Any], dispatched: Callable[..., Any]
+@dataclasses.dataclass(slots=True)
+class _Context:
+    """Stands in for autograd's context in an eager call. Its tensors may be specs."""
+
+    saved_tensors: tuple[Any, ...] = ()
+    options: Any = None
+    needs_input_grad: tuple[bool, ...] = ()
+    non_differentiable: tuple[Any, ...] = ()
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self.non_differentiable = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """An eager node never makes zeros. It skips `backward` if no output has a gradient."""
+
+
+def _eager_node(
+    name: str,
+    planner: Callable[..., Any],
+    backward: Callable[..., Any],
+    setup_context: Callable[..., None],
+    calls_torch: bool,
 ) -> Callable[..., Any]:
-    """Returns a function that passes its arguments on to whichever of the three suits them."""
-    ways = direct, differentiable, dispatched
-    return _native.router(planning.ENVIRONMENT, _MODES, forward_ad, *ways)
+    def plan_forward(plan: Plan, *arguments: Any) -> tuple[Any, tuple[Any, ...], Any]:
+        plan.rename(**dict(zip(planning.parameters_of(planner), arguments, strict=False)))
+        setup_context(ctx := _Context(), arguments, output := planner(plan, *arguments))
+        # To make a tensor an output of the node takes autograd longer than to allocate it.
+        shown = map_leaves(lambda each: None if each in ctx.non_differentiable else each, output)
+        return shown, ctx.saved_tensors, ctx.options
+
+    def run_backward(saved: Any, options: Any, needs: tuple[bool, ...], *grads: Any) -> Any:
+        if all(each is None for each in grads):
+            return (None,) * len(needs)
+        return backward(_Context(saved, options, needs), *grads)
+
+    def plan_backward(plan: Plan, saved: Any, options: Any, needs: Any, *grads: Any) -> Any:
+        token = _backward_plan.set(plan)
+        try:
+            return run_backward(saved, options, needs, *grads)
+        finally:
+            _backward_plan.reset(token)
+
+    planned = None if calls_torch else plan_backward
+    return autograd_node.define(name, plan_forward, planned, run_backward)
 
 
-_is_unobserved = router(lambda *_: True, lambda *_: False, lambda *_: False)
-
-
-def is_unobserved(*tensors: torch.Tensor | None) -> bool:
-    """Whether no part of torch needs to see a call on these tensors."""
-    return not is_dynamo_compiling() and bool(_is_unobserved(*tensors))
-
-
-def _dispatch(op: Callable[..., Any], *arguments: Any) -> Any:
+def _dispatch(op: Callable[..., Any], planner: Callable[..., Any], *arguments: Any) -> Any:
+    if (plan := _backward_plan.get()) is not None:
+        return planner(plan, *arguments)
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
     if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
         # The dispatcher would drop the tangent in silence.
@@ -76,29 +107,14 @@ def _refuse_mutation(name: str, *arguments: object) -> NoReturn:
     raise RuntimeError(f"{name} works in place and has no derivative; call it under no_grad().")
 
 
-def quick_apply(function: Any) -> Any:
-    """Returns an autograd.Function's `apply` for a router, without what only functorch needs."""
-    base: Any = super(torch.autograd.Function, function)
-    return base.apply
-
-
-def _with_autograd(
-    name: str, run: Callable[..., Any], backward: Callable[..., Any], setup: Callable[..., None]
-) -> Any:
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        setup(ctx, arguments, output := run(*arguments))
-        return output
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return quick_apply(type(f"opkiln_{name}", (torch.autograd.Function,), methods))
-
-
 def define(
     schema: str,
     planner: Callable[..., Any],
     fake: Callable[..., Any],
     backward: Callable[..., Any] = refuse_gradient,
     setup_context: Callable[..., None] = lambda ctx, inputs, output: None,
+    *,
+    backward_calls_torch: bool = False,
 ) -> Callable[..., Any]:
     """Registers `torch.ops.opkiln.<name>`, and returns a quicker function that does the same.
 
@@ -106,11 +122,14 @@ def define(
         schema: In torch's notation. An op that writes to a `Tensor(a!)` has no backward pass.
         planner: Serves every device: see planning.py.
         fake: Only allocates results of the right shapes and dtypes, for the compiler.
-        backward: As for an autograd.Function.
-        setup_context: Likewise.
+        backward: As for an autograd.Function. An eager call runs it once, on specs, and the ops of
+            opkiln's that it calls become one plan.
+        setup_context: Likewise. What is not a tensor goes into `ctx.options`. For an output that it
+            marks as not differentiable, an eager call with gradients returns None.
+        backward_calls_torch: Whether `backward` needs real tensors, and so must run at every call.
     """
     name = schema.partition("(")[0]
-    eager, recorded, dispatched = (planning.planned(planner, caller) for caller in Caller)
+    eager, dispatched = planning.planned(planner), planning.planned(planner, Caller.DISPATCHER)
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, functools.partial(_on_meta, fake), "Meta")
@@ -119,8 +138,8 @@ def define(
         differentiable: Any = functools.partial(_refuse_mutation, name)
     else:
         torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
-        differentiable = _with_autograd(name, recorded, backward, setup_context)
-    route = router(eager, differentiable, functools.partial(_dispatch, op))
+        differentiable = _eager_node(name, planner, backward, setup_context, backward_calls_torch)
+    route = routing.router(eager, differentiable, functools.partial(_dispatch, op, planner))
 
     def call(*arguments: Any) -> Any:
         return op(*arguments) if is_dynamo_compiling() else route(*arguments)

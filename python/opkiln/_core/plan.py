@@ -47,7 +47,7 @@ class Plan:
 
     def rename(self, **tensors: TensorSpec | None) -> None:
         """Gives arguments other names in errors than those of the planner's parameters."""
-        names = {spec: name for name, spec in tensors.items()}
+        names = {spec: name for name, spec in tensors.items() if isinstance(spec, TensorSpec)}
         self._arguments = [it._replace(name=names.get(it.spec, it.name)) for it in self._arguments]
 
     @functools.cached_property

@@ -68,6 +68,10 @@ class _Signature:
                 yield from self.named(field, item)
 
 
+def parameters_of(planner: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(planner).parameters)[1:]
+
+
 def _make_plan(planner: Callable[..., Any], caller: Caller, *call: Any) -> _native.Plan:
     signature = _Signature(*call)
     _, *named = inspect.signature(planner).bind(None, *signature.arguments).arguments.items()

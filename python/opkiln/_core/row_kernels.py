@@ -117,6 +117,18 @@ class RowLaunch(NamedTuple):
     grid: Grid
     fields: Mapping[str, Any]
 
+    @property
+    def is_resident(self) -> bool:
+        return not self.kernel.name.endswith("_streamed")
+
+    def in_one_group(self) -> "RowLaunch":
+        """Returns the launch of a persistent kernel in which one block takes every row in turn."""
+        assert self.plan.gpu is not None
+        wave_size = self.plan.gpu.wave_size
+        lanes = ceil_div(self.grid.lanes, wave_size) * wave_size
+        grid = self.grid._replace(lanes=lanes, group_shift=31, groups_in_block=1, groups=1)
+        return self._replace(grid=grid)
+
     def submit(self, **other_fields: Any) -> None:
         plan, kernel, grid, fields = self
         plan.launch(kernel, grid.blocks, grid.threads, grid=grid, **fields, **other_fields)

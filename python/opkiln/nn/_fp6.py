@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from opkiln._core import checks, custom_op, scalars
+from opkiln._core import checks, routing, scalars
 from opkiln.nn import _packing_record, _saving
 from opkiln.ops import _fp6
 from opkiln.ops._fp6 import PACKING_VERSION, codes_shape, pack
@@ -221,7 +221,7 @@ def weight_of(linear: Any) -> Tensor:
 def why_not_plain(linear: Any) -> str | None:
     if linear._forward_pre_hooks or linear._forward_hooks or "forward" in vars(linear):
         return "has hooks, which would be lost"
-    if type(linear.weight) not in custom_op.PLAIN_TYPES or linear.weight.dim() != 2:
+    if type(linear.weight) not in routing.PLAIN_TYPES or linear.weight.dim() != 2:
         return "has a weight that is sharded or quantized already"
     return None
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, distributed
 
 from opkiln._all_reduce import world
-from opkiln._core import custom_op, scalars
+from opkiln._core import routing, scalars
 
 __all__ = ["all_reduce_", "initialize", "vector_kernel_level"]
 
@@ -60,10 +60,10 @@ def all_reduce_(tensor: Tensor, op: Any = "SUM", group: Any = None) -> Tensor:
     """Reduces in place. It bypasses the dispatcher, which costs as much as a small sum, unless a
     tracer or a tensor subclass must see the call.
     """
-    is_plain = not torch.compiler.is_compiling() and type(tensor) in custom_op.PLAIN_TYPES
+    is_plain = not torch.compiler.is_compiling() and type(tensor) in routing.PLAIN_TYPES
     # A rank outside a group has an integer in its place.
     is_for_op = isinstance(tensor, Tensor) and not isinstance(group, int)
-    if (is_plain and not custom_op.in_dispatch_mode()) or not is_for_op:
+    if (is_plain and not routing.in_dispatch_mode()) or not is_for_op:
         return world.all_reduce(tensor, op, group)
     if (name := world.name_of(op)) == "SUM" and group is None:
         torch.ops.deepspeed.inference_all_reduce_(tensor)

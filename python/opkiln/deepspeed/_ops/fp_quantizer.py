@@ -31,7 +31,7 @@ _Style = tuple[int, int, str]  # The arguments of `_format`.
 
 
 def _format(exponent_bits: int, mantissa_bits: int, deepspeed: str) -> FloatFormat:
-    """Returns the format as that version of DeepSpeed defines it: with subnormals only from 0.20 on.
+    """Returns the format as that DeepSpeed defines it: with subnormals only from 0.20 on.
 
     The stored bytes do not say which release wrote them.
     """

@@ -11,7 +11,7 @@ from opkiln._core.plan import Plan
 from opkiln._core.planning import checked_once, planned
 from opkiln._core.tensor_spec import AnyTensor, TensorSpec
 from opkiln.ops._activation import kernels
-from opkiln.ops._column_sums import column_sums
+from opkiln.ops._column_sums import FEW_ROWS, column_sums
 
 
 def _forward(
@@ -41,6 +41,10 @@ def _gradients(
     function: str,
 ) -> tuple[TensorSpec, TensorSpec | None]:
     input_grad, up_grad = plan.new_like(input), up and plan.new_like(up)
+    if bias and not up and plan.gpu and 0 < input.numel() <= FEW_ROWS * bias.numel():
+        bias_grad = plan.new_like(bias)
+        kernels.backward_down(plan, function, input, bias, output_grad, input_grad, bias_grad)
+        return input_grad, bias_grad
     kernels.backward(plan, function, input, bias, up, output_grad, input_grad, up_grad)
     if bias is None:
         return input_grad, up_grad or plan.absent(input.dtype)
@@ -51,13 +55,13 @@ def _gradients(
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.function = inputs
+    *tensors, ctx.options = inputs
     ctx.save_for_backward(*tensors)
 
 
 def _backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
     input, bias, up = ctx.saved_tensors
-    input_grad, other_grad = BACKWARD(input, bias, up, output_grad, ctx.function)
+    input_grad, other_grad = BACKWARD(input, bias, up, output_grad, ctx.options)
     return (
         input_grad,
         None if bias is None else other_grad,

@@ -132,6 +132,35 @@ def backward(
     )
 
 
+def backward_down(
+    plan: Plan,
+    function: str,
+    input: TensorSpec,
+    bias: TensorSpec,
+    output_grad: TensorSpec,
+    input_grad: TensorSpec,
+    bias_grad: TensorSpec,
+) -> None:
+    """Writes both gradients in one launch, in which each thread goes down all the rows."""
+    width = bias.numel()
+    if input.numel() % width or output_grad.numel() != input.numel():
+        raise ValueError(
+            f"input {input.shape}, bias {bias.shape} and output_grad {output_grad.shape} do not "
+            "agree; has one changed since it was saved or traced?"
+        )
+    matrices = {"input": input, "output_grad": output_grad, "input_grad": input_grad}
+    RowKernels("activation", "activate_backward_down").launch(
+        plan,
+        1,
+        width,
+        **{name: operand(plan.as_rows(each, width)) for name, each in matrices.items()},
+        bias=bias,
+        bias_grad=bias_grad,
+        row_count=input.numel() // width,
+        function=_CODES[function],
+    )
+
+
 def _biased_sum_with_torch(rounds_terms: bool, *tensors: Any) -> None:
     input, bias, other, other_bias, output = tensors
     first, second = _with_bias(input, bias), _with_bias(other, other_bias)

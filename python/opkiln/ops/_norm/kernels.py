@@ -8,7 +8,7 @@ from opkiln._core.plan import Plan
 from opkiln._core.row_kernels import RowKernels, operand
 from opkiln._core.symbols import smaller
 from opkiln._core.tensor_spec import TensorSpec
-from opkiln.ops._column_sums import column_sums
+from opkiln.ops._column_sums import FEW_ROWS, column_sums
 from opkiln.ops._norm import fallback
 
 _NORM, _NORM_OF_SUM = RowKernels("norm", "norm"), RowKernels("norm", "norm_of_sum")
@@ -103,6 +103,12 @@ def backward(
             statistics=plan.dense(statistics, torch.float32),
             inverse_width=1 / width,
         )
+        writable = {None, torch.float32, *([input.dtype] if launch.is_resident else [])}
+        if any(dtypes) and set(dtypes) <= writable and rows <= FEW_ROWS:
+            grads = [plan.new(shape, dtype) if dtype else None for dtype in dtypes]
+            totals = [operand(each and each.view(1, width)) for each in grads]
+            launch.in_one_group().submit(weight_totals=totals[0], bias_totals=totals[1])
+            return input_grad, *(each or plan.absent(input.dtype) for each in grads)
         terms = new_terms(smaller(launch.grid.groups, rows))
         launch.submit(weight_totals=operand(terms[0]), bias_totals=operand(terms[1]))
     return input_grad, *(

@@ -58,9 +58,8 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -
     input, residual, weight, bias, dims, _, is_centered = inputs
     _, sum, statistics = output
     ctx.save_for_backward(input if residual is None else sum, weight, statistics)
-    weight_dtype = weight.dtype if weight is not None and weight.requires_grad else None
-    bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
-    ctx.options = residual is not None, dims, is_centered, weight_dtype, bias_dtype
+    dtypes = tuple(None if each is None else each.dtype for each in (weight, bias))
+    ctx.options = residual is not None, dims, is_centered, dtypes
     is_sum_a_filler = residual is None and sum is not None
     ctx.mark_non_differentiable(*output[1 if is_sum_a_filler else 2 :])
     ctx.set_materialize_grads(False)
@@ -70,7 +69,10 @@ def _backward(
     ctx: Any, output_grad: Tensor | None, sum_grad: Tensor | None, _: object
 ) -> tuple[Tensor | None, ...]:
     input, weight, statistics = ctx.saved_tensors
-    has_residual, dims, is_centered, weight_dtype, bias_dtype = ctx.options
+    has_residual, dims, is_centered, dtypes = ctx.options
+    weight_dtype, bias_dtype = (
+        dtype if dtype and ctx.needs_input_grad[at] else None for at, dtype in enumerate(dtypes, 2)
+    )
     grad, weight_grad, bias_grad = sum_grad if has_residual else None, None, None
     if output_grad is not None:
         grad, weight_grad, bias_grad = BACKWARD(

@@ -13,12 +13,16 @@ ROWS = 9
 HALVES = [torch.float16, torch.bfloat16]
 # The widths give several row groups in a warp, several warps in a row group, and unaligned rows.
 _WIDTHS = [40, 2560, 301]
-_CASES = list(itertools.product([torch.float32, *HALVES], _WIDTHS))
+_CASES = list(itertools.product([torch.float32, *HALVES], _WIDTHS, [ROWS]))
+# With this few rows, one launch also sums the gradients of weights and biases.
+_CASES += [(torch.float32, 301, 3), (torch.bfloat16, 40, 3)]
 
 
-def random_inputs(dtype: torch.dtype, width: int, matrices: int, vectors: int) -> list[Tensor]:
+def random_inputs(
+    dtype: torch.dtype, width: int, matrices: int, vectors: int, rows: int = ROWS
+) -> list[Tensor]:
     """Returns multiples of 1/16, so that the sum of two is exact in every dtype."""
-    shapes = [(ROWS, width)] * matrices + [(width,)] * vectors
+    shapes = [(rows, width)] * matrices + [(width,)] * vectors
     return [(torch.randint(-48, 49, shape) / 16).to(dtype) for shape in shapes]
 
 
@@ -42,8 +46,8 @@ def forward_and_backward(
 
     `counts` is how many matrices, and then how many vectors, both functions take.
     """
-    for dtype, width in _CASES:
-        grad, *inputs = random_inputs(dtype, width, counts[0] + 1, counts[1])
+    for dtype, width, rows in _CASES:
+        grad, *inputs = random_inputs(dtype, width, counts[0] + 1, counts[1], rows)
         exact = [each.double().requires_grad_() for each in inputs]
         leaves = [each.to(device, copy=True).requires_grad_() for each in inputs]
         output, expected = ours(*leaves), formula(*exact)
