@@ -176,14 +176,17 @@ def plan_attention(
     attention_mask: TensorSpec | None,
     rotation: RopeTables | None,
     cache: KVCache | None,
+    output: TensorSpec | None = None,
 ) -> TensorSpec:
     """Plans `attend`, with a result of [sequences * tokens, heads * head_size]."""
     sequences, key_heads, tokens, head_size = heads.cache_shape(packed)
     is_step = cache is not None and tokens == 1 and sequences != 0
     kernel = kernels.kernel_for(plan, packed.dtype, head_size) if is_step else None
+    shape = sequences * tokens, heads.queries * head_size
     if kernel is None or cache is None:
-        shape, given = (sequences * tokens, heads.queries * head_size), (attention_mask, rotation)
-        return plan.computed(shape, packed.dtype, _rows_with_torch, packed, heads, *given, cache)
+        given = packed, heads, attention_mask, rotation, cache
+        rows = plan.computed(shape, packed.dtype, _rows_with_torch, *given)
+        return rows if output is None else plan.copy(output.view(*shape), rows)
 
     length, mask = cache.keys.size(2), attention_mask
     for each in cache:
@@ -193,11 +196,28 @@ def plan_attention(
         mask = _broadcasting(mask, (sequences, heads.queries, 1, length))
     if rotation is not None:
         _rope.check(rotation, sequences, 1, head_size)
+    rows = plan.new(shape, packed.dtype) if output is None else output.view(*shape)
     seeing = heads.queries, heads.scale, heads.window
-    return kernels.attend(plan, kernel, packed, *seeing, mask, rotation, cache)
+    kernels.attend(plan, kernel, packed, rows, *seeing, mask, rotation, cache)
+    return rows
 
 
 _attend_once = planned(plan_attention)
+
+
+@planned
+def attend_into(
+    plan: Plan,
+    output: TensorSpec,
+    packed: TensorSpec,
+    heads: AttentionConfig,
+    attention_mask: TensorSpec | None,
+    rotation: RopeTables | None,
+    cache: KVCache | None,
+) -> None:
+    """Writes what `attend` would return to a contiguous tensor, without gradients."""
+    checks.check("output", output, (packed.dtype,))
+    plan_attention(plan, packed, heads, attention_mask, rotation, cache, output)
 
 
 def attend(

@@ -41,19 +41,19 @@ def attend(
     plan: Plan,
     kernel: Kernel,
     token: TensorSpec,
+    output: TensorSpec,
     heads: int,
     scale: float,
     window: int | None,
     mask: TensorSpec | None,
     rotation: Any,
     cache: Any,
-) -> TensorSpec:
-    """Returns a row for each sequence, and fills the last position of `cache`. Shapes are checked.
+) -> None:
+    """Writes the token's attention, and fills the last position of `cache`. Shapes are checked.
 
     `rotation` is None or RopeTables, and `cache` is a KVCache, both of TensorSpecs.
     """
     sequences, key_heads, length, head_size = cache.keys.shape
-    output = plan.new((sequences, heads * head_size), token.dtype)
     cosines, sines, pairs, is_interleaved = rotation or (None, None, 0, False)
     columns_in_lane = kernel.geometry["columns_in_lane"]
     busy_lanes = ceil_div(head_size, columns_in_lane)
@@ -79,4 +79,3 @@ def attend(
         is_interleaved=is_interleaved,
         scale=scale,
     )
-    return output

@@ -46,12 +46,12 @@ class Operations(Protocol):
     def norm(self, norm: Norm, input: Value) -> Value: ...
 
     def add_norm(self, norm: Norm, input: Value, residual: Value) -> tuple[Value, Value]:
-        """Returns the norm of `input + residual`, and that sum."""
+        """Returns the norm of `input + residual`, and that sum. It may overwrite `input`."""
 
     def linear(self, linear: Linear, input: Value) -> Value: ...
 
     def last_linear(self, linear: Linear, input: Value) -> Value:
-        """Ends a sublayer. Only `add` and `add_norm` take the result."""
+        """Ends a sublayer, where the ranks that split it add up their results."""
 
     def pack(self, pieces: Sequence[Value], interleaved_heads: int) -> Value:
         """Lays the outputs of the QKV projections side by side, with all the queries first."""
@@ -61,7 +61,8 @@ class Operations(Protocol):
 
     def gate(self, function: str, gate: Value, up: Value) -> Value: ...
 
-    def add(self, first: Value, second: Value) -> Value: ...
+    def add(self, first: Value, second: Value) -> Value:
+        """It may overwrite `second`, unless that is the layer's input."""
 
 
 class Block:

@@ -1,111 +1,143 @@
-"""Captures the parts of a layer that are the same at every call as graphs, and replays them."""
+"""Replays the parts of a layer that are the same at every call, and decides when that pays.
 
-import threading
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+A layer has two graphs: one before its attention and one after. The attention stays outside, so no
+graph holds a position, a mask or the KV cache.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from opkiln import _placement
+from opkiln._core.dtypes import HALVES
+from opkiln._core.plan import Plan
+from opkiln._core.planning import planned
+from opkiln._placement import Placement
+from opkiln.deepspeed._ops.transformer_inference.injection import capture
+from opkiln.deepspeed._ops.transformer_inference.injection.block import Options, Weights
 
 # A graph saves launches, and keeps its inputs and outputs for good. Past this many tokens, the GPU
 # is the bottleneck and those tensors are large.
 _MOST_TOKENS = 1024
 _MOST_SHAPES = 8
 
-
-class _Graph(NamedTuple):
-    graph: Any
-    input: Tensor
-    output: Any
-
-    def __call__(self, input: Tensor) -> Any:
-        self.input.copy_(input)
-        self.graph.replay()
-        return self.output
+# Graphs that nobody asked for must cost next to nothing. So their input is small, and they wait
+# until its shape has come about as often as it takes to earn back the time of a capture.
+_MOST_ELEMENTS_UNASKED = 2**15
+_CALLS_BEFORE_UNASKED = 32
 
 
-class Pool:
-    """The memory of one model's graphs. Only one runs at a time, so they share temporaries."""
+class Stages(Protocol):
+    """The first and the last depend on nothing but their arguments, `options` and `weights`."""
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        # Each GPU has its stream for capturing, and its first graph. That graph is kept because
-        # torch frees a pool with the last graph that uses it.
-        self._streams: dict[torch.device, Any] = {}
-        self._firsts: dict[torch.device, Any] = {}
+    options: Options
+    weights: Weights
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Pool, ()
+    def before_attention(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the packed QKV, and the input of the attention sublayer."""
 
-    def capture(self, function: Callable[[Tensor], Any], example: Tensor) -> _Graph:
-        from deepspeed.accelerator import get_accelerator
+    def attend_into(self, context: Tensor, packed: Tensor) -> None: ...
 
-        accelerator, input, device = get_accelerator(), example.clone(), example.device
-        graph, current = accelerator.create_graph(), accelerator.current_stream(device)
-        if device not in self._streams:
-            self._streams[device] = accelerator.Stream(device)
-        stream, first = self._streams[device], self._firsts.get(device)
-        stream.wait_stream(current)
-        # torch's `graph` context would synchronize and collect garbage, twice for every layer.
-        with accelerator.stream(stream):
-            function(input)  # This loads the kernels, and gives the GEMMs their workspace.
-            # NCCL's threads go on calling the runtime, which a global capture would forbid.
-            graph.capture_begin(first and first.pool(), capture_error_mode="thread_local")
-            try:
-                output = function(input)
-            finally:
-                graph.capture_end()
-        current.wait_stream(stream)
-        self._firsts.setdefault(device, graph)
-        return _Graph(graph, input, output)
+    def after_attention(self, context: Tensor, x: Tensor, normed: Tensor) -> Tensor: ...
+
+
+class _Captured(NamedTuple):
+    """The tensors are those whose addresses the two graphs hold."""
+
+    lock: Any
+    replay_before: Callable[[], None]
+    replay_after: Callable[[], None]
+    x: Tensor
+    packed: Tensor
+    normed: Tensor
+    context: Tensor
+    output: Tensor
+
+
+@planned
+def _whereabouts(plan: Plan, weights: Weights) -> tuple[Any, ...]:
+    """Returns all that a graph assumes of the weights: their addresses and their layouts."""
+    specs = [each for part in weights.parts() for each in part[:2] if each is not None]
+    # `int` makes these constants of the plan, which cost nothing to return or to compare.
+    layouts = tuple((it.dtype, it.is_lazy, *map(int, it.shape + it.strides)) for it in specs)
+    return layouts, *(each.base.address for each in specs)
+
+
+def _capture(pool: capture.Pool, stages: Stages, example: Tensor) -> _Captured:
+    weight, _, has_inputs_first = stages.weights.attention_output
+    # Tensors made in inference mode could not be written outside it.
+    with pool.lock, torch.inference_mode(False), torch.no_grad():
+        x = example.new_zeros(example.shape)
+        context = x.new_zeros(*x.shape[:2], weight.size(0 if has_inputs_first else 1))
+        before, (packed, normed) = pool.capture(stages.before_attention, x)
+        after, output = pool.capture(stages.after_attention, context, x, normed)
+    return _Captured(pool.lock, before.replay, after.replay, x, packed, normed, context, output)
 
 
 class Graphs:
-    """One layer's graphs, for each shape of its input."""
+    """One layer's graphs, for each stream and each shape of its input."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._captured_with: object = None
-        self._by_shape: dict[Hashable, tuple[_Graph, _Graph]] = {}
+    def __init__(self, are_asked_for: bool) -> None:
+        self.are_asked_for = are_asked_for
+        self._by_shape: dict[Hashable, _Captured] = {}
+        self._calls: dict[Hashable, float] = collections.defaultdict(int)
+        self._assumed: object = None
 
-    def __reduce__(self) -> tuple[type, tuple[Pool]]:
+    def __reduce__(self) -> tuple[type, tuple[bool]]:
         """A copy of the layer has other weights, so it starts without graphs."""
-        return Graphs, (self._pool,)
+        return Graphs, (self.are_asked_for,)
 
-    def _is_worthwhile(self, x: Tensor) -> bool:
-        place = _placement.placement(x)
-        if place is None or x.is_cpu or not 0 < x.shape[:-1].numel() <= _MOST_TOKENS:
-            return False
-        is_in_a_graph = place.device.driver.is_capturing(place.ordinal, place.stream)
-        return not is_in_a_graph and len(self._by_shape) < _MOST_SHAPES
+    def _would_pay(self, x: Tensor, place: Placement) -> bool:
+        if self.are_asked_for:
+            return 0 < x.shape[:-1].numel() <= _MOST_TOKENS
+        # Graphs have not been run on AMD's GPUs. In float32, one would miss a switch of TF32.
+        is_known = place.vendor == "cuda" and x.dtype in HALVES
+        return is_known and 0 < x.numel() <= _MOST_ELEMENTS_UNASKED
 
-    def run(
-        self,
-        x: Tensor,
-        options: object,
-        parts: Iterable[tuple[Any, ...]],
-        before: Callable[[Tensor], tuple[Tensor, ...]],
-        between: Callable[[Tensor], Tensor],
-        after: Callable[..., Tensor],
-    ) -> Tensor | None:
-        """Returns None, and runs nothing, if graphs would not pay.
-
-        `between` runs eagerly on the first result of `before`, and `after` takes all of them. Those
-        two depend only on `options`, and on the weight and the bias that begin each of `parts`.
-        """
-        addresses = [each.data_ptr() for part in parts for each in part[:2] if each is not None]
-        key = x.shape, x.dtype, x.device, torch.is_inference_mode_enabled()
-        with self._pool.lock:
-            if (options, addresses) != self._captured_with:  # The graphs are out of date.
-                self._captured_with, self._by_shape = (options, addresses), {}
-            graphs = self._by_shape.get(key)
-            if graphs is None and not self._is_worthwhile(x):
+    def _capture_if_due(
+        self, key: Hashable, stages: Stages, x: Tensor, place: Placement
+    ) -> _Captured | None:
+        if len(self._by_shape) >= _MOST_SHAPES:
+            return None
+        if not self.are_asked_for:
+            self._calls[key] += 1
+            if self._calls[key] < _CALLS_BEFORE_UNASKED:
                 return None
-            head = graphs[0] if graphs else self._pool.capture(before, x)
-            first, *others = head(x)
-            middle = between(first)
-            tail = graphs[1] if graphs else self._pool.capture(lambda y: after(y, *others), middle)
-            self._by_shape[key] = head, tail
-            return torch.clone(tail(middle))  # The next replay overwrites the graph's own output.
+            self._calls[key] = 0
+        if (pool := capture.pool_for(x, place)) is None:
+            return None
+        if not (self.are_asked_for or capture.would_go_unnoticed()):
+            return None
+        try:
+            return self._by_shape.setdefault(key, _capture(pool, stages, x))
+        except torch.OutOfMemoryError:
+            if self.are_asked_for:
+                raise
+            self._calls[key] = -math.inf  # The layer may still fit without graphs.
+            return None
+
+    def run(self, stages: Stages, x: Tensor) -> Tensor | None:
+        """Returns the layer's output. If it returns None, the caller must run the layer."""
+        place = _placement.placement(x)
+        if place is None or not self._would_pay(x, place):
+            return None
+        if place.device.driver.is_capturing(place.ordinal, place.stream):
+            return None
+        if (assumed := (stages.options, _whereabouts(stages.weights))) != self._assumed:
+            self._by_shape.clear()
+            self._calls.clear()
+            self._assumed = assumed
+        key = x.shape, x.dtype, place
+        graphs = self._by_shape.get(key) or self._capture_if_due(key, stages, x, place)
+        if graphs is None:
+            return None
+        with graphs.lock:
+            graphs.x.copy_(x)
+            graphs.replay_before()
+            stages.attend_into(graphs.context, graphs.packed)
+            graphs.replay_after()
+            return graphs.output.clone()  # The next replay overwrites the graph's own output.

@@ -163,9 +163,9 @@ def create_containers(engine: Any) -> None:
 def use_graphs(engine: Any) -> None:
     """Takes over from DeepSpeed's graphs, whose replays would not extend the model's KV cache."""
     if getattr(engine, "_decode_graphs", None) is not None:
-        engine._decode_graphs, pool = None, graphs.Pool()
+        engine._decode_graphs = None
         for container in engine._inference_containers:
-            container.graphs = graphs.Graphs(pool)
+            container.graphs = graphs.Graphs(are_asked_for=True)
 
 
 def repeat_cache(engine: Any, repeats: int) -> Any:

@@ -66,11 +66,6 @@ def _whole_layer(
 class LayerCall:
     """`group` holds the ranks among which the weights are split. Gradients must be off."""
 
-    __slots__ = (
-        *("_config", "_replaced", "_weights", "_given", "_group"),
-        *("_options", "_cache", "_starts_cache"),
-    )
-
     def __init__(
         self,
         config: Any,
@@ -79,12 +74,12 @@ class LayerCall:
         given: Arguments,
         group: Any = None,
     ) -> None:
-        self._config, self._replaced, self._weights = config, replaced, weights
+        self._config, self._replaced, self.weights = config, replaced, weights
         self._given, self._group = given, group
         self._cache: KVCache | None = None
         self._starts_cache = False
         function, is_gated = elementwise.activation_of(config.mlp_act_func_type)
-        self._options = Options(
+        self.options = Options(
             config.pre_layer_norm,
             not config.mlp_after_attn,
             config.norm_type != _RMS_NORM,
@@ -126,8 +121,8 @@ class LayerCall:
         return _decode.attend(packed, *self._attention(packed, packed.shape))
 
     def _block(self) -> Block:
-        do = operations.OpByOp(self._options, self._config.mp_size, self._group)
-        return Block(self._options, self._weights, do)
+        do = operations.OpByOp(self.options, self._config.mp_size, self._group)
+        return Block(self.options, self.weights, do)
 
     def op_by_op(self, x: Tensor, *wrappers: Wrapper) -> Any:
         """`wrappers` are none, or one for the attention sublayer and one for the MLP."""
@@ -142,28 +137,31 @@ class LayerCall:
         normed = block.start(x)
         return block.finish(x, normed, attend(normed), mlp)
 
-    def _before_attention(self, x: Tensor) -> tuple[Tensor, ...]:
+    def before_attention(self, x: Tensor) -> tuple[Tensor, Tensor]:
         block = self._block()
         normed = block.start(x)
-        return block.qkv(normed), x, normed
+        return block.qkv(normed), normed
 
-    def _after_attention(self, context: Tensor, x: Tensor, normed: Tensor) -> Any:
+    def attend_into(self, context: Tensor, packed: Tensor) -> None:
+        _decode.attend_into(context, packed, *self._attention(packed, packed.shape))
+
+    def after_attention(self, context: Tensor, x: Tensor, normed: Tensor) -> Any:
         block = self._block()
         return block.finish(x, normed, block.attention_output(context), block.mlp)
 
     def run(self, x: Tensor, graphs: Graphs | None) -> Any:
         """Replays graphs if it can, or else runs the layer as one plan, or else op by op."""
-        options, weights = self._options, self._weights
-        parts = weights.parts()
-        if not custom_op.is_unobserved(x, *parts) or _is_any_autocast_enabled():
+        options, weights = self.options, self.weights
+        if not custom_op.is_unobserved(x, *weights.parts()) or _is_any_autocast_enabled():
             return self.op_by_op(x)
-        if graphs is not None:
-            # The attention stays outside, so no graph holds a position, a mask or the KV cache.
-            stages = self._before_attention, self._attend, self._after_attention
-            if (output := graphs.run(x, options, parts, *stages)) is not None:
+        # A plan knows its arguments by their values, and a group of ranks or a module has none.
+        has_plan = self._config.mp_size == 1 and isinstance(options.activation, str)
+        if graphs is not None and (graphs.are_asked_for or (has_plan and self._given.use_cache)):
+            output = graphs.run(self, x)
+            if output is not None:
                 return output
-        if self._config.mp_size > 1 or not isinstance(options.activation, str):
-            return self.op_by_op(x)  # A plan knows its arguments by value, and these have none.
+        if not has_plan:
+            return self.op_by_op(x)
         sequences, tokens, _ = x.shape
         width = 0
         for weight, _, has_inputs_first in weights.qkv:

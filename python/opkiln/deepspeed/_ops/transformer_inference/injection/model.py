@@ -94,11 +94,12 @@ def _move_hooks(old: nn.Module, new: Any) -> None:
 
 def _configure(model: nn.Module, config: Any) -> None:
     """Gives the engine's options to all injected layers, those of an earlier engine too."""
-    pool = graphs.Pool()
+    given = getattr(config, "model_fields_set", None) or config.__fields_set__  # Or pydantic 1.
+    are_forbidden = "enable_cuda_graph" in given and not config.enable_cuda_graph
     layers: Iterator[Any] = filter(injected_layer.is_injected, model.modules())
     for layer in layers:
         layer.config.dtype, layer.config.max_out_tokens = config.dtype, config.max_out_tokens
-        layer.opkiln_graphs = graphs.Graphs(pool) if config.enable_cuda_graph else None
+        layer.opkiln_graphs = None if are_forbidden else graphs.Graphs(config.enable_cuda_graph)
 
 
 class Injection:

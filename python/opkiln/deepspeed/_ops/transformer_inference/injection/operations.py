@@ -1,7 +1,10 @@
-"""The two ways to do the work of a `Block`: as the steps of one plan, or op by op."""
+"""The two ways to do the work of a `Block`: as the steps of one plan, or op by op.
+
+They round at the same points, because a layer may change from one to the other between two tokens.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,13 +72,6 @@ class OpByOp:
         return first + second
 
 
-class _Product(NamedTuple):
-    """A linear layer that is not planned yet, as whatever reads it may be able to add its bias."""
-
-    linear: Linear
-    input: TensorSpec
-
-
 class Planned:
     """Adds steps to a plan, for a layer whose input is `x`.
 
@@ -88,23 +84,30 @@ class Planned:
         self._rows = x.size(0) * x.size(1)
 
     def _normalize(
-        self, norm: Norm, input: TensorSpec, residual: TensorSpec | None, sum: TensorSpec | None
-    ) -> TensorSpec:
-        plan, options, x = self._plan, self._options, self._x
-        output = plan.new((self._rows, x.size(2)) if options.is_pre_norm else x.shape, x.dtype)
+        self,
+        norm: Norm,
+        input: TensorSpec,
+        residual: TensorSpec | None,
+        output: TensorSpec,
+        sum: TensorSpec | None,
+    ) -> None:
+        options, width = self._options, self._x.size(2)
         weight, bias = norm if options.is_centered else (norm[0], None)
         tensors = input, residual, weight, bias, output, sum
-        _norm.normalize(plan, x.size(2), options.eps, options.is_centered, *tensors)
-        return output
+        _norm.normalize(self._plan, width, options.eps, options.is_centered, *tensors)
 
     def norm(self, norm: Norm, input: TensorSpec) -> TensorSpec:
-        return self._normalize(norm, input, None, None)
+        output = self._plan.new((self._rows, input.size(2)), input.dtype)
+        self._normalize(norm, input, None, output, None)
+        return output
 
-    def add_norm(self, norm: Norm, input: _Product, residual: TensorSpec) -> tuple[TensorSpec, Any]:
-        product = self.linear(*input).view(*self._x.shape)
-        # Only a pre-norm layer reads the sum.
-        sum = self._plan.new_like(self._x) if self._options.is_pre_norm else None
-        return self._normalize(norm, product, residual, sum), sum
+    def add_norm(
+        self, norm: Norm, input: TensorSpec, residual: TensorSpec
+    ) -> tuple[TensorSpec, TensorSpec | None]:
+        new = self._plan.new_like(self._x)
+        output, sum = (input, new) if self._options.is_pre_norm else (new, None)
+        self._normalize(norm, input.view(*new.shape), residual, output, sum)
+        return output, sum
 
     def linear(self, linear: Linear, input: TensorSpec) -> TensorSpec:
         plan, (weight, bias, has_inputs_first) = self._plan, linear
@@ -120,8 +123,7 @@ class Planned:
             return plan.computed(shape, input.dtype, torch.mm, matrix, weight)
         return plan.computed(shape, input.dtype, torch.addmm, bias, matrix, weight)
 
-    def last_linear(self, linear: Linear, input: TensorSpec) -> _Product:
-        return _Product(linear, input)
+    last_linear = linear
 
     def pack(self, pieces: Sequence[TensorSpec], interleaved_heads: int) -> TensorSpec:
         shape = self._rows, sum(each.size(1) for each in pieces)
@@ -136,15 +138,11 @@ class Planned:
         _activation.activate(self._plan, function, gate, None, up, output)
         return output
 
-    def _without_bias(self, term: _Product | TensorSpec) -> tuple[TensorSpec, TensorSpec | None]:
-        """Returns a term of a sum, and the bias that it still lacks."""
-        if isinstance(term, TensorSpec):
-            return term, None
-        weight, bias, has_inputs_first = term.linear
-        return self.linear((weight, None, has_inputs_first), term.input).view(*self._x.shape), bias
-
-    def add(self, first: _Product | TensorSpec, second: _Product | TensorSpec) -> TensorSpec:
-        terms = *self._without_bias(first), *self._without_bias(second)
-        output = self._plan.new_like(self._x)
-        _activation.biased_sum(self._plan, *terms, output)
+    def add(self, first: TensorSpec, second: TensorSpec) -> TensorSpec:
+        x = self._x
+        output = self._plan.new_like(x) if second is x else second
+        term = second if second is x else second.view(*x.shape)
+        _activation.biased_sum(
+            self._plan, first.view(*x.shape), None, term, None, output.view(*x.shape)
+        )
         return output
