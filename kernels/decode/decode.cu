@@ -18,7 +18,7 @@ namespace {
 
 constexpr uint32_t kThreads = 512, kWaves = kThreads / kWaveSize;
 // A lane takes kWidth columns, and at most kMaxLanes share a key.
-constexpr uint32_t kWidth = 8, kMaxLanes = 32;
+constexpr uint32_t kWidth = 8, kMaxLanes = 32, kMaxHeadSize = kWidth * kMaxLanes;
 
 using Floats = Vector<float, kWidth>;
 
@@ -209,9 +209,9 @@ OPKILN_DEVICE void decode(const Decode& op) {
 
 }  // namespace
 
-#define OPKILN_DECODE_KERNEL(name, T)                      \
-  OPKILN_GEOMETRY(name, columns_in_lane, kWidth)           \
-  OPKILN_GEOMETRY(name, max_head_size, kWidth * kMaxLanes) \
+#define OPKILN_DECODE_KERNEL(name, T)                \
+  OPKILN_GEOMETRY(name, columns_in_lane, kWidth)     \
+  OPKILN_GEOMETRY(name, max_head_size, kMaxHeadSize) \
   OPKILN_KERNEL(name, kThreads, Decode) { decode<T>(arguments); }
 
 OPKILN_DECODE_KERNEL(decode_float32, float)

@@ -27,11 +27,12 @@ pytestmark = pytest.mark.usefixtures("calls")
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama with groups", "gpt_neo", "gptj"])
-def test_other_lengths_are_not_planned_again(gpu, name):
+def test_other_lengths_and_batches_are_not_planned_again(gpu, name):
     engine = inject(new_model(name).to(gpu.device))
-    greedy(engine, prompts(gpu.device, lengths=(6, 4)), 3)
+    # A shorter prompt would fit in one warp, and such a launch has a plan of its own.
+    greedy(engine, prompts(gpu.device, lengths=(18, 4)), 3)
     plans = planning.count_plans()
-    greedy(engine, prompts(gpu.device, lengths=(11, 4)), 7)
+    greedy(engine, prompts(gpu.device, lengths=(21, 4, 2)), 7)
     assert planning.count_plans() == plans
 
 

@@ -22,7 +22,7 @@ _OWN_REFERENCES = 3  # The keys, the values and the storage's Python object.
 
 # This is how torch's compiled code makes views. Unlike `as_strided`, it keeps no base tensor alive,
 # which `is_shared` would count, and it takes a third of the time of `set_`. It checks no bounds.
-_alias = torch._C._dynamo.guards._reinterpret_tensor
+_alias = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
 
 
 class KVCache(NamedTuple):

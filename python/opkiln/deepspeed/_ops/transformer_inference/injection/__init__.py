@@ -2,6 +2,6 @@
 
 `layouts` lists the layers that opkiln knows, `original` reads one or refuses it, and `comparison`
 tries its replacement. `block` orders the `operations` of a layer, and `layer_call` runs them: for
-`injected_layer` on fused weights, and for `hybrid` on those that are being trained. `model` does
-the whole injection for one model.
+`injected_layer` on fused weights, and for `hybrid` on those that are being trained. `graphs`
+replays them, and `model` does the whole injection for one model.
 """

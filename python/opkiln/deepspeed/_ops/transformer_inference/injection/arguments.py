@@ -100,9 +100,8 @@ def _holder(named: dict[str, Any]) -> Any:
 
 def read(replaced: ReplacedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     parameters = replaced["parameters"]
-    named = kwargs.copy()
-    for index, value in enumerate(args[: len(parameters)]):
-        named.setdefault(parameters[index], value)
+    named = {parameters[index]: each for index, each in enumerate(args[: len(parameters)])}
+    named.update(kwargs)
     for name in replaced["refused"]:
         if (value := named.get(name)) is not None and value is not False:
             raise RefusalError(f"An injected layer cannot take {name}")

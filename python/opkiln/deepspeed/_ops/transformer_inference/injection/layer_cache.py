@@ -32,8 +32,9 @@ def read(holder: Any, index: int) -> KVCache | None:
     cache = _dynamic(holder)
     if not hasattr(cache, "layers"):  # A Cache has `layers` only from transformers 4.54 on.
         keys = cache.key_cache[index] if index < len(cache.key_cache) else None
-        is_filled = isinstance(keys, Tensor) and keys.shape[0] > 0
-        return KVCache(keys, cache.value_cache[index]) if is_filled else None
+        if isinstance(keys, Tensor) and keys.shape[0] > 0:
+            return KVCache(keys, cache.value_cache[index])
+        return None
     layer = cache.layers[index] if index < len(cache.layers) else None
     if getattr(layer, "is_sliding", False):
         raise RefusalError("An injected layer cannot take a cache with a sliding_window")

@@ -38,6 +38,10 @@ _Attention = tuple[AttentionConfig, Tensor | None, RopeTables | None, KVCache | 
 Wrapper = Callable[[Sublayer], Sublayer]
 
 
+def _unwrapped(sublayer: Sublayer) -> Sublayer:
+    return sublayer
+
+
 @planned
 def _whole_layer(
     plan: Plan,
@@ -124,16 +128,15 @@ class LayerCall:
         do = operations.OpByOp(self.options, self._config.mp_size, self._group)
         return Block(self.options, self.weights, do)
 
-    def op_by_op(self, x: Tensor, *wrappers: Wrapper) -> Any:
-        """`wrappers` are none, or one for the attention sublayer and one for the MLP."""
+    def op_by_op(
+        self, x: Tensor, wrap_attention: Wrapper = _unwrapped, wrap_mlp: Wrapper = _unwrapped
+    ) -> Any:
         block = self._block()
 
         def attention(normed: Tensor) -> Any:
             return block.attention_output(self._attend(block.qkv(normed)))
 
-        attend, mlp = attention, block.mlp
-        if wrappers:
-            attend, mlp = wrappers[0](attend), wrappers[1](mlp)
+        attend, mlp = wrap_attention(attention), wrap_mlp(block.mlp)
         normed = block.start(x)
         return block.finish(x, normed, attend(normed), mlp)
 
