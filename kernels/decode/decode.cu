@@ -18,7 +18,7 @@ namespace {
 
 constexpr uint32_t kThreads = 512, kWaves = kThreads / kWaveSize;
 // A lane takes kWidth columns, and at most kMaxLanes share a key.
-constexpr uint32_t kWidth = 8, kMaxLanes = 32, kMaxHeadSize = kWidth * kMaxLanes;
+constexpr uint32_t kWidth = 8, kMaxHeadSize = 256, kMaxLanes = kMaxHeadSize / kWidth;
 
 using Floats = Vector<float, kWidth>;
 
