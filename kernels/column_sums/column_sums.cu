@@ -18,18 +18,30 @@ using Totals = rows::Floats<kWidth>;
 template <typename T>
 OPKILN_DEVICE Totals add_rows(const rows::Operand& input, rows::Packet<kWidth> at, uint64_t first,
                               uint64_t end) {
-  constexpr uint32_t kInFlight = 4;
+  const auto row = [&](uint64_t index) {
+    return reinterpret_cast<T*>(static_cast<char*>(input.address) + index * input.row_stride);
+  };
   Totals totals{};
-  for (; first < end; first += kInFlight * kDown) {
-    Vector<T, kWidth> terms[kInFlight] = {};
+  // A load behind a branch is waited for before the next is issued. This loop has no branch, so a
+  // thread has 128 bytes in flight.
+  if (input.row_stride % kWidestAccess == 0 && rows::is_one_access(row(0) + at.column, at)) {
+    using Words = Vector<uint32_t, kWidth * sizeof(T) / 4>;
+    constexpr uint32_t kInFlight = 128 / sizeof(Words);
+    for (; first + (kInFlight - 1) * kDown < end; first += kInFlight * kDown) {
+      Words terms[kInFlight];
 #pragma unroll
-    for (uint32_t i = 0; i < kInFlight; ++i) {
-      const uint64_t row = first + i * kDown;
-      const char* address = static_cast<const char*>(input.address) + row * input.row_stride;
-      if (row < end) terms[i] = rows::load_anywhere(reinterpret_cast<const T*>(address), at);
+      for (uint32_t i = 0; i < kInFlight; ++i) {
+        terms[i] = rows::Span<T>(row(first + i * kDown)).words(at);
+      }
+#pragma unroll
+      for (const Words& term : terms) {
+        totals = Sum{}(totals, widen(bit_cast<Vector<T, kWidth>>(term)));
+      }
     }
-#pragma unroll
-    for (const auto& term : terms) totals = Sum{}(totals, widen(term));
+  }
+#pragma unroll 1
+  for (; first < end; first += kDown) {
+    totals = Sum{}(totals, widen(rows::load_anywhere(row(first), at)));
   }
   return totals;
 }

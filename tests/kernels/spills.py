@@ -9,7 +9,7 @@ TILE_FAMILIES = list(_MULTIPLYING)
 
 # Vega gives each of 512 threads 128 registers. Later chips have at least twice as many.
 _VEGA = ["gfx900", "gfx906", "gfx90c"]
-_SPILLING_ON_VEGA = {"column_sums"} | {
+_SPILLING_ON_VEGA = {
     f"{kind}_norm_backward_{dtype}"
     for kind in ("rms", "layer")
     for dtype in ("float16", "bfloat16")
@@ -27,8 +27,6 @@ def multiplying(family: str, kernels: Collection[str]) -> set[str]:
 def check(family: str, architecture: str, kernels: Collection[str], spilling: set[str]) -> None:
     if family in _MULTIPLYING and architecture.startswith(_SPILLING_ON_TILES):
         assert spilling <= multiplying(family, kernels), spilling
-    elif (family, architecture) == ("attention", "sm_100"):
-        assert spilling <= {"attention_query_grads_float16_64"}, spilling
     else:
         expected = _SPILLING_ON_VEGA.intersection(kernels) if architecture in _VEGA else set()
         assert spilling == expected, spilling
