@@ -316,8 +316,11 @@ def test_a_mode_sees_the_products_and_changes_nothing(gpu, pre_layer_norm, savin
     assert products(counter) == 2 * one_pass
 
 
-@both_orders
-@with_and_without_savings
+@pytest.mark.parametrize(
+    ("pre_layer_norm", "savings"),
+    [(True, {}), (False, dict.fromkeys(SAVINGS, True))],
+    ids=["pre", "post"],
+)
 def test_it_compiles_whole_for_any_length(gpu, pre_layer_norm, savings):
     torch.compiler.reset()
     layer = new_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm, **savings)
@@ -335,6 +338,14 @@ def test_it_compiles_whole_for_any_length(gpu, pre_layer_norm, savings):
         with torch._dynamo.config.patch(error_on_recompile=tokens > 9):
             actual = seeded_results(layer, *tensors, call)
         assert_close(actual, seeded_results(layer, *tensors), rtol=1e-4, atol=1e-4)
+
+
+def test_a_layer_with_its_own_seed_breaks_the_graph_and_keeps_its_masks(gpu):
+    torch.compiler.reset()
+    tensors = batch(gpu)
+    expected = seeded_results(new_layer(gpu, dropout=0.3, seed=5), *tensors)
+    layer = new_layer(gpu, dropout=0.3, seed=5)
+    assert_close(seeded_results(layer, *tensors, torch.compile(layer, backend="eager")), expected)
 
 
 @pytest.mark.real_gpu

@@ -25,7 +25,7 @@ def _formula(x: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
 
 
 def dropout(device: torch.device) -> Checks:
-    key = torch.tensor(_KEY, device=device)
+    key = torch.tensor(_KEY).to(device, copy=True)
 
     def ours(x: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
         return _dropout.dropout(x, bias, residual, key, _RATIO)

@@ -70,7 +70,7 @@ def record(
     width, dropout = packed.size(1) // 3, options.attn_dropout_ratio
     size = width // options.heads
     strides = width, tokens * 3 * width, size, 3 * width, 1
-    heads = packed.as_strided((3, batch, options.heads, tokens, size), strides).unbind()
+    heads: Any = packed.as_strided((3, batch, options.heads, tokens, size), strides).unbind()
     if not is_mask_trained and (backend := fused_attention.choose(heads, mask, dropout)):
         results = backend.forward(heads, mask, dropout)
         context = results[0].transpose(1, 2).reshape(batch * tokens, width)

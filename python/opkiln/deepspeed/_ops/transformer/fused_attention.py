@@ -16,7 +16,8 @@ _ALIGNMENT = (
     8  # In elements, of a head for FlashAttention and of a mask's rows for the efficient one.
 )
 
-Heads = tuple[Tensor, ...]  # The queries, keys and values, each [batch, heads, tokens, head size].
+# The queries, keys and values, each [batch, heads, tokens, head size].
+Heads = tuple[Tensor, Tensor, Tensor]
 Results = tuple[Any, ...]
 
 

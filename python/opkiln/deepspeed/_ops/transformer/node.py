@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkiln._core import custom_op
+from opkiln._core import autograd_node, custom_op
 from opkiln._core.plan import Plan
 from opkiln._core.planning import planned
 from opkiln._core.tensor_spec import TensorSpec
@@ -17,6 +17,9 @@ from opkiln.deepspeed._ops.transformer.forward import Kept
 from opkiln.deepspeed._ops.transformer.steps import Dispatched, Planned
 
 _WEIGHTS, _KEPT = len(Weights._fields), len(Kept._fields)
+# After a graph break, the compiler would take each function of the node for the user's. Unlike
+# `torch.compiler.disable`, this does not import it until it is called.
+_uncompiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
 
 
 @planned
@@ -44,10 +47,12 @@ def _planned(stage: Callable[..., Any]) -> Callable[..., Any]:
     return planned(planner)
 
 
-_STAGES = backward.to_attention, backward.to_input
+_STAGES: list[Callable[..., Any]] = [backward.to_attention, backward.to_input]
 _PLANNED_STAGES = [_planned(stage) for stage in _STAGES]
 # A mode, or a batch of gradients, can meet a backward pass whose forward pass was a plan.
-_DISPATCHED_STAGES = [functools.partial(stage, Dispatched()) for stage in _STAGES]
+_DISPATCHED_STAGES: list[Callable[..., Any]] = [
+    functools.partial(stage, Dispatched()) for stage in _STAGES
+]
 
 
 def _gradients(ctx: Any, saved: list[Any], output_grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -77,7 +82,9 @@ class _FirstDerivatives(torch.autograd.Function):
     def forward(ctx: Any, grads: tuple[Tensor | None, ...], *sources: Tensor) -> Any:
         return tuple(None if each is None else each.detach() for each in grads)
 
-    backward = staticmethod(custom_op.refuse_gradient)
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        custom_op.refuse_gradient(ctx)
 
 
 class TransformerLayer(torch.autograd.Function):
@@ -99,6 +106,7 @@ class TransformerLayer(torch.autograd.Function):
         return output.resize_(batch, tokens, width), anchor
 
     @staticmethod
+    @_uncompiled
     def backward(ctx: Any, output_grad: Tensor | None, _: None) -> Any:
         if output_grad is None:
             return (None,) * len(ctx.needs_input_grad)
@@ -112,13 +120,13 @@ class TransformerLayer(torch.autograd.Function):
             return _gradients(ctx, saved, output_grad)
         with torch.no_grad():
             grads = _gradients(ctx, saved, output_grad)
-        return _FirstDerivatives.apply(grads, anchor, output_grad)
+        return _FirstDerivatives.apply(grads, anchor, output_grad)  # type: ignore[no-untyped-call]
 
 
-# Function.apply adds only what functorch needs, and those calls go op by op.
-_apply: Any = super(torch.autograd.Function, TransformerLayer).apply  # type: ignore[misc]
+_apply = autograd_node.quick_apply(TransformerLayer)
 
 
+@_uncompiled
 def run(input: Tensor, mask: Tensor | None, settings: Settings, *weights: Tensor) -> Tensor:
     output: Tensor = _apply(input, mask, settings, *weights)[0]
     return output

@@ -35,9 +35,9 @@ def run(
     eps = float(options.layer_norm_eps)
     arguments.check(input, weights, eps, narrow is not None)
     dtype, (batch, tokens, _) = narrow or input.dtype, input.shape
+    mask = _decode.checked_mask(mask, (batch, options.heads, tokens, tokens))
     if mask is not None:
-        scores = batch, options.heads, tokens, tokens
-        mask = _decode.additive(_decode.checked_mask(mask, scores), dtype)
+        mask = _decode.additive(mask, dtype)
     if narrow is not None:  # The residuals get the dtype that they would from torch's own ops.
         is_widened = not options.pre_layer_norm and custom_op.is_widened_by_autocast(input)
         input = input.to(torch.float32 if is_widened else torch.promote_types(input.dtype, narrow))
