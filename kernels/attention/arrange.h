@@ -31,7 +31,7 @@ OPKILN_DEVICE uint64_t start_of(const ArrangeBias& bias, uint32_t matrix) {
   return matrix / bias.inner * bias.outer_stride + matrix % bias.inner * bias.inner_stride;
 }
 
-// Loads the elements at `offsets`. No branch parts the loads, so all are in flight together.
+// Loads the elements at `offsets`. No branch lies between the loads, so they overlap.
 template <uint32_t kCount>
 OPKILN_DEVICE Vector<float, kCount> gather(const ArrangeBias& bias,
                                            const Vector<uint64_t, kCount>& offsets) {
@@ -79,8 +79,9 @@ OPKILN_DEVICE void arrange_pairs(const ArrangeBias& bias, uint32_t block) {
     });
     Vector<float, kInLane> values = gather(bias, offsets);
 #pragma unroll
-    for (uint32_t j = 0; j < kInLane; ++j)
-      values[j] = is_inside[j] ? saturated(values[j], limit) : 0;
+    for (uint32_t j = 0; j < kInLane; ++j) {
+      values[j] = is_inside[j] ? saturated(values[j], limit) : 0.0f;
+    }
     const uint64_t at =
         (tile_row * across * kPanelTiles + tile_column) * kTileElements + lane_index() * kInLane;
     if (bias.dtype == kFloat16) {
@@ -146,12 +147,14 @@ OPKILN_DEVICE void arrange(const Arrange& jobs) {
     return false;
   };
   ListVisits list;
-  if (takes(list = jobs.visits) || takes(list = jobs.visits_by_key))
-    return list_visits(list, block);
   ArrangeBias bias;
-  if (takes(bias = jobs.pairs) || takes(bias = jobs.pairs_by_key))
-    return arrange_pairs(bias, block);
-  arrange_mask(jobs.mask, block);
+  if (takes(list = jobs.visits) || takes(list = jobs.visits_by_key)) {
+    list_visits(list, block);
+  } else if (takes(bias = jobs.pairs) || takes(bias = jobs.pairs_by_key)) {
+    arrange_pairs(bias, block);
+  } else {
+    arrange_mask(jobs.mask, block);
+  }
 }
 
 }  // namespace opkiln::attention

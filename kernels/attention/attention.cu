@@ -177,6 +177,7 @@ template <typename T, uint32_t kDepth>
 OPKILN_DEVICE void pair_grads(const Attention& job) {
   using Stage = Keys<T, kDepth>;
   constexpr uint32_t kWidth = Stage::kWidth, kTiles = kWidth / tile::kSize;
+  constexpr uint32_t kAtOnce = 2;  // More tiles at a time would spill on some chips.
   const uint32_t steps = panels_of(job.keys) * kMostSteps, panels = panels_of(job.queries);
   const uint32_t matrix = block_index() / steps / panels, chunk = matrix / job.heads / job.batches;
   const auto head_in = [&](uint32_t sequence) {
@@ -194,12 +195,19 @@ OPKILN_DEVICE void pair_grads(const Attention& job) {
       [&](uint32_t i) { return chunk + i * job.chunks; },
       [&](Stage& stage, uint32_t sequence) { stage.fetch(head_in(sequence), step.left); },
       [&](const Stage& stage, uint32_t sequence) {
-        QueryRows<T, kDepth> rows(head_in(sequence), panel.top);
-        rows.deltas = load_rows(head_in(sequence).deltas(), panel.top);
-        const auto grads = rows.template score_grads<kTiles>(panel, stage, step, 0);
-        for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) {
-          sums[t][r][c] = fma(grads[t][r][c], rows.normalizers[r], sums[t][r][c]);
-        });
+        // A small head just fits in 128 registers, unless these loads' offsets are hoisted.
+        const uint32_t top = kDepth <= 2 ? opaque(panel.top) : panel.top;
+        QueryRows<T, kDepth> rows(head_in(sequence), top);
+        rows.deltas = load_rows(head_in(sequence).deltas(), top);
+#pragma unroll
+        for (uint32_t first = 0; first < kTiles; first += kAtOnce) {
+          const auto grads =
+              rows.template score_grads<kAtOnce>(panel, stage, step, first * tile::kSize);
+          for_each<kAtOnce>([&](uint32_t t, uint32_t r, uint32_t c) {
+            float& sum = sums[first + t][r][c];
+            sum = fma(grads[t][r][c], rows.normalizers[r], sum);
+          });
+        }
       });
 
   const Matrix<float> grad = {job.pair_grad + uint64_t{matrix} * job.queries * job.keys, job.keys,

@@ -50,11 +50,15 @@ OPKILN_DEVICE Tile<float> widen(const Tile<T>& tile) {
 // Loads the tile whose first element is at (top, left). Elements outside the matrix are zeros.
 template <typename T>
 OPKILN_DEVICE Tile<T> load(const Matrix<T>& matrix, uint32_t top, uint32_t left) {
-  detail::Runs<T> runs = {};
+  // The runs are held as words. Across the branch, nvcc would unpack 16-bit values one by one, and
+  // so wait for each load at once.
+  constexpr uint32_t kBytes = sizeof(T) * kRun, kInWord = kBytes < 4 ? kBytes : 4;
+  using Words = Vector<typename opkiln::detail::Word<kInWord>::Type, kBytes / kInWord>;
+  Vector<Words, kRows * kColumns / kRun> runs = {};
 #pragma unroll
   for (uint32_t i = 0; i < kRows * kColumns; i += kRun) {
     const uint32_t y = top + row(i / kColumns), x = left + column(i % kColumns);
-    if (matrix.has(y, x)) runs[i / kRun] = opkiln::load<kRun>(matrix.at(y, x));
+    if (matrix.has(y, x)) runs[i / kRun] = bit_cast<Words>(opkiln::load<kRun>(matrix.at(y, x)));
   }
   return bit_cast<Tile<T>>(runs);
 }

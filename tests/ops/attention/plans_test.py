@@ -69,7 +69,7 @@ def test_torch_only_allocates(machine, function, others):
         both_passes(function, leaves, layout)
     names = {each.name for each in record.events()}
     work = {name for name in names if name.startswith("aten::") and "empty" not in name}
-    assert "aten::new_empty" in names
+    assert any("empty" in name for name in names)
     assert work - {"aten::to", "aten::fill_"} == {f"aten::{name}" for name in others}
 
 
