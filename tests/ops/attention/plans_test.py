@@ -58,7 +58,8 @@ def test_the_biases_and_the_layout_share_their_launches(machine, function):
 @pytest.mark.parametrize("function", [evoformer, sparse])
 def test_one_node_leads_straight_to_the_inputs(machine, function):
     leaves, layout = problem(function)
-    nodes = function(*leaves, layout).grad_fn.next_functions
+    output = function(*leaves, layout)
+    nodes = output.grad_fn.next_functions
     assert [id(node.variable) for node, _ in nodes if node] == [*map(id, leaves)]
 
 

@@ -121,7 +121,7 @@ def _parts_of(plan: Plan, total: TensorSpec | None, count: int) -> TensorSpec | 
 def _add_up(plan: Plan, **sums: tuple[TensorSpec | None, TensorSpec | None]) -> None:
     """Takes the parts and the total of each job in the `AddUp` struct."""
     kernel = plan.kernel("attention", "attention_add_up")
-    jobs = {
+    jobs: dict[str, dict[str, Any]] = {
         name: {
             "blocks": ceil_div(total.numel(), kernel.geometry["totals_in_block"]),
             "parts": parts,

@@ -138,7 +138,7 @@ class _Attention(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, output_grad: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, output_grad: Tensor | None) -> Any:
         if output_grad is None:
             return (None,) * len(AttentionArgs._fields)
         backward = _traced_backward if is_dynamo_compiling() else _route_backward
