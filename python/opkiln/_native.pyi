@@ -108,11 +108,15 @@ class Launch:
         self, kernel: Kernel, blocks: int, threads: int, arguments: bytes, patches: list[Patch], /
     ) -> None: ...
 
+class Arithmetic:
+    def __init__(
+        self, of_sizes: list[Instruction], of_addresses: list[Instruction], registers: int, /
+    ) -> None: ...
+
 class Plan:
     def __init__(
         self,
-        program: list[Instruction],
-        registers: int,
+        arithmetic: Arithmetic,
         slots: int,
         steps: list[object],
         result: object,
@@ -120,6 +124,8 @@ class Plan:
         current_gpu: int | None,
         /,
     ) -> None: ...
+    @staticmethod
+    def deferring(guards: Arithmetic, /) -> Plan: ...
 
 class Environment:
     def __init__(
@@ -130,8 +136,9 @@ class PlanCache:
     def __init__(
         self,
         environment: Environment,
-        make: Callable[..., Plan | None],
+        make: Callable[..., Plan],
         direct: Callable[..., Any] | None,
+        needs_placement: bool,
         capacity: int,
         /,
     ) -> None: ...
@@ -139,7 +146,7 @@ class PlanCache:
     def as_function(self) -> Callable[..., Any]: ...
     def clear(self) -> None: ...
 
-def forward_pass(function: Callable[..., Any], /) -> Callable[..., Any]: ...
+def forward_pass(context: object, results: tuple[Any, Any, Any], /, *inputs: Tensor) -> Any: ...
 def backward_pass(function: Callable[..., Any], /) -> object: ...
 def router(
     environment: Environment,

@@ -1,5 +1,6 @@
 """A call that is like an earlier one skips the checks, so "like" must leave nothing out."""
 
+import functools
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from opkiln import _native, _placement, ops
-from opkiln._core import checks, planning, tensor_reader
+from opkiln._core import checks, custom_op, planning, tensor_reader
 from opkiln.ops._activation import activate
 from tests.support.gpus import MockGpu
 from tests.support.tensors import LAYOUTS, laid_out
@@ -156,3 +157,31 @@ def test_a_repeated_backward_pass_runs_none_of_our_python(gpu, name, rows):
     assert not any(path.is_relative_to(Path(ops.__file__).parents[1]) for path in files)
     if isinstance(gpu, MockGpu):  # Only a taller input takes a launch to sum the columns.
         assert len(gpu._machine.launches) == 2 * (2 if rows <= 8 else 3)
+
+
+def test_a_call_that_no_plan_can_serve_is_tried_only_once(gpu):
+    kinds = []
+
+    @custom_op.planned_whole
+    def widened(x):
+        kinds.append(isinstance(x, torch.Tensor))
+        return ops.softmax(x.float(), -1)
+
+    x = gpu.on_gpu(torch.randn(3, 8).half())
+    for _ in range(3):
+        torch.testing.assert_close(widened(x), x.float().softmax(-1))
+    assert kinds == [False, True, True, True]
+
+
+@pytest.mark.parametrize("around", ["view", "second op"])
+def test_autograd_misses_nothing_of_a_function_that_is_planned_whole(gpu, around):
+    def function(softmax, x):
+        return softmax(x.t(), -1) if around == "view" else softmax(softmax(x, -1), -1)
+
+    ours = custom_op.planned_whole(functools.partial(function, ops.softmax))
+    for _ in range(2):
+        x, grad = (gpu.on_gpu(torch.randn(8, 8)).requires_grad_() for _ in range(2))
+        torch.testing.assert_close(
+            torch.autograd.grad(ours(x), x, grad),
+            torch.autograd.grad(function(torch.softmax, x), x, grad),
+        )

@@ -18,7 +18,7 @@ from opkiln.deepspeed._ops import (
     random_ltd,
     spatial_inference,
 )
-from opkiln.ops import _decode
+from opkiln.ops import _decode, _dropout
 from tests.support.tensors import DTYPES, LAYOUTS, laid_out
 
 
@@ -101,6 +101,11 @@ def decode(d):
     return _decode.attend(packed, heads, mask, None, cache), *cache
 
 
+def dropout(d):
+    key, ratio = _dropout.new_keys(1, d.tensor(1).device), d.often(0.25, 0.0)
+    return _dropout.dropout(d.matrix(), d.perhaps(d.vector()), d.perhaps(d.matrix()), key, ratio)
+
+
 def zero_plus_plus(d):
     x, options = d.tensor(4, 2 * d.width), (d.often(8, 4), d.often(0, 1))
     codes, params = quantizer.quantize(x, d.often(4, 8), *options)
@@ -161,6 +166,7 @@ CALLS = {
     "quantize": quantized,
     "FP6Linear": fp6,
     "decode": decode,
+    "dropout": dropout,
     "quantizer": zero_plus_plus,
     "fp_quantizer": small_floats,
     "inference_core_ops": core_ops,

@@ -2,13 +2,15 @@
 
 import torch
 
+from opkiln._core.plan import Plan
 from opkiln._core.planning import planned
+from opkiln._core.tensor_spec import TensorSpec
 from opkiln.ops import _tokens
 from tests.mock_device.machine import Machine
 
 
 @planned
-def _gather(plan, tokens, chosen, positions):
+def _gather(plan: Plan, tokens: TensorSpec, chosen: TensorSpec, positions: TensorSpec) -> None:
     _tokens.move(plan, tokens, chosen, positions, scatters=False)
 
 

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 namespace opkiln::plans {
 
@@ -80,5 +81,38 @@ inline bool evaluate(std::span<const Instruction> program, int64_t* registers) {
   }
   return true;
 }
+
+// A plan's whole program. Most calls have the sizes of the one before, and many have its addresses
+// too, so it keeps the last registers and repeats only the part whose inputs have changed.
+class Arithmetic {
+ public:
+  Arithmetic(std::vector<Instruction> of_sizes, std::vector<Instruction> of_addresses,
+             uint32_t registers)
+      : of_sizes_(std::move(of_sizes)), of_addresses_(std::move(of_addresses)), last_(registers) {}
+
+  std::span<const int64_t> registers() const { return last_; }
+
+  // The first registers get the sizes, and then the addresses. Returns whether every guard holds.
+  bool update(std::span<const int64_t> sizes, std::span<const int64_t> addresses) {
+    const bool are_sizes_new = store(sizes, 0), are_addresses_new = store(addresses, sizes.size());
+    if (are_sizes_new || is_first_) sizes_suit_ = evaluate(of_sizes_, last_.data());
+    if (are_sizes_new || are_addresses_new || is_first_) {
+      all_suit_ = sizes_suit_ && evaluate(of_addresses_, last_.data());
+    }
+    is_first_ = false;
+    return all_suit_;
+  }
+
+ private:
+  bool store(std::span<const int64_t> inputs, size_t first) {
+    if (std::equal(inputs.begin(), inputs.end(), last_.begin() + first)) return false;
+    std::ranges::copy(inputs, last_.begin() + first);
+    return true;
+  }
+
+  std::vector<Instruction> of_sizes_, of_addresses_;
+  std::vector<int64_t> last_;
+  bool is_first_ = true, sizes_suit_ = false, all_suit_ = false;
+};
 
 }  // namespace opkiln::plans

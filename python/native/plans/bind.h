@@ -68,6 +68,8 @@ inline void bind_steps(py::module_& module) {
 
   py::class_<Instruction>(module, "Instruction")
       .def(py::init<Operation, uint32_t, int64_t, uint32_t>());
+  py::class_<Arithmetic>(module, "Arithmetic")
+      .def(py::init<std::vector<Instruction>, std::vector<Instruction>, uint32_t>());
   py::class_<Register>(module, "Register").def(py::init<uint32_t>());
   py::class_<Slot>(module, "Slot").def(py::init<uint32_t>());
   py::class_<Free>(module, "Free").def(py::init<uint32_t>());
@@ -92,13 +94,15 @@ inline void bind(py::module_& module) {
   bind_steps(module);
 
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
-      .def(py::init([](std::vector<Instruction> program, uint32_t registers, uint32_t slots,
-                       py::list steps, py::object result, bool calls_torch,
-                       std::optional<int64_t> current_gpu) {
-        Plan plan{program, registers, slots, {}, Value(result), calls_torch, current_gpu};
+      .def(py::init([](Arithmetic arithmetic, uint32_t slots, py::list steps, py::object result,
+                       bool calls_torch, std::optional<int64_t> current_gpu) {
+        Plan plan{arithmetic, slots, {}, Value(result), calls_torch, current_gpu};
         for (const py::handle step : steps) add_step<Call, Launch, Free, BumpVersion>(plan, step);
         return plan;
-      }));
+      }))
+      .def_static("deferring", [](Arithmetic guards) {
+        return Plan{.arithmetic = guards, .result = Value(py::none()), .defers = true};
+      });
 
   // Caches and routers refer to it for as long as the process lives.
   py::class_<Environment, std::unique_ptr<Environment, py::nodelete>>(module, "Environment")
@@ -114,16 +118,14 @@ inline void bind(py::module_& module) {
       }));
 
   py::class_<Cache, std::shared_ptr<Cache>>(module, "PlanCache")
-      .def(py::init<const Environment&, py::object, py::object, size_t>())
+      .def(py::init<const Environment&, py::object, py::object, bool, size_t>())
       .def("as_function", as_function<Cache>)
       .def("__len__", &Cache::size)
       .def("clear", &Cache::clear);
 
-  module.def("forward_pass", [](py::object function) {
-    return as_function(std::make_shared<ForwardPass>(Pass{function}));
-  });
+  module.attr("forward_pass") = as_function(std::make_shared<ForwardPass>());
   module.def("backward_pass", [](py::object function) {
-    const py::object pass = as_function(std::make_shared<BackwardPass>(Pass{function}));
+    const py::object pass = as_function(std::make_shared<BackwardPass>(Pass{}, function));
     return checked(PyInstanceMethod_New(pass.ptr()));
   });
 

@@ -15,27 +15,27 @@ namespace opkiln::plans {
 // The plans of one function, the most recently used first. The GIL guards the list.
 class Cache {
  public:
-  // `make` takes the arguments, the signature's numbers and the objects that those came from.
-  //
-  // A function that only checks its arguments can also run on them directly, and is passed as
-  // `direct`. It then takes every call that has no plan, and `make` may return None.
-  Cache(const Environment& environment, py::object make, py::object direct, size_t capacity)
+  // `make` takes the arguments, the signature's numbers and addresses, and the objects that those
+  // came from. A function that can also run on its real arguments is passed as `direct`, and takes
+  // every call that no plan can serve. One that only checks them needs no placement.
+  Cache(const Environment& environment, py::object make, py::object direct, bool needs_placement,
+        size_t capacity)
       : environment_(environment),
         make_(std::move(make)),
         direct_(std::move(direct)),
+        needs_placement_(needs_placement),
         capacity_(capacity) {}
 
   py::object operator()(Arguments arguments) {
     Signature signature(environment_, arguments);
-    if (direct_.is_none()) {
-      signature.place();
-    } else if (!signature.is_complete || !signature.is_plain) {
+    if (!direct_.is_none() && !(signature.is_complete && signature.is_plain)) {
       return call(direct_, arguments);
     }
+    if (needs_placement_) signature.place();
     // Another thread may drop the entry while the plan runs, so this shares its ownership.
-    std::shared_ptr<const Plan> plan = find(signature);
+    std::shared_ptr<Plan> plan = find(signature);
     if (!plan) plan = make(arguments, signature);
-    return plan ? plan->run(environment_, signature) : call(direct_, arguments);
+    return plan->defers ? call(direct_, arguments) : plan->run(environment_, signature);
   }
 
   size_t size() const { return entries_.size(); }
@@ -44,11 +44,11 @@ class Cache {
  private:
   struct Entry {
     std::string key;
-    std::shared_ptr<const Plan> plan;
+    std::shared_ptr<Plan> plan;
     py::list types;  // The key holds their addresses, so they must not be freed.
   };
 
-  std::shared_ptr<const Plan> find(Signature& signature) {
+  std::shared_ptr<Plan> find(Signature& signature) {
     if (!signature.is_complete) return {};
     for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
       if (entry->key != std::string_view(signature.key) ||
@@ -60,12 +60,11 @@ class Cache {
     return {};
   }
 
-  std::shared_ptr<const Plan> make(Arguments arguments, Signature& signature) {
+  std::shared_ptr<Plan> make(Arguments arguments, Signature& signature) {
     py::list given, types;
     for (PyObject* argument : arguments) given.append(py::handle(argument));
     const py::list objects = signature.objects_read(arguments);
-    const py::object made = make_(given, signature.numbers, objects);
-    if (made.is_none()) return {};
+    const py::object made = make_(given, signature.numbers, signature.addresses, objects);
     const auto plan = made.cast<std::shared_ptr<Plan>>();
     if (!plan->suits(environment_, signature))
       throw std::logic_error("A plan does not suit its own call.");
@@ -83,6 +82,7 @@ class Cache {
 
   const Environment& environment_;
   const py::object make_, direct_;
+  const bool needs_placement_;
   const size_t capacity_;
   std::list<Entry> entries_;
 };

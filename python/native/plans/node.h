@@ -12,18 +12,16 @@ namespace opkiln::plans {
 
 // The first argument of each pass is autograd's context.
 struct Pass {
-  py::object function;
-
   const py::str to_save = interned("to_save"), saved_tensors = interned("saved_tensors");
   const py::str options = interned("options"), needs_input_grad = interned("needs_input_grad");
   const py::str materialize_grads = interned("materialize_grads");
 };
 
-// `function` takes the other arguments, and returns the output, the tensors to save and options.
+// A plan has done the work. The second argument holds its outputs, the tensors to save and options.
 struct ForwardPass : Pass {
   py::object operator()(Arguments arguments) const {
     const py::handle context = arguments[0];
-    const py::tuple results = call(function, arguments.subspan(1));
+    const auto results = py::reinterpret_borrow<py::tuple>(arguments[1]);
     context.attr(to_save) = results[1];
     context.attr(options) = results[2];
     context.attr(materialize_grads) = false;
@@ -33,6 +31,8 @@ struct ForwardPass : Pass {
 
 // `function` takes the saved tensors, the options, which inputs need gradients, and the gradients.
 struct BackwardPass : Pass {
+  py::object function;
+
   py::object operator()(Arguments arguments) const {
     const py::handle context = arguments[0];
     const py::object saved = context.attr(saved_tensors), kept = context.attr(options),

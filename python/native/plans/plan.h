@@ -15,8 +15,8 @@
 
 namespace opkiln::plans {
 
-// The state of one run is its Signature: the numbers are the first registers, and the tensors are
-// the first slots.
+// The state of one run is its Signature: the numbers become the registers, and the tensors are the
+// first slots.
 using Frame = Signature;
 
 struct Register {
@@ -42,6 +42,8 @@ class Value {
       if (PyList_Check(pattern.ptr()) || !std::ranges::all_of(items_, is_constant)) {
         kind_ = kSequence;
       }
+      const auto is_number = [](const Value& item) { return item.kind_ <= kRegister; };
+      is_of_numbers_ = PyTuple_CheckExact(pattern.ptr()) && std::ranges::all_of(items_, is_number);
     }
   }
 
@@ -49,19 +51,32 @@ class Value {
     if (kind_ == kConstant) return object_;
     if (kind_ == kSlot) return frame.tensors[index_];
     if (kind_ == kRegister) return checked(PyLong_FromLongLong(frame.numbers[index_]));
+    if (last_ && is_last_right(frame)) return last_;
     const py::tuple items(items_.size());
     for (size_t i = 0; i < items_.size(); ++i) {
       PyTuple_SET_ITEM(items.ptr(), i, items_[i].in(frame).release().ptr());
     }
+    if (is_of_numbers_) last_ = items;
     if (PyTuple_CheckExact(object_.ptr())) return items;
     return PyList_Check(object_.ptr()) ? py::list(items) : py::type::of(object_)(*items);
   }
 
  private:
+  bool is_last_right(const Frame& frame) const {
+    for (size_t i = 0; i < items_.size(); ++i) {
+      if (items_[i].kind_ == kConstant) continue;
+      const int64_t was = PyLong_AsLongLong(PyTuple_GET_ITEM(last_.ptr(), i));
+      if (was != frame.numbers[items_[i].index_]) return false;
+    }
+    return true;
+  }
+
   enum { kConstant, kRegister, kSlot, kSequence } kind_ = kConstant;
   py::object object_;
   uint32_t index_ = 0;
   std::vector<Value> items_;
+  bool is_of_numbers_ = false;
+  mutable py::object last_;  // A shape is seldom new, so its tuple is kept for the next call.
 };
 
 // Calls a Python function. An allocation is such a call, so torch's allocator and modes see it.
@@ -74,9 +89,10 @@ struct Call {
   void run(const Environment& /*environment*/, Frame& frame) const {
     const py::object values = arguments.in(frame);
     const size_t positional = PyTuple_GET_SIZE(values.ptr()) - keywords.size();
-    frame.tensors[result] =
-        checked(PyObject_Vectorcall(function.ptr(), PySequence_Fast_ITEMS(values.ptr()), positional,
-                                    keywords.empty() ? nullptr : keywords.ptr()));
+    frame.tensors[result] = checked(
+        keywords.empty() ? PyObject_Call(function.ptr(), values.ptr(), nullptr)
+                         : PyObject_Vectorcall(function.ptr(), PySequence_Fast_ITEMS(values.ptr()),
+                                               positional, keywords.ptr()));
   }
 };
 
@@ -137,18 +153,22 @@ struct BumpVersion {
 struct Plan {
   using Step = std::variant<Call, Launch, Free, BumpVersion>;
 
-  std::vector<Instruction> program;
-  uint32_t registers, slots;
+  Arithmetic arithmetic;
+  uint32_t slots;
   std::vector<Step> steps;
   Value result;
   bool calls_torch;                    // Whether it has steps that autograd would record.
   std::optional<int64_t> current_gpu;  // The one that must be current, if the plan depends on that.
+  bool defers;  // Whether it is only the guards of calls that Python must make itself.
 
-  // Fills the registers, and returns whether every guard holds. It has no other effect.
-  bool suits(const Environment& environment, Frame& frame) const {
-    if (frame.numbers.size() < registers) frame.numbers.resize(registers);
-    return evaluate(program, frame.numbers.data()) &&
-           (!current_gpu || PyLong_AsLongLong(call(environment.current_gpu).ptr()) == *current_gpu);
+  // Returns whether every guard holds, and if so gives the frame its own copy of the registers.
+  bool suits(const Environment& environment, Frame& frame) {
+    if (current_gpu && PyLong_AsLongLong(call(environment.current_gpu).ptr()) != *current_gpu) {
+      return false;
+    }
+    if (!arithmetic.update(frame.numbers, frame.addresses)) return false;
+    frame.numbers.assign(arithmetic.registers().begin(), arithmetic.registers().end());
+    return true;
   }
 
   py::object run(const Environment& environment, Frame& frame) const {

@@ -2,8 +2,8 @@
 //
 // The signature has two parts. The key holds what a plan is made for: dtypes, ranks, devices, and
 // options other than integers. The numbers are what a plan computes with afresh at each call:
-// addresses, sizes, strides and integer options. python/opkiln/_core/planning.py reads them in the
-// same order.
+// sizes, strides and integer options, and apart from those, addresses.
+// python/opkiln/_core/planning.py reads them in the same order.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -52,6 +52,7 @@ class Signature {
   Signature(const Environment& environment, Arguments arguments) : environment_(environment) {
     key.reserve(512);
     numbers.reserve(512);
+    addresses.reserve(32);
     tensors.reserve(32);
     for (PyObject* argument : arguments) add(argument, 0);
   }
@@ -84,7 +85,7 @@ class Signature {
   }
 
   std::pmr::string key{&memory_};
-  std::pmr::vector<int64_t> numbers{&memory_};
+  std::pmr::vector<int64_t> numbers{&memory_}, addresses{&memory_};
   std::pmr::vector<py::object> tensors{&memory_};
   void* stream = nullptr;
   bool is_complete = true;  // Whether the key tells every argument apart from any other.
@@ -136,9 +137,9 @@ class Signature {
     key += kTensor;
     add_word(std::array{view_.dtype_code, view_.device,
                         view_.rank << 2 | is_contiguous << 1 | view_.is_lazy});
-    const auto address = reinterpret_cast<int64_t>(view_.address);
-    for (const int64_t each : {view_.rank, int64_t{is_contiguous}, int64_t{view_.is_lazy}, address,
-                               view_.storage_offset}) {
+    addresses.push_back(reinterpret_cast<int64_t>(view_.address));
+    for (const int64_t each :
+         {view_.rank, int64_t{is_contiguous}, int64_t{view_.is_lazy}, view_.storage_offset}) {
       numbers.push_back(each);
     }
     for (int64_t axis = 0; axis < view_.rank; ++axis) numbers.push_back(view_.shape[axis]);

@@ -77,7 +77,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
     checks.check("tensor", tensor, None)
     # A tensor that has no storage has only its offset for an address.
     if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize and not tensor.is_meta:
-        checks.common_place(tensor=tensor)
+        checks.check_memory("tensor", tensor.data_ptr(), tensor.storage_offset(), tensor)
     if tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()):
         return tensor
     if overlap.repeats_itself(tensor):

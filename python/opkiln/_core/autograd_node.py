@@ -1,13 +1,17 @@
-"""Makes two planners into one node of autograd, which runs no Python once both have planned."""
+"""A node of autograd that a plan records, and whose backward pass is a plan too."""
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from opkiln import _native
 from opkiln._core import planning, routing
-from opkiln._core.plan import Caller
+from opkiln._core.plan import Plan
+from opkiln._core.steps import Returned
+from opkiln._core.tensor_spec import TensorSpec
 
 
 def quick_apply(function: Any) -> Any:
@@ -16,32 +20,82 @@ def quick_apply(function: Any) -> Any:
     return base.apply
 
 
-def define(
-    name: str,
-    forward: Callable[..., tuple[Any, tuple[Any, ...], Any]],
-    backward: Callable[..., Any] | None,
-    traced_backward: Callable[..., Any],
-) -> Callable[..., Any]:
-    """Returns the node's `apply`, for a router to call when gradients are needed.
+def _tensors_among(values: Sequence[object]) -> str:
+    return "".join("T" if isinstance(each, TensorSpec | Returned) else "-" for each in values)
 
-    Args:
-        name: What a `grad_fn` is called.
-        forward: A planner that returns the output, the tensors to save, and any options.
-        backward: A planner that takes those tensors, those options, which inputs need gradients,
-            and the outputs' gradients, any of which may be None. It returns the inputs' gradients.
-        traced_backward: Does the same on real tensors, with ops that torch can see. It runs under
-            torch's modes, for a second derivative, and always if `backward` is None.
-    """
 
-    def seen_by_the_compiler(ctx: Any, *grads: Any) -> Any:
-        return traced_backward(ctx.saved_tensors, ctx.options, ctx.needs_input_grad, *grads)
+def _spread(values: Sequence[Any], places: str, filler: object) -> tuple[Any, ...]:
+    rest = iter(values)
+    return tuple(next(rest) if each == "T" else filler for each in places)
 
-    planned_forward = _native.forward_pass(planning.planned(forward, Caller.AUTOGRAD))
-    passes = {"forward": planned_forward, "backward": seen_by_the_compiler}
-    methods = {each: staticmethod(function) for each, function in passes.items()}
-    function: Any = type(f"opkiln_{name}", (torch.autograd.Function,), methods)
-    if backward is not None:
-        route = routing.router(planning.planned(backward), traced_backward, traced_backward)
-        # This is what autograd's engine calls. torch's own only looks up `backward`.
-        function._backward_cls.apply = _native.backward_pass(route)
-    return quick_apply(function)  # type: ignore[no-any-return]
+
+def _with_all_arguments(
+    backward: Callable[..., Any], saved: Any, record: Any, needs: Sequence[bool], *grads: Any
+) -> tuple[Any, ...]:
+    """Autograd spends time on each input and output, so it is told only of the tensors."""
+    if all(each is None for each in grads):
+        return (None,) * len(needs)
+    inputs, outputs, options = record
+    needs, grads = _spread(needs[1:], inputs, False), _spread(grads, outputs, None)
+    results = backward(saved, options, needs, *grads)
+    results = results if len(inputs) > 1 or isinstance(results, tuple) else (results,)
+    return None, *itertools.compress(results, [each == "T" for each in inputs])
+
+
+class Node:
+    def __init__(
+        self, name: str, backward: Callable[..., Any] | None, traced_backward: Callable[..., Any]
+    ) -> None:
+        """Defines the node. Do so once, at a module's top level.
+
+        Args:
+            name: What a `grad_fn` is called.
+            backward: A planner that takes the saved tensors, the options, which inputs need
+                gradients, and the outputs' gradients, of which all but one may be None. It returns
+                a gradient or None for each input.
+            traced_backward: Does the same on real tensors, with ops that torch can see. It runs
+                under torch's modes, for a second derivative, and always if `backward` is None.
+        """
+        traced = functools.partial(_with_all_arguments, traced_backward)
+
+        def in_python(ctx: Any, *grads: Any) -> Any:
+            saved, needs = ctx.saved_tensors, ctx.needs_input_grad
+            return _with_all_arguments(traced_backward, saved, ctx.options, needs, *grads)
+
+        methods = {
+            "forward": staticmethod(_native.forward_pass),
+            "backward": staticmethod(in_python),
+        }
+        function: Any = type(f"opkiln_{name}", (torch.autograd.Function,), methods)
+        self._apply = quick_apply(function)
+        if backward is not None:
+
+            @planning.planned
+            def planned(plan: Plan, saved: Any, *others: Any) -> Any:
+                return _with_all_arguments(functools.partial(backward, plan), saved, *others)
+
+            # Autograd's engine calls this. Only torch's compiler goes on to `backward`.
+            route = routing.router(planned, traced, traced)
+            function._backward_cls.apply = _native.backward_pass(route)
+
+    def record(
+        self,
+        plan: Plan,
+        inputs: Sequence[object],
+        outputs: Sequence[TensorSpec | Returned | None],
+        saved: Sequence[TensorSpec | None],
+        options: object = None,
+    ) -> None:
+        """Ends a plan by making its outputs, which are new tensors, depend on its inputs.
+
+        None stands for an output that has no gradient.
+        """
+        sources = [each for each in inputs if isinstance(each, TensorSpec)]
+        results = tuple(each for each in outputs if each is not None)
+        if any(each.is_view or each.base.address is None for each in sources):
+            raise TypeError("Autograd has not seen a plan's steps, so a node takes its arguments.")
+        specs = [each for each in results if isinstance(each, TensorSpec)]
+        if any(each.is_view or each.base.address is not None for each in specs):
+            raise TypeError("An op with gradients must return new tensors, and no views.")
+        record = _tensors_among(inputs), _tensors_among(outputs), options
+        plan.end_with_autograd(self._apply, (results, tuple(saved), record), *sources)

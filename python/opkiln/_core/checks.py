@@ -1,11 +1,12 @@
 """Checks an op's arguments. Planners and torch.compile can both run these."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from opkiln import _placement, _spelling
+from opkiln import _spelling
 from opkiln._core.dtypes import DTYPE_NAMES, DTYPES
 from opkiln._core.symbols import Symbol
 from opkiln._core.tensor_spec import AnyTensor, TensorSpec
@@ -65,29 +66,10 @@ def dtype_name(name: str, tensor: AnyTensor) -> str:
     return DTYPE_NAMES[tensor.dtype]
 
 
-def _where(tensor: Tensor) -> str:
-    place = _placement.placement(tensor)
-    return str(tensor.device) if place is None else f"GPU {place.ordinal}"
-
-
-def common_place(**tensors: Tensor | None) -> _placement.Placement | None:
-    """Returns the tensors' GPU and stream, or None off a GPU. Raises unless they share a device."""
-    first = place = None
-    for name, tensor in tensors.items():
-        if tensor is None:
-            continue
-        own_place = _placement.placement(tensor)
-        if first is None:
-            first, place = (name, tensor), own_place
-        elif own_place != place or (place is None and tensor.device != first[1].device):
-            raise ValueError(
-                f"{name} must be on {_where(first[1])} like {first[0]}, but is on "
-                f"{_where(tensor)}; move it there."
-            )
-        # With no storage, as between FSDP's gathers, the address is only the offset.
-        if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize and tensor.numel():
-            raise ValueError(f"{name} has no memory; gather or reallocate it first.")
-    return place
+def check_memory(name: str, address: int, storage_offset: Any, tensor: AnyTensor) -> None:
+    """With no storage, as between FSDP's gathers, a tensor's address is only its offset."""
+    if (address <= storage_offset * tensor.itemsize) & (tensor.numel() != 0):
+        raise ValueError(f"{name} has no memory; gather or reallocate it first.")
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -96,12 +78,3 @@ def dense(tensor: Tensor) -> Tensor:
 
 def new_like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
-
-
-def aligned(tensor: Tensor) -> Tensor:
-    """Returns a tensor whose dense rows start at multiples of 16 bytes, copying only if needed."""
-    *strides, last_stride = tensor.stride()
-    is_aligned = tensor.data_ptr() % 16 == 0 and not any(each % ALIGNMENT for each in strides)
-    if is_aligned and last_stride == 1 and not tensor.is_neg():
-        return tensor
-    return tensor.new_empty(tensor.shape).copy_(tensor)

@@ -7,26 +7,25 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from opkiln import _placement
-from opkiln._core import autograd_node, planning, routing
-from opkiln._core.autograd_node import quick_apply as quick_apply
+from opkiln._core import planning, routing
+from opkiln._core.autograd_node import Node
 from opkiln._core.plan import Caller, Plan
-from opkiln._core.routing import is_unobserved as is_unobserved
-from opkiln._core.routing import router as router
-from opkiln._core.steps import map_leaves
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("opkiln", "DEF")
 
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
-# While a `backward` function is being planned, the ops that it calls add their steps to this plan.
-_backward_plan: contextvars.ContextVar[Plan | None] = contextvars.ContextVar("plan", default=None)
+# While a function of ops is being planned, the ops that it calls add their steps to this plan.
+_open_plan: contextvars.ContextVar[Plan | None] = contextvars.ContextVar("plan", default=None)
 
 
 @dataclasses.dataclass(slots=True)
@@ -48,38 +47,48 @@ class _Context:
         """An eager node never makes zeros. It skips `backward` if no output has a gradient."""
 
 
-def _eager_node(
+def _as_planner(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` computes with opkiln's ops alone, so it can run on specs."""
+
+    def planner(plan: Plan, *arguments: Any) -> Any:
+        token = _open_plan.set(plan)
+        try:
+            return function(*arguments)
+        finally:
+            _open_plan.reset(token)
+
+    return planner
+
+
+def _with_node(
     name: str,
     planner: Callable[..., Any],
     backward: Callable[..., Any],
     setup_context: Callable[..., None],
     calls_torch: bool,
 ) -> Callable[..., Any]:
-    def plan_forward(plan: Plan, *arguments: Any) -> tuple[Any, tuple[Any, ...], Any]:
-        plan.rename(**dict(zip(planning.parameters_of(planner), arguments, strict=False)))
-        setup_context(ctx := _Context(), arguments, output := planner(plan, *arguments))
-        # To make a tensor an output of the node takes autograd longer than to allocate it.
-        shown = map_leaves(lambda each: None if each in ctx.non_differentiable else each, output)
-        return shown, ctx.saved_tensors, ctx.options
+    """Returns a planner that also records the call for autograd, if its plan needs that."""
 
     def run_backward(saved: Any, options: Any, needs: tuple[bool, ...], *grads: Any) -> Any:
-        if all(each is None for each in grads):
-            return (None,) * len(needs)
         return backward(_Context(saved, options, needs), *grads)
 
-    def plan_backward(plan: Plan, saved: Any, options: Any, needs: Any, *grads: Any) -> Any:
-        token = _backward_plan.set(plan)
-        try:
-            return run_backward(saved, options, needs, *grads)
-        finally:
-            _backward_plan.reset(token)
+    node = Node(name, None if calls_torch else _as_planner(run_backward), run_backward)
 
-    planned = None if calls_torch else plan_backward
-    return autograd_node.define(name, plan_forward, planned, run_backward)
+    @functools.wraps(planner)  # Errors then name the planner's arguments.
+    def recording(plan: Plan, *arguments: Any) -> Any:
+        result = planner(plan, *arguments)
+        if plan.needs_node:
+            setup_context(ctx := _Context(), arguments, result)
+            outputs = result if isinstance(result, tuple) else (result,)
+            outputs = tuple(None if each in ctx.non_differentiable else each for each in outputs)
+            node.record(plan, arguments, outputs, ctx.saved_tensors, ctx.options)
+        return result
+
+    return recording
 
 
 def _dispatch(op: Callable[..., Any], planner: Callable[..., Any], *arguments: Any) -> Any:
-    if (plan := _backward_plan.get()) is not None:
+    if (plan := _open_plan.get()) is not None:
         return planner(plan, *arguments)
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
     if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
@@ -103,8 +112,10 @@ def refuse_gradient(context: object, *grads: object) -> NoReturn:
     raise NotImplementedError("opkiln.ops has first derivatives only; use torch's op for more.")
 
 
-def _refuse_mutation(name: str, *arguments: object) -> NoReturn:
-    raise RuntimeError(f"{name} works in place and has no derivative; call it under no_grad().")
+def _without_gradients(name: str, planner: Callable[..., Any], plan: Plan, *arguments: Any) -> Any:
+    if plan.needs_node:
+        raise RuntimeError(f"{name} works in place and has no derivative; call it under no_grad().")
+    return planner(plan, *arguments)
 
 
 def define(
@@ -124,27 +135,45 @@ def define(
         fake: Only allocates results of the right shapes and dtypes, for the compiler.
         backward: As for an autograd.Function. An eager call runs it once, on specs, and the ops of
             opkiln's that it calls become one plan.
-        setup_context: Likewise. What is not a tensor goes into `ctx.options`. For an output that it
-            marks as not differentiable, an eager call with gradients returns None.
+        setup_context: Likewise. What is not a tensor goes into `ctx.options`.
         backward_calls_torch: Whether `backward` needs real tensors, and so must run at every call.
     """
     name = schema.partition("(")[0]
-    eager, dispatched = planning.planned(planner), planning.planned(planner, Caller.DISPATCHER)
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, planning.planned(planner, Caller.DISPATCHER), "CompositeExplicitAutograd")
     _LIBRARY.impl(name, functools.partial(_on_meta, fake), "Meta")
     op = getattr(torch.ops.opkiln, name).default
     if op._schema.is_mutable:
-        differentiable: Any = functools.partial(_refuse_mutation, name)
+        planner = functools.wraps(planner)(functools.partial(_without_gradients, name, planner))
     else:
         torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
-        differentiable = _eager_node(name, planner, backward, setup_context, backward_calls_torch)
-    route = routing.router(eager, differentiable, functools.partial(_dispatch, op, planner))
+        planner = _with_node(name, planner, backward, setup_context, backward_calls_torch)
+    eager, recorded = (planning.planned(planner, by) for by in (Caller.EAGER, Caller.AUTOGRAD))
+    route = routing.router(eager, recorded, functools.partial(_dispatch, op, planner))
 
     def call(*arguments: Any) -> Any:
         return op(*arguments) if is_dynamo_compiling() else route(*arguments)
 
     return call
+
+
+def planned_whole(function: Function) -> Function:
+    """Decorates a function that checks its arguments and calls an op, so that both are one plan.
+
+    The function itself runs whenever it must: under autocast and torch's modes, to raise an error,
+    or to do what a spec cannot, such as a conversion. Pass the arguments by position.
+    """
+    planner = _as_planner(function)
+    eager, recorded = (
+        planning.planned(planner, by, function) for by in (Caller.EAGER, Caller.AUTOGRAD)
+    )
+    route = routing.router(eager, recorded, function, _is_any_autocast_enabled)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        return function(*arguments) if is_dynamo_compiling() else route(*arguments)
+
+    return cast(Function, call)
 
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opkiln import _cpu, _devices, _placement
+from opkiln._core import checks
 from opkiln._core import kernel as kernels
 from opkiln._core.kernel import MAX_THREADS_IN_GRID, Kernel
 from opkiln._core.steps import Returned, Steps
@@ -60,16 +61,19 @@ class Plan:
                     f"{each.name} must be on {first.where} like {first.name}, but is on "
                     f"{each.where}; move it there."
                 )
-            spec, (_, address, storage_offset) = each.spec, each.spec.base
-            # With no storage, as between FSDP's gathers, the address is only the offset.
-            if ((address or 0) <= storage_offset * spec.itemsize) & (spec.numel() != 0):
-                raise ValueError(f"{each.name} has no memory; gather or reallocate it first.")
+            _, address, storage_offset = each.spec.base
+            checks.check_memory(each.name, address or 0, storage_offset, each.spec)
         return first.gpu
 
     @property
     def needs_backward(self) -> bool:
         """Whether a backward pass may follow, and read what this one saves."""
         return self._caller is not Caller.EAGER
+
+    @property
+    def needs_node(self) -> bool:
+        """Whether the plan itself must tell autograd of the call."""
+        return self._caller is Caller.AUTOGRAD
 
     # Allocations. A tensor that is not returned is freed after the last step that uses it.
 
@@ -152,6 +156,14 @@ class Plan:
         """Bumps arguments' version counters, in case autograd has saved the old values."""
         for each in tensors:
             self._steps.bump_version(each.base.slot)
+
+    def end_with_autograd(self, apply: Callable[..., Any], *arguments: Any) -> None:
+        """Calls an autograd.Function's `apply` as the last step. See autograd_node.py."""
+        assert self._caller is Caller.AUTOGRAD
+        if self._steps.calls_torch:
+            self._steps.call(torch._C._set_grad_enabled, True)
+        self._steps.call(apply, *arguments)
+        self._steps.has_ended = True
 
     # Our own work.
 

@@ -35,9 +35,12 @@ _caches: list[_native.PlanCache] = []
 class _Signature:
     """A call's arguments as its planner sees them. python/native/plans/signature.h read them."""
 
-    def __init__(self, arguments: list[Any], numbers: list[int], read: list[Any]) -> None:
-        program, self._read = Program(len(numbers)), set(map(id, read))
-        self._numbers: Iterator[Any] = (Symbol(program, *each) for each in enumerate(numbers))
+    def __init__(
+        self, arguments: list[Any], numbers: list[int], addresses: list[int], read: list[Any]
+    ) -> None:
+        program, self._read = Program(len(numbers), len(addresses)), set(map(id, read))
+        inputs: list[Any] = [Symbol(program, *each) for each in enumerate(numbers + addresses)]
+        self._numbers, self._addresses = iter(inputs[: len(numbers)]), iter(inputs[len(numbers) :])
         self.tensors: dict[TensorSpec, torch.Tensor] = {}
         self.arguments = map_leaves(self._describe, arguments)
         self.steps = Steps(program, len(self.tensors))
@@ -48,7 +51,7 @@ class _Signature:
         if not isinstance(value, torch.Tensor):
             return next(self._numbers)
         rank, is_contiguous, is_lazy = (next(self._numbers).example for _ in range(3))
-        base = Base(len(self.tensors), next(self._numbers), next(self._numbers))
+        base = Base(len(self.tensors), next(self._addresses), next(self._numbers))
         shape, strides = (tuple([next(self._numbers) for _ in range(rank)]) for _ in range(2))
         # A dimension of size 1 may have any stride, which should not cost a plan or a copy.
         strides = contiguous_strides(shape) if is_contiguous else strides
@@ -68,12 +71,7 @@ class _Signature:
                 yield from self.named(field, item)
 
 
-def parameters_of(planner: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(planner).parameters)[1:]
-
-
-def _make_plan(planner: Callable[..., Any], caller: Caller, *call: Any) -> _native.Plan:
-    signature = _Signature(*call)
+def _make_plan(planner: Callable[..., Any], caller: Caller, signature: _Signature) -> _native.Plan:
     _, *named = inspect.signature(planner).bind(None, *signature.arguments).arguments.items()
     arguments = [each for name, value in named for each in signature.named(name, value)]
     plan = Plan(signature.steps, arguments, caller)
@@ -82,23 +80,35 @@ def _make_plan(planner: Callable[..., Any], caller: Caller, *call: Any) -> _nati
     return signature.steps.finish(result)
 
 
-def _make_check(function: Callable[..., Any], *call: Any) -> _native.Plan | None:
-    signature = _Signature(*call)
-    try:
-        return signature.steps.finish(function(*signature.arguments))
-    except Exception:
-        # The function now runs on the real arguments. It raises their own error, or else it needed
-        # more than a signature tells, such as the value of a tensor that stands for a number.
-        return None
+def _make_check(function: Callable[..., Any], signature: _Signature) -> _native.Plan:
+    return signature.steps.finish(function(*signature.arguments))
 
 
-def _cached(make: Callable[..., Any], direct: Callable[..., Any] | None) -> Callable[..., Any]:
+def _cached(
+    make: Callable[[_Signature], _native.Plan],
+    otherwise: Callable[..., Any] | None,
+    needs_placement: bool,
+) -> Callable[..., Any]:
+    def make_or_defer(*call: Any) -> _native.Plan:
+        signature = _Signature(*call)
+        try:
+            return make(signature)
+        except Exception:
+            # On the real arguments, `otherwise` raises the same error, or else does what a plan
+            # cannot, such as converting a tensor where autograd sees it.
+            if otherwise is None:
+                raise
+            return signature.steps.defer()
+
     def uncompiled(*call: Any) -> Any:
         # After a graph break, the compiler would take each function of a planner for the user's.
         # Importing it takes a second, so this does not unless someone has.
-        return (torch.compiler.disable(make) if "torch._dynamo" in sys.modules else make)(*call)
+        is_imported = "torch._dynamo" in sys.modules
+        return (torch.compiler.disable(make_or_defer) if is_imported else make_or_defer)(*call)
 
-    _caches.append(_native.PlanCache(ENVIRONMENT, uncompiled, direct, MOST_PLANS))
+    _caches.append(
+        _native.PlanCache(ENVIRONMENT, uncompiled, otherwise, needs_placement, MOST_PLANS)
+    )
     return _caches[-1].as_function()
 
 
@@ -107,14 +117,21 @@ def planned(planner: Callable[..., TensorSpec]) -> Callable[..., torch.Tensor]: 
 @overload
 def planned(planner: Callable[..., list[TensorSpec]]) -> Callable[..., list[torch.Tensor]]: ...
 @overload
-def planned(planner: Callable[..., Any], caller: Caller = ...) -> Callable[..., Any]: ...
-def planned(planner: Callable[..., Any], caller: Caller = Caller.EAGER) -> Callable[..., Any]:
+def planned(
+    planner: Callable[..., Any], caller: Caller = ..., otherwise: Callable[..., Any] | None = ...
+) -> Callable[..., Any]: ...
+def planned(
+    planner: Callable[..., Any],
+    caller: Caller = Caller.EAGER,
+    otherwise: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
     """Returns a function that takes the planner's arguments by position, and runs their plan.
 
     Autograd and the dispatcher see nothing of it; `custom_op.define` is for an op that they must.
-    Its plans last for good, so call this once, at a module's top level.
+    Its plans last for good, so call this once, at a module's top level. A call that cannot be
+    planned goes to `otherwise`, if that is given.
     """
-    return _cached(functools.partial(_make_plan, planner, caller), None)
+    return _cached(functools.partial(_make_plan, planner, caller), otherwise, True)
 
 
 def checked_once(function: Function) -> Function:
@@ -123,7 +140,7 @@ def checked_once(function: Function) -> Function:
     It may return anything that it can compute from their shapes, dtypes and options. The compiler,
     and tensors of a subclass, get the function itself. Pass the arguments by position.
     """
-    remembered = _cached(functools.partial(_make_check, function), function)
+    remembered = _cached(functools.partial(_make_check, function), function, False)
 
     @functools.wraps(function)
     def check(*arguments: Any) -> Any:

@@ -26,11 +26,14 @@ def in_dispatch_mode() -> bool:
 
 
 def router(
-    direct: Callable[..., Any], differentiable: Callable[..., Any], dispatched: Callable[..., Any]
+    direct: Callable[..., Any],
+    differentiable: Callable[..., Any],
+    dispatched: Callable[..., Any],
+    *other_modes: Callable[[], bool],
 ) -> Callable[..., Any]:
     """Returns a function that passes its arguments on to whichever of the three suits them."""
     ways = direct, differentiable, dispatched
-    return _native.router(planning.ENVIRONMENT, _MODES, forward_ad, *ways)
+    return _native.router(planning.ENVIRONMENT, _MODES + other_modes, forward_ad, *ways)
 
 
 _is_unobserved = router(lambda *_: True, lambda *_: False, lambda *_: False)

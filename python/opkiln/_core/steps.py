@@ -1,8 +1,9 @@
 """Lists a plan's steps in the form that python/native/plans runs."""
 
+import dataclasses
 import struct
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,7 +15,8 @@ from opkiln._core.tensor_spec import TensorSpec
 from opkiln._native import Operation
 
 
-class Returned(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Returned:
     """The result of a call. A planner can only return it, or pass it to another call."""
 
     slot: int
@@ -22,7 +24,7 @@ class Returned(NamedTuple):
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Applies a function to everything in nested tuples and lists."""
-    if not isinstance(tree, tuple | list) or isinstance(tree, Returned):
+    if not isinstance(tree, tuple | list):
         return function(tree)
     items = [map_leaves(function, each) for each in tree]
     if hasattr(tree, "_fields"):
@@ -33,7 +35,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 class Steps:
     def __init__(self, program: Program, arguments: int) -> None:
         """The first slots hold the tensors among the call's arguments."""
-        self.calls_torch = False
+        self.calls_torch = self.has_ended = False
         self.current_gpu: int | None = None  # It is set if the steps suit only that one.
         self._program = program
         self._arguments = self._slots = arguments
@@ -43,7 +45,7 @@ class Steps:
     def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Returned:
         values = self._pattern((*arguments, *keywords.values()))
         result, self._slots = self._slots, self._slots + 1
-        self._steps.append(_native.Call(function, values, tuple(keywords), self._use(result)))
+        self._add(_native.Call(function, values, tuple(keywords), self._use(result)))
         return Returned(result)
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, fields: Mapping[str, Any]) -> None:
@@ -54,11 +56,11 @@ class Steps:
             elif value is not None or field.format != "P":
                 struct.pack_into(field.format, arguments, field.offset, value)
         grid = self._program.needed_register(blocks), self._program.needed_register(threads)
-        self._steps.append(_native.Launch(kernel.handle, *grid, bytes(arguments), patches))
+        self._add(_native.Launch(kernel.handle, *grid, bytes(arguments), patches))
 
     def bump_version(self, slot: int) -> None:
         if tensor_reader.READER.has_c_functions:
-            self._steps.append(_native.BumpVersion(slot))
+            self._add(_native.BumpVersion(slot))
         else:
             self.call(tensor_reader.mark_written, [[Returned(slot)]])
 
@@ -68,10 +70,16 @@ class Steps:
         for index, step in enumerate(self._steps):
             unneeded = (slot for slot, last in self._last_use.items() if last == index)
             steps += step, *(_native.Free(slot) for slot in unneeded if slot >= self._arguments)
-        arithmetic = self._program.instructions(), self._program.registers
-        return _native.Plan(
-            *arithmetic, self._slots, steps, pattern, self.calls_torch, self.current_gpu
-        )
+        needs = self.calls_torch, self.current_gpu
+        return _native.Plan(self._program.arithmetic(), self._slots, steps, pattern, *needs)
+
+    def defer(self) -> _native.Plan:
+        """Returns a plan that leaves to Python every call that meets the guards so far."""
+        return _native.Plan.deferring(self._program.arithmetic())
+
+    def _add(self, step: object) -> None:
+        assert not self.has_ended, "autograd would not see a step that follows the node"
+        self._steps.append(step)
 
     def _use(self, slot: int) -> int:
         self._last_use[slot] = len(self._steps)

@@ -42,10 +42,11 @@ _INT64 = range(-(2**63), 2**63)
 
 
 class Program:
-    """The arithmetic of one plan. Each value has a register, and the inputs have the first ones."""
+    """One plan's arithmetic. Each value has a register: first the sizes, then the addresses."""
 
-    def __init__(self, inputs: int) -> None:
-        self.registers = inputs
+    def __init__(self, sizes: int, addresses: int) -> None:
+        self._registers = sizes + addresses
+        self._addresses = range(sizes, self._registers)
         self._results: dict[tuple[Operation, int, int], int] = {}
         self._needed: set[int] = set()
 
@@ -59,14 +60,23 @@ class Program:
         self._needed.add(register)
         return register
 
-    def instructions(self) -> list[_native.Instruction]:
+    def arithmetic(self) -> _native.Arithmetic:
         """Returns the guards, and the arithmetic that they and the steps need."""
         needed, kept = set(self._needed), []
         for (operation, left, right), result in reversed(self._results.items()):
+            operands = () if operation is Operation.CONSTANT else (left, right)
             if result in needed or operation in _GUARDS:
-                kept.append(_native.Instruction(operation, result, left, right))
-                needed.update(() if operation is Operation.CONSTANT else (left, right))
-        return kept[::-1]
+                kept.append((_native.Instruction(operation, result, left, right), result, operands))
+                needed.update(operands)
+
+        from_addresses, of_sizes, of_addresses = set(self._addresses), [], []
+        for instruction, result, operands in reversed(kept):
+            if from_addresses.isdisjoint(operands):
+                of_sizes.append(instruction)
+            else:
+                of_addresses.append(instruction)
+                from_addresses.add(result)
+        return _native.Arithmetic(of_sizes, of_addresses, self._registers)
 
     def _register(self, value: "Integer") -> int:
         if isinstance(value, Symbol):
@@ -75,8 +85,8 @@ class Program:
 
     def _add(self, operation: Operation, left: int, right: int) -> int:
         if (operation, left, right) not in self._results:
-            self._results[operation, left, right] = self.registers
-            self.registers += 1
+            self._results[operation, left, right] = self._registers
+            self._registers += 1
         return self._results[operation, left, right]
 
 

@@ -33,7 +33,7 @@ def _check(tensor: torch.Tensor, offset: int, *, writes: bool) -> None:
     checks.check("buffer", tensor, None)
     if tensor.is_meta:
         raise ValueError("buffer has no memory, as it is a meta tensor.")
-    checks.common_place(buffer=tensor)
+    checks.check_memory("buffer", tensor.data_ptr(), tensor.storage_offset(), tensor)
     if not writes and overlap.repeats_itself(tensor):
         raise ValueError("buffer is read into, but its elements share memory; clone it.")
     if not 0 <= offset < 2**63 - tensor.nbytes:

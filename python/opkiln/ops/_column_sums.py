@@ -8,7 +8,7 @@ from opkiln._core.plan import Plan
 from opkiln._core.row_kernels import operand
 from opkiln._core.tensor_spec import Shape, TensorSpec
 
-# Up to this many rows, a kernel that has the terms should add them up itself, one row after another.
+# Up to this many rows, the kernel that has the terms adds them up itself, one row after another.
 # That takes the GPU about as long as a second launch would, and spares the host.
 FEW_ROWS = 8
 # A taller matrix takes two steps, so that a narrow one still fills the GPU.

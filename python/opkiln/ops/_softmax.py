@@ -83,6 +83,20 @@ def _check(input: AnyTensor, dim: int | None, dtype: torch.dtype | None) -> int 
     return None if rank and dim in (-1, rank - 1) else dim
 
 
+@custom_op.planned_whole
+def _softmax(input: Tensor, dim: int | None, dtype: torch.dtype | None) -> Tensor:
+    dim = _check(input, dim, dtype)
+    if dtype is not None:
+        input = input if dtype == input.dtype else input.to(dtype)
+    elif custom_op.is_widened_by_autocast(input):
+        input = input.float()
+    if dim is None:
+        return _FORWARD(input)
+    if input.dim() == 0:
+        return _FORWARD(input.view(1)).view(())
+    return _FORWARD(input.movedim(dim, -1)).movedim(-1, dim).contiguous()
+
+
 def softmax(input: Tensor, dim: int | None = None, *, dtype: torch.dtype | None = None) -> Tensor:
     """Applies softmax along one dimension, like `torch.nn.functional.softmax`.
 
@@ -108,13 +122,4 @@ def softmax(input: Tensor, dim: int | None = None, *, dtype: torch.dtype | None 
             `input`'s dtype) is not one of the three.
         IndexError: `dim` is not a dimension of `input`.
     """
-    dim = _check(input, dim, dtype)
-    if dtype is not None:
-        input = input.to(dtype)
-    elif custom_op.is_widened_by_autocast(input):
-        input = input.float()
-    if dim is None:
-        return _FORWARD(input)
-    if input.dim() == 0:
-        return _FORWARD(input.view(1)).view(())
-    return _FORWARD(input.movedim(dim, -1)).movedim(-1, dim).contiguous()
+    return _softmax(input, dim, dtype)

@@ -98,6 +98,12 @@ def _check_with_bias(input: AnyTensor, bias: AnyTensor | None, activation: str) 
     checks.check_choice("activation", activation, kernels.FUNCTIONS)
 
 
+@custom_op.planned_whole
+def _with_bias(input: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    _check_with_bias(input, bias, activation)
+    return _FORWARD(input, bias, None, activation)
+
+
 def bias_activation(input: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     """Adds a bias to each channel and applies an activation function.
 
@@ -124,8 +130,7 @@ def bias_activation(input: Tensor, bias: Tensor | None, activation: str) -> Tens
         ValueError: `activation` is none of those names, `bias` is not `[channels]` or is on another
             device, or `input` has no dimensions and `bias` is given.
     """
-    _check_with_bias(input, bias, activation)
-    return _FORWARD(input, bias, None, activation)
+    return _with_bias(input, bias, activation)
 
 
 @planned
@@ -149,6 +154,7 @@ def _check_gated(gate: AnyTensor, up: AnyTensor) -> bool:
     return gate.dtype != up.dtype
 
 
+@custom_op.planned_whole
 def gated(gate: Tensor, up: Tensor, function: str) -> Tensor:
     """Returns `function(gate) * up`, for any name in `kernels.FUNCTIONS`."""
     if _check_gated(gate, up):

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from opkiln._core import custom_op
+from opkiln._core import routing
+from opkiln._core.autograd_node import Node
 from opkiln._core.plan import Caller, Plan
 from opkiln._core.planning import planned
 from opkiln._core.tensor_spec import Shape, TensorSpec, contiguous_strides
@@ -81,15 +82,16 @@ class _Axes(NamedTuple):
         return plan.new(self.callers_bias_shape(whole), torch.float32)
 
 
-def _forward(plan: Plan, *arguments: Any) -> TensorSpec | tuple[TensorSpec, TensorSpec]:
-    """Returns the output, with the softmax's statistics if a backward pass may follow."""
+def _forward(plan: Plan, *arguments: Any) -> TensorSpec:
     axes = _Axes.of(given := AttentionArgs(*arguments))
     plan.rename(**given.tensors)
     check(args := axes.args(given))
     output = axes.new_heads(plan, given.query)
     statistics = plan.new(args.statistics_shape, torch.float32) if plan.needs_backward else None
     kernels.forward(plan, args, axes.heads(output), statistics)
-    return (output, statistics) if statistics else output
+    if plan.needs_node:
+        _NODE.record(plan, given, [output], (*given[:6], output, statistics), given[6:])
+    return output
 
 
 def _traced_forward(*arguments: Any) -> Tensor:
@@ -97,9 +99,10 @@ def _traced_forward(*arguments: Any) -> Tensor:
     return axes.callers_heads(op.FORWARD(*axes.args(given))[0])
 
 
-def _backward(plan: Plan, *arguments: Any) -> tuple[TensorSpec | None, ...]:
-    """Takes what `_Attention.backward` passes, and returns what that must."""
-    *tensors, output, statistics, output_grad, options, (wants_mask, wants_pair) = arguments
+def _backward(
+    plan: Plan, kept: Any, options: Any, needs: tuple[bool, ...], output_grad: TensorSpec
+) -> tuple[TensorSpec | None, ...]:
+    (*tensors, output, statistics), (wants_mask, wants_pair) = kept, needs[3:5]
     axes = _Axes.of(given := AttentionArgs(*tensors, *options))
     plan.rename(**given.tensors, output=output, statistics=statistics, output_grad=output_grad)
     check(args := axes.args(given))
@@ -112,8 +115,10 @@ def _backward(plan: Plan, *arguments: Any) -> tuple[TensorSpec | None, ...]:
     return *grads, mask, pair, None, None, None
 
 
-def _traced_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
-    *tensors, output, statistics, output_grad, options, wanted = arguments
+def _traced_backward(
+    kept: Any, options: Any, needs: tuple[bool, ...], output_grad: Tensor
+) -> tuple[Tensor | None, ...]:
+    (*tensors, output, statistics), wanted = kept, needs[3:5]
     axes = _Axes.of(given := AttentionArgs(*tensors, *options))
     saved = axes.heads(output), statistics, axes.heads(output_grad)
     grads = op.BACKWARD(*axes.args(given), *saved, *wanted)
@@ -124,28 +129,8 @@ def _traced_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
     return *map(axes.callers_heads, grads[:3]), *biases, None, None, None
 
 
-_recorded_forward = planned(_forward, Caller.AUTOGRAD)
-_route_backward = custom_op.router(planned(_backward), _traced_backward, _traced_backward)
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        output, statistics = _recorded_forward(*arguments)
-        ctx.save_for_backward(*arguments[:6], output, statistics)
-        ctx.set_materialize_grads(False)
-        ctx.options = arguments[6:]
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, output_grad: Tensor | None) -> Any:
-        if output_grad is None:
-            return (None,) * len(AttentionArgs._fields)
-        backward = _traced_backward if is_dynamo_compiling() else _route_backward
-        return backward(*ctx.saved_tensors, output_grad, ctx.options, ctx.needs_input_grad[3:5])
-
-
-_route = custom_op.router(planned(_forward), custom_op.quick_apply(_Attention), _traced_forward)
+_NODE = Node("attention", _backward, _traced_backward)
+_route = routing.router(planned(_forward), planned(_forward, Caller.AUTOGRAD), _traced_forward)
 
 
 def attend(*arguments: Any) -> Tensor:

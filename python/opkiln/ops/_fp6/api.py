@@ -137,6 +137,7 @@ def _check_input(input: AnyTensor, features: int) -> None:
         raise ValueError(f"input must have the shape (..., {features}), not {tuple(input.shape)}.")
 
 
+@custom_op.planned_whole
 def linear(
     input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, features: int
 ) -> Tensor:

@@ -39,6 +39,7 @@ def _check(
     return len(shape), eps
 
 
+@custom_op.planned_whole
 def _normalize(
     input: Tensor,
     residual: Tensor | None,

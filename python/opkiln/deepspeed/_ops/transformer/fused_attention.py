@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 _aten = torch.ops.aten
-_ALIGNMENT = (
-    8  # In elements, of a head for FlashAttention and of a mask's rows for the efficient one.
-)
+# In elements, of a head for FlashAttention and of a mask's rows for the efficient back end.
+_ALIGNMENT = 8
 
 # The queries, keys and values, each [batch, heads, tokens, head size].
 Heads = tuple[Tensor, Tensor, Tensor]

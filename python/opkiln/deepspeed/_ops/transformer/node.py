@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkiln._core import autograd_node, custom_op
+from opkiln._core import autograd_node, custom_op, routing
 from opkiln._core.plan import Plan
 from opkiln._core.planning import planned
 from opkiln._core.tensor_spec import TensorSpec
@@ -60,7 +60,7 @@ def _gradients(ctx: Any, saved: list[Any], output_grad: Tensor) -> tuple[Tensor 
     settings, weights = ctx.settings, Weights(*saved[:_WEIGHTS])
     kept = Kept(*saved[_WEIGHTS : _WEIGHTS + _KEPT])
     del saved[: _WEIGHTS + _KEPT]
-    is_plain = custom_op.is_unobserved(output_grad, *weights, *kept)
+    is_plain = routing.is_unobserved(output_grad, *weights, *kept)
     to_attention, to_input = _PLANNED_STAGES if is_plain else _DISPATCHED_STAGES
 
     batch, tokens, width = output_grad.shape

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from opkiln._core import custom_op
+from opkiln._core import custom_op, routing
 from opkiln.deepspeed._ops.transformer import arguments, dropout_seeds, node
 from opkiln.deepspeed._ops.transformer.arguments import Options, Settings, Weights
 from opkiln.deepspeed._ops.transformer.forward import run as forward_pass
@@ -25,7 +25,7 @@ def _op_by_op(input: Tensor, mask: Tensor | None, settings: Settings, *weights: 
 
 
 # Without gradients there is no node to save, and the ops cost the host little.
-_route = custom_op.router(_op_by_op, node.run, _op_by_op)
+_route = routing.router(_op_by_op, node.run, _op_by_op)
 
 
 def run(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkiln._core import checks, custom_op
+from opkiln._core import checks, routing
 from opkiln._core.plan import Plan
 from opkiln._core.planning import planned
 from opkiln._core.tensor_spec import TensorSpec
@@ -155,7 +155,7 @@ class LayerCall:
     def run(self, x: Tensor, graphs: Graphs | None) -> Any:
         """Replays graphs if it can, or else runs the layer as one plan, or else op by op."""
         options, weights = self.options, self.weights
-        if not custom_op.is_unobserved(x, *weights.parts()) or _is_any_autocast_enabled():
+        if not routing.is_unobserved(x, *weights.parts()) or _is_any_autocast_enabled():
             return self.op_by_op(x)
         # A plan knows its arguments by their values, and a group of ranks or a module has none.
         has_plan = self._config.mp_size == 1 and isinstance(options.activation, str)
