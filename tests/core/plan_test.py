@@ -12,6 +12,7 @@ from opkiln._core.planning import planned
 from opkiln._core.row_kernels import operand
 from opkiln.ops._activation import activate
 from opkiln.ops._column_sums import column_sums
+from tests.support.tensors import LAYOUTS, laid_out
 
 
 def relu(plan, x):
@@ -129,15 +130,37 @@ def test_torchs_steps_record_no_gradients_and_an_error_leaves_the_mode_alone():
     assert torch.is_grad_enabled()
 
 
-def test_a_kernel_is_never_given_a_fake_allocation(gpu):
+def relu_of_a_result(function):
     @planned
-    def function(plan, x):
-        activate(plan, "relu", x, None, None, plan.computed(x.shape, x.dtype, torch.empty_like, x))
+    def planner(plan, x):
+        return relu(plan, plan.computed(x.shape, x.dtype, function, x))
 
-    x = gpu.on_gpu(torch.ones(8))
+    return planner
+
+
+def test_a_kernel_is_never_given_a_fake_tensor(gpu):
+    function, x = relu_of_a_result(torch.clone), gpu.on_gpu(torch.ones(8))
     function(x)
     with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(RuntimeError, match="no memory"):
         function(x)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_what_torch_computes_is_given_the_layout_that_was_planned(gpu, layout, dtype):
+    x = gpu.on_gpu(torch.randint(-9, 9, (4, 16)).float())
+    assert torch.equal(relu_of_a_result(lambda x: laid_out(x.to(dtype), layout))(x), x.relu())
+    with pytest.raises(RuntimeError, match=r"a result of \(3, 16\), and not of \(4, 16\)"):
+        relu_of_a_result(lambda x: x[1:].clone())(x)
+
+
+def test_a_size_cannot_hide_from_the_plan():
+    in_closure = planned(lambda plan, x: plan.call(lambda y: y[: x.size(0)], x))
+    with pytest.raises(RuntimeError, match="has outlived its planner"):
+        in_closure(torch.ones(3))
+    in_slice = planned(lambda plan, x: plan.call(torch.Tensor.__getitem__, x, slice(x.size(0))))
+    with pytest.raises(TypeError, match="cannot see into a slice"):
+        in_slice(torch.ones(3))
 
 
 def test_threads_may_drop_a_plan_that_another_is_running(gpu, monkeypatch):
@@ -153,11 +176,32 @@ def test_threads_may_drop_a_plan_that_another_is_running(gpu, monkeypatch):
 
 
 @pytest.fixture
-def op_in_place(monkeypatch):
-    """The op is defined for one test, so that no other finds it among opkiln's."""
+def define(monkeypatch):
+    """An op is defined for one test, so that no other finds it among opkiln's."""
     with torch.library._scoped_library("opkiln", "FRAGMENT") as library:
         monkeypatch.setattr(custom_op, "_LIBRARY", library)
-        yield custom_op.define("test_relu_(Tensor(a!) x) -> ()", relu_, lambda x: None)
+        yield custom_op.define
+
+
+@pytest.fixture
+def op_in_place(define):
+    return define("test_relu_(Tensor(a!) x) -> ()", relu_, lambda x: None)
+
+
+def test_an_op_may_save_a_view_and_differentiate_with_torch(gpu, define):
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0].t())
+        ctx.factor = inputs[1]
+
+    def backward(ctx, grad):
+        return grad * (ctx.saved_tensors[0].t() > 0) * ctx.factor, None
+
+    schema = "test_relu(Tensor x, float factor) -> Tensor"
+    op = define(schema, lambda plan, x, _: relu(plan, x), torch.relu, backward, setup_context)
+    for factor in (2.0, 3.0):
+        x = gpu.on_gpu(torch.randn(4, 8)).requires_grad_()
+        op(x, factor).sum().backward()
+        assert torch.equal(x.grad, (x > 0) * factor)
 
 
 def test_an_op_may_write_to_its_argument(gpu, op_in_place):

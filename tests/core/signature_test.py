@@ -1,15 +1,18 @@
 """A call that is like an earlier one skips the checks, so "like" must leave nothing out."""
 
+import fractions
 import functools
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from opkiln import _native, _placement, ops
 from opkiln._core import checks, custom_op, planning, tensor_reader
+from opkiln.deepspeed._ops import inference_core_ops, quantizer
 from opkiln.ops._activation import activate
 from tests.support.gpus import MockGpu
 from tests.support.tensors import LAYOUTS, laid_out
@@ -108,7 +111,7 @@ def test_options_that_are_equal_in_python_are_told_apart():
     options = [True, 1, 1.0, "1", (1,), [1], ((1,),), 0.0, -0.0, None, torch.float16, 2**70]
     for _ in range(2):
         assert [repr(describe(each)) for each in options] == [*map(repr, options)]
-    assert len(calls) == len(options) + 1  # Only the integer beyond 64 bits has no plan.
+    assert len(calls) == len(options) - 2 + 1  # The floats share a plan, and 2^70 has none.
 
 
 def test_an_object_that_may_change_is_read_at_every_call(gpu):
@@ -185,3 +188,27 @@ def test_autograd_misses_nothing_of_a_function_that_is_planned_whole(gpu, around
             torch.autograd.grad(ours(x), x, grad),
             torch.autograd.grad(function(torch.softmax, x), x, grad),
         )
+
+
+def test_a_float_that_changes_needs_no_new_plan(gpu):
+    x, weight, bias = new_inputs(gpu)
+    layer_norm(x, weight.requires_grad_(), bias, 0.5)
+    plans = planning.count_plans()
+    for eps in (0.0, 1e-12, np.float32(0.25), 7.5):
+        layer_norm(x, weight, bias, eps)
+    assert planning.count_plans() == plans
+    for eps in (-1.0, float("nan"), float("inf")):
+        with pytest.raises(ValueError, match="eps must be a finite number"):
+            layer_norm(x, weight, bias, eps)
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, np.float32, fractions.Fraction])
+def test_a_planner_takes_whatever_stands_for_a_number(gpu, kind):
+    x, output = gpu.on_gpu(torch.ones(2, 8)), gpu.on_gpu(torch.zeros(2, 8))
+    for eps, expected in ((3, 0.5), (15, 0.25)):
+        inference_core_ops.rms_norm(output, x, x[0], kind(eps))
+        assert output.unique().tolist() == [expected]
+    for groups in (2, 4):
+        assert len(quantizer.quantize(x, kind(groups), kind(8), 0)[1]) == groups
+    with pytest.raises(TypeError, match="groups must be an integer, not '4'"):
+        quantizer.quantize(x, "4", 8, 0)

@@ -1,5 +1,6 @@
 """Arithmetic that was recorded for one call gives, natively, what Python would for any other."""
 
+import itertools
 import operator
 import random
 
@@ -74,3 +75,14 @@ def test_a_size_beyond_64_bits_is_refused_and_does_not_wrap():
     assert square(torch.ones(1), 2**31) == 2**62
     with pytest.raises(ValueError, match="does not fit in 64 bits"):
         square(torch.ones(1), 2**32)
+
+
+def test_floats_are_compared_and_passed_on_as_in_python():
+    def function(a, b):
+        tests = a < b, a <= b, a > 1, a >= b, a == b, a != b, abs(a) < 2, not a
+        return [*map(bool, tests), a, b * 2 if a == 0 else None]
+
+    repeated = planning.checked_once(function)
+    values = [0.0, -0.0, 1.0, -1.5, 3e300, 5e-324, float("inf"), float("nan")]
+    for pair in [*itertools.product(values, values)] * 2:
+        assert repr(repeated(*pair)) == repr(function(*pair))

@@ -20,7 +20,9 @@ GRAD, PARAM, EXP_AVG, EXP_AVG_SQ = range(4)
 def reader(request, monkeypatch):
     assert tensor_reader.READER.has_c_functions
     if request.param == "attributes":  # As under a torch that lacks one of them.
-        older = _native.TensorReader(torch.ones(1), tensor_reader.describe, use_c_functions=False)
+        older = _native.TensorReader(
+            torch.ones(1), torch.nn.Parameter, tensor_reader.describe, use_c_functions=False
+        )
         monkeypatch.setattr(tensor_reader, "READER", older)
 
 

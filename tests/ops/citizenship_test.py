@@ -4,6 +4,7 @@ import concurrent.futures
 
 import pytest
 import torch
+from torch._dynamo import compiled_autograd
 from torch.autograd import forward_ad
 
 from opkiln import ops
@@ -172,3 +173,27 @@ def test_offsets_past_32_bits(gpu):
     weight = ones.requires_grad_()
     (grad,) = torch.autograd.grad(ops.rms_norm(x, 256, weight), weight, x)
     assert (grad == 1).all()
+
+
+@each_function
+def test_an_export_takes_any_number_of_rows(gpu, function):
+    class Model(torch.nn.Module):
+        def forward(self, x, w):
+            return function(x, w)
+
+    x, w = (each.detach() for each in inputs(gpu.on_gpu))
+    shapes = {0: torch.export.Dim("rows", max=999)}, None
+    program = torch.export.export(Model(), (x, w), dynamic_shapes=shapes, strict=False)
+    assert torch.equal(program.module()(x[:3], w), function(x[:3], w))
+
+
+@each_function
+def test_the_backward_pass_of_an_eager_call_compiles_whole(gpu, function):
+    torch.compiler.reset()
+    x, w = inputs(gpu.on_gpu)
+    expected = with_gradients(function, x, w)[1:]
+    loss = function(x, w).square().sum()
+    enable = getattr(compiled_autograd, "_enable", None) or compiled_autograd.enable
+    with enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        loss.backward()
+    torch.testing.assert_close([x.grad, w.grad], expected)

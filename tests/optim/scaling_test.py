@@ -9,6 +9,7 @@ import torch
 
 import opkiln.optim
 from opkiln._core import overlap
+from opkiln._multi_tensor import job
 from opkiln.deepspeed._ops import fused_lamb
 
 
@@ -23,6 +24,7 @@ def lines_run_by(function):
         return trace
 
     overlap._first_to_collide.cache_clear()
+    job._pack_step.cache_clear()  # Whether it hits depends on where torch puts a temporary.
     previous = sys.gettrace()
     sys.settrace(trace)
     try:

@@ -25,7 +25,9 @@ SHAPES = [(), (4,), (0, 3), (5, 7)]
 @pytest.fixture(autouse=True, params=["c_functions", "attributes"])
 def reader(request, monkeypatch):
     if request.param == "attributes":
-        older = _native.TensorReader(torch.ones(1), tensor_reader.describe, use_c_functions=False)
+        older = _native.TensorReader(
+            torch.ones(1), torch.nn.Parameter, tensor_reader.describe, use_c_functions=False
+        )
         monkeypatch.setattr(tensor_reader, "READER", older)
 
 

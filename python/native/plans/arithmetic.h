@@ -25,7 +25,10 @@ enum class Operation : uint8_t {
   kMinimum,
   kMaximum,
   kBitLength,
-  kRatio,    // Gives the bits of a float.
+  kRatio,      // Gives the bits of a float.
+  kFloatLess,  // This and the next two take the bits of doubles.
+  kFloatAtMost,
+  kNarrow,   // Gives the bits of a float.
   kRequire,  // A guard: the left operand must be nonzero if the right one is, and otherwise zero.
   kFit,      // A guard: the left operand must be an unsigned number of as many bits as the right.
 };
@@ -40,6 +43,9 @@ struct Instruction {
 
 // Division rounds down, as in Python.
 inline int64_t floor_of(int64_t a, int64_t b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+
+inline double as_double(int64_t bits) { return std::bit_cast<double>(bits); }
+inline int64_t float_bits(double x) { return std::bit_cast<uint32_t>(static_cast<float>(x)); }
 
 inline bool shift(int64_t a, int64_t bits, int64_t& result) {
   if (bits < 0 || bits > 63) return (result = a) == 0 && bits > 0;
@@ -72,7 +78,10 @@ inline bool evaluate(std::span<const Instruction> program, int64_t* registers) {
       case kMinimum:   result = std::min(a, b); break;
       case kMaximum:   result = std::max(a, b); break;
       case kBitLength: result = std::bit_width(a < 0 ? -uint64_t(a) : uint64_t(a)); break;
-      case kRatio:     if (b == 0) return false; result = std::bit_cast<uint32_t>(float(double(a) / b)); break;
+      case kRatio:     if (b == 0) return false; result = float_bits(double(a) / b); break;
+      case kFloatLess: result = as_double(a) < as_double(b); break;
+      case kFloatAtMost: result = as_double(a) <= as_double(b); break;
+      case kNarrow:    result = float_bits(as_double(a)); break;
       case kRequire:   if ((a != 0) != (b != 0)) return false; break;
       case kFit:       if (a < 0 || std::bit_width(uint64_t(a)) > b) return false; break;
       case kConstant:  break;

@@ -26,7 +26,7 @@ py::object as_function(const std::shared_ptr<Target>& target) {
       return held(Arguments(arguments, count)).release().ptr();
     } catch (py::error_already_set& error) {
       error.restore();
-    } catch (abi::__forced_unwind&) {  // Python ends a daemon thread at exit.
+    } catch (abi::__forced_unwind&) {  // To swallow the end of a thread would abort the process.
       throw;
     } catch (...) {
       py::detail::try_translate_exceptions();
@@ -62,6 +62,9 @@ inline void bind_steps(py::module_& module) {
       .value("MAXIMUM", kMaximum)
       .value("BIT_LENGTH", kBitLength)
       .value("RATIO", kRatio)
+      .value("FLOAT_LESS", kFloatLess)
+      .value("FLOAT_AT_MOST", kFloatAtMost)
+      .value("NARROW", kNarrow)
       .value("REQUIRE", kRequire)
       .value("FIT", kFit)
       .finalize();
@@ -70,7 +73,7 @@ inline void bind_steps(py::module_& module) {
       .def(py::init<Operation, uint32_t, int64_t, uint32_t>());
   py::class_<Arithmetic>(module, "Arithmetic")
       .def(py::init<std::vector<Instruction>, std::vector<Instruction>, uint32_t>());
-  py::class_<Register>(module, "Register").def(py::init<uint32_t>());
+  py::class_<Register>(module, "Register").def(py::init<uint32_t, bool>());
   py::class_<Slot>(module, "Slot").def(py::init<uint32_t>());
   py::class_<Free>(module, "Free").def(py::init<uint32_t>());
   py::class_<BumpVersion>(module, "BumpVersion").def(py::init<uint32_t>());
@@ -81,6 +84,8 @@ inline void bind_steps(py::module_& module) {
       .def(py::init([](py::object function, py::tuple values, py::tuple keywords, uint32_t result) {
         return Call{function, Value(values), keywords, result};
       }));
+
+  py::class_<Conform>(module, "Conform").def(py::init<Call, std::string, uint32_t>());
 
   py::class_<Launch>(module, "Launch")
       .def(py::init([](Kernel kernel, uint32_t blocks, uint32_t threads, std::string arguments,
@@ -97,7 +102,8 @@ inline void bind(py::module_& module) {
       .def(py::init([](Arithmetic arithmetic, uint32_t slots, py::list steps, py::object result,
                        bool calls_torch, std::optional<int64_t> current_gpu) {
         Plan plan{arithmetic, slots, {}, Value(result), calls_torch, current_gpu};
-        for (const py::handle step : steps) add_step<Call, Launch, Free, BumpVersion>(plan, step);
+        for (const py::handle step : steps)
+          add_step<Call, Conform, Launch, Free, BumpVersion>(plan, step);
         return plan;
       }))
       .def_static("deferring", [](Arithmetic guards) {

@@ -27,10 +27,8 @@ class Cache {
         capacity_(capacity) {}
 
   py::object operator()(Arguments arguments) {
-    Signature signature(environment_, arguments);
-    if (!direct_.is_none() && !(signature.is_complete && signature.is_plain)) {
-      return call(direct_, arguments);
-    }
+    Signature signature(environment_, arguments, /*only_plain=*/!direct_.is_none());
+    if (!direct_.is_none() && !signature.is_complete) return call(direct_, arguments);
     if (needs_placement_) signature.place();
     // Another thread may drop the entry while the plan runs, so this shares its ownership.
     std::shared_ptr<Plan> plan = find(signature);

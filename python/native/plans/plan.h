@@ -21,6 +21,7 @@ using Frame = Signature;
 
 struct Register {
   uint32_t index;
+  bool is_float;  // Whether it holds the bits of a double.
 };
 
 struct Slot {
@@ -32,7 +33,8 @@ class Value {
  public:
   explicit Value(py::handle pattern) : object_(py::reinterpret_borrow<py::object>(pattern)) {
     if (py::isinstance<Register>(pattern)) {
-      kind_ = kRegister, index_ = pattern.cast<Register>().index;
+      const auto [index, is_float] = pattern.cast<Register>();
+      kind_ = is_float ? kFloat : kRegister, index_ = index;
     } else if (py::isinstance<Slot>(pattern)) {
       kind_ = kSlot, index_ = pattern.cast<Slot>().index;
     } else if (PyTuple_Check(pattern.ptr()) || PyList_Check(pattern.ptr())) {
@@ -51,6 +53,7 @@ class Value {
     if (kind_ == kConstant) return object_;
     if (kind_ == kSlot) return frame.tensors[index_];
     if (kind_ == kRegister) return checked(PyLong_FromLongLong(frame.numbers[index_]));
+    if (kind_ == kFloat) return checked(PyFloat_FromDouble(as_double(frame.numbers[index_])));
     if (last_ && is_last_right(frame)) return last_;
     const py::tuple items(items_.size());
     for (size_t i = 0; i < items_.size(); ++i) {
@@ -71,7 +74,7 @@ class Value {
     return true;
   }
 
-  enum { kConstant, kRegister, kSlot, kSequence } kind_ = kConstant;
+  enum { kConstant, kRegister, kFloat, kSlot, kSequence } kind_ = kConstant;
   py::object object_;
   uint32_t index_ = 0;
   std::vector<Value> items_;
@@ -79,7 +82,7 @@ class Value {
   mutable py::object last_;  // A shape is seldom new, so its tuple is kept for the next call.
 };
 
-// Calls a Python function. An allocation is such a call, so torch's allocator and modes see it.
+// Calls a Python function. An allocation is such a call, so torch owns every tensor.
 struct Call {
   py::object function;
   Value arguments;     // A tuple, which ends with the values of the keywords.
@@ -93,6 +96,25 @@ struct Call {
         keywords.empty() ? PyObject_Call(function.ptr(), values.ptr(), nullptr)
                          : PyObject_Vectorcall(function.ptr(), PySequence_Fast_ITEMS(values.ptr()),
                                                positional, keywords.ptr()));
+  }
+};
+
+// Kernels trust the layout of what a torch function has returned, but a mode of torch's or a patch
+// may have changed that. `repair` replaces the tensor in its slot, or raises.
+struct Conform {
+  Call repair;
+  std::string dtype;
+  uint32_t size;  // A register.
+
+  void run(const Environment& environment, Frame& frame) const {
+    TensorView view;
+    const py::handle tensor = frame.tensors[repair.result];
+    const bool is_right = environment.reader.has_plain_type(tensor) &&
+                          environment.reader.read(tensor, view) && view.dtype->name == dtype &&
+                          view.device == frame.device && view.is_contiguous() &&
+                          int64_t(view.size()) == frame.numbers[size] &&
+                          reinterpret_cast<uintptr_t>(view.address) % 16 == 0;
+    if (!is_right) repair.run(environment, frame);
   }
 };
 
@@ -151,7 +173,7 @@ struct BumpVersion {
 };
 
 struct Plan {
-  using Step = std::variant<Call, Launch, Free, BumpVersion>;
+  using Step = std::variant<Call, Conform, Launch, Free, BumpVersion>;
 
   Arithmetic arithmetic;
   uint32_t slots;

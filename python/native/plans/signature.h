@@ -1,9 +1,9 @@
 // Reads what a plan may depend on from a call's arguments.
 //
 // The signature has two parts. The key holds what a plan is made for: dtypes, ranks, devices, and
-// options other than integers. The numbers are what a plan computes with afresh at each call:
-// sizes, strides and integer options, and apart from those, addresses.
-// python/opkiln/_core/planning.py reads them in the same order.
+// options other than numbers. The numbers are what a plan computes with at each call: sizes,
+// strides and numeric options, and apart from those, addresses. python/opkiln/_core/planning.py
+// reads them in the same order.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -49,7 +49,10 @@ class Signature {
   std::pmr::monotonic_buffer_resource memory_{buffer_, sizeof(buffer_)};
 
  public:
-  Signature(const Environment& environment, Arguments arguments) : environment_(environment) {
+  // With `only_plain`, a tensor of a subclass is left unread. To read a fake one would tie a traced
+  // graph to its sizes.
+  Signature(const Environment& environment, Arguments arguments, bool only_plain)
+      : environment_(environment), only_plain_(only_plain) {
     key.reserve(512);
     numbers.reserve(512);
     addresses.reserve(32);
@@ -75,10 +78,10 @@ class Signature {
     }
   }
 
-  // Returns the tensors and integers that were read into `numbers`, and the objects that the key
+  // Returns the tensors and numbers that were read, and the objects that the key
   // names by their addresses.
   py::list objects_read(Arguments arguments) {
-    Signature again(environment_, {});
+    Signature again(environment_, {}, only_plain_);
     const py::list objects = again.objects_.emplace();
     for (PyObject* argument : arguments) again.add(argument, 0);
     return objects;
@@ -89,7 +92,7 @@ class Signature {
   std::pmr::vector<py::object> tensors{&memory_};
   void* stream = nullptr;
   bool is_complete = true;  // Whether the key tells every argument apart from any other.
-  bool is_plain = true;     // Whether no tensor is of a subclass.
+  int64_t device = 0;       // The first tensor's.
 
  private:
   enum Kind : char { kTensor, kInteger, kFloat, kText, kSequence, kItself };
@@ -107,8 +110,7 @@ class Signature {
     } else if (environment_.reader.is_tensor(object)) {
       add_tensor(object);
     } else if (PyFloat_Check(object)) {
-      key += kFloat;
-      add_word(PyFloat_AS_DOUBLE(object));
+      add_float(object);
     } else if (PyTuple_Check(object) || PyList_Check(object)) {
       add_sequence(object, depth);
     } else if (PyUnicode_Check(object)) {
@@ -117,6 +119,8 @@ class Signature {
       add_integer(object);
     } else if (py::type::handle_of(object).is(environment_.dtype_type)) {
       add_itself(object);
+    } else if (std::string_view(Py_TYPE(object)->tp_name).starts_with("numpy.float")) {
+      add_float(object);
     } else {
       is_complete = false;
     }
@@ -128,11 +132,11 @@ class Signature {
   }
 
   void add_tensor(PyObject* object) {
-    if (!environment_.reader.inspect(object, view_)) {
+    const TensorReader& reader = environment_.reader;
+    if ((only_plain_ && !reader.has_plain_type(object)) || !reader.inspect(object, view_)) {
       is_complete = false;
       return;
     }
-    is_plain &= environment_.reader.has_plain_type(object);
     const bool is_contiguous = view_.is_contiguous();
     key += kTensor;
     add_word(std::array{view_.dtype_code, view_.device,
@@ -144,7 +148,7 @@ class Signature {
     }
     for (int64_t axis = 0; axis < view_.rank; ++axis) numbers.push_back(view_.shape[axis]);
     for (int64_t axis = 0; axis < view_.rank; ++axis) numbers.push_back(view_.strides[axis]);
-    if (tensors.empty()) gpu_ = view_.gpu;
+    if (tensors.empty()) gpu_ = view_.gpu, device = view_.device;
     tensors.push_back(py::reinterpret_borrow<py::object>(object));
     note(object);
   }
@@ -180,12 +184,19 @@ class Signature {
     note(object);
   }
 
+  void add_float(PyObject* object) {
+    key += kFloat;
+    numbers.push_back(std::bit_cast<int64_t>(PyFloat_AsDouble(object)));
+    note(object);
+  }
+
   void give_up() {
     PyErr_Clear();
     is_complete = false;
   }
 
   const Environment& environment_;
+  const bool only_plain_;
   TensorView view_;
   int32_t gpu_ = -1;  // The first tensor's.
   std::optional<py::list> objects_;

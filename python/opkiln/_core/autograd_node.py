@@ -1,7 +1,6 @@
 """A node of autograd that a plan records, and whose backward pass is a plan too."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,27 +23,32 @@ def _tensors_among(values: Sequence[object]) -> str:
     return "".join("T" if isinstance(each, TensorSpec | Returned) else "-" for each in values)
 
 
+# The next two use no iterators, which the compiler of torch 2.4 could not follow.
 def _spread(values: Sequence[Any], places: str, filler: object) -> tuple[Any, ...]:
-    rest = iter(values)
-    return tuple(next(rest) if each == "T" else filler for each in places)
+    return tuple(
+        [
+            values[places[:at].count("T")] if places[at] == "T" else filler
+            for at in range(len(places))
+        ]
+    )
 
 
 def _with_all_arguments(
     backward: Callable[..., Any], saved: Any, record: Any, needs: Sequence[bool], *grads: Any
 ) -> tuple[Any, ...]:
     """Autograd spends time on each input and output, so it is told only of the tensors."""
-    if all(each is None for each in grads):
+    if not [each for each in grads if each is not None]:
         return (None,) * len(needs)
     inputs, outputs, options = record
     needs, grads = _spread(needs[1:], inputs, False), _spread(grads, outputs, None)
     results = backward(saved, options, needs, *grads)
-    results = results if len(inputs) > 1 or isinstance(results, tuple) else (results,)
-    return None, *itertools.compress(results, [each == "T" for each in inputs])
+    results = results if isinstance(results, tuple) else (results,)
+    return None, *[results[at] for at in range(len(inputs)) if inputs[at] == "T"]
 
 
 class Node:
     def __init__(
-        self, name: str, backward: Callable[..., Any] | None, traced_backward: Callable[..., Any]
+        self, name: str, backward: Callable[..., Any], traced_backward: Callable[..., Any]
     ) -> None:
         """Defines the node. Do so once, at a module's top level.
 
@@ -54,7 +58,7 @@ class Node:
                 gradients, and the outputs' gradients, of which all but one may be None. It returns
                 a gradient or None for each input.
             traced_backward: Does the same on real tensors, with ops that torch can see. It runs
-                under torch's modes, for a second derivative, and always if `backward` is None.
+                under torch's modes, for a second derivative, and where `backward` cannot plan.
         """
         traced = functools.partial(_with_all_arguments, traced_backward)
 
@@ -68,15 +72,13 @@ class Node:
         }
         function: Any = type(f"opkiln_{name}", (torch.autograd.Function,), methods)
         self._apply = quick_apply(function)
-        if backward is not None:
 
-            @planning.planned
-            def planned(plan: Plan, saved: Any, *others: Any) -> Any:
-                return _with_all_arguments(functools.partial(backward, plan), saved, *others)
+        def planner(plan: Plan, saved: Any, *others: Any) -> Any:
+            return _with_all_arguments(functools.partial(backward, plan), saved, *others)
 
-            # Autograd's engine calls this. Only torch's compiler goes on to `backward`.
-            route = routing.router(planned, traced, traced)
-            function._backward_cls.apply = _native.backward_pass(route)
+        # Autograd's engine calls this. Only torch's compiler goes on to `backward`.
+        route = routing.router(planning.planned(planner, otherwise=traced), traced, traced)
+        function._backward_cls.apply = _native.backward_pass(route)
 
     def record(
         self,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opkiln import _spelling
 from opkiln._core.dtypes import DTYPE_NAMES, DTYPES
+from opkiln._core.reals import Real
 from opkiln._core.symbols import Symbol
 from opkiln._core.tensor_spec import AnyTensor, TensorSpec
 
@@ -20,7 +21,7 @@ def _listed(dtypes: Collection[torch.dtype]) -> str:
 
 
 def _type_name(value: object) -> str:
-    return "int" if isinstance(value, Symbol) else type(value).__name__
+    return {Symbol: "int", Real: "float"}.get(type(value), type(value).__name__)
 
 
 def check(name: str, tensor: object, dtypes: Collection[torch.dtype] | None = DTYPES) -> None:

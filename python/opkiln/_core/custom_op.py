@@ -4,7 +4,6 @@ An eager call on plain tensors goes round torch's dispatcher: see python/native/
 """
 
 import contextvars
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
@@ -14,9 +13,10 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from opkiln import _placement
-from opkiln._core import planning, routing
+from opkiln._core import checks, planning, routing
 from opkiln._core.autograd_node import Node
 from opkiln._core.plan import Caller, Plan
+from opkiln._core.tensor_spec import AnyTensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,14 +28,15 @@ _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _open_plan: contextvars.ContextVar[Plan | None] = contextvars.ContextVar("plan", default=None)
 
 
-@dataclasses.dataclass(slots=True)
 class _Context:
     """Stands in for autograd's context in an eager call. Its tensors may be specs."""
 
-    saved_tensors: tuple[Any, ...] = ()
-    options: Any = None
-    needs_input_grad: tuple[bool, ...] = ()
-    non_differentiable: tuple[Any, ...] = ()
+    # The attributes that an op sets for itself are then all that `vars` has.
+    __slots__ = "__dict__", "needs_input_grad", "non_differentiable", "saved_tensors"
+
+    def __init__(self, saved: tuple[Any, ...] = (), needs: tuple[bool, ...] = ()) -> None:
+        self.saved_tensors, self.needs_input_grad = saved, needs
+        self.non_differentiable: tuple[Any, ...] = ()
 
     def save_for_backward(self, *tensors: Any) -> None:
         self.saved_tensors = tensors
@@ -45,6 +46,16 @@ class _Context:
 
     def set_materialize_grads(self, value: bool) -> None:
         """An eager node never makes zeros. It skips `backward` if no output has a gradient."""
+
+
+def _save_arguments(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    count = sum(each is None or isinstance(each, AnyTensor) for each in inputs)
+    ctx.save_for_backward(*inputs[:count])
+    ctx.options = inputs[count:]
+
+
+def _like_first(first: torch.Tensor, *_: object) -> torch.Tensor:
+    return checks.new_like(first)
 
 
 def _as_planner(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,14 +76,16 @@ def _with_node(
     planner: Callable[..., Any],
     backward: Callable[..., Any],
     setup_context: Callable[..., None],
-    calls_torch: bool,
 ) -> Callable[..., Any]:
     """Returns a planner that also records the call for autograd, if its plan needs that."""
 
     def run_backward(saved: Any, options: Any, needs: tuple[bool, ...], *grads: Any) -> Any:
-        return backward(_Context(saved, options, needs), *grads)
+        ctx = _Context(saved, needs)
+        for name, value in options:
+            setattr(ctx, name, value)
+        return backward(ctx, *grads)
 
-    node = Node(name, None if calls_torch else _as_planner(run_backward), run_backward)
+    node = Node(name, _as_planner(run_backward), run_backward)
 
     @functools.wraps(planner)  # Errors then name the planner's arguments.
     def recording(plan: Plan, *arguments: Any) -> Any:
@@ -81,7 +94,7 @@ def _with_node(
             setup_context(ctx := _Context(), arguments, result)
             outputs = result if isinstance(result, tuple) else (result,)
             outputs = tuple(None if each in ctx.non_differentiable else each for each in outputs)
-            node.record(plan, arguments, outputs, ctx.saved_tensors, ctx.options)
+            node.record(plan, arguments, outputs, ctx.saved_tensors, tuple(vars(ctx).items()))
         return result
 
     return recording
@@ -121,23 +134,25 @@ def _without_gradients(name: str, planner: Callable[..., Any], plan: Plan, *argu
 def define(
     schema: str,
     planner: Callable[..., Any],
-    fake: Callable[..., Any],
-    backward: Callable[..., Any] = refuse_gradient,
-    setup_context: Callable[..., None] = lambda ctx, inputs, output: None,
-    *,
-    backward_calls_torch: bool = False,
+    fake: Callable[..., Any] = _like_first,
+    backward: Callable[..., Any] | None = None,
+    setup_context: Callable[..., None] = _save_arguments,
 ) -> Callable[..., Any]:
     """Registers `torch.ops.opkiln.<name>`, and returns a quicker function that does the same.
 
     Args:
-        schema: In torch's notation. An op that writes to a `Tensor(a!)` has no backward pass.
+        schema: In torch's notation, with no keyword-only argument. An op that writes to a
+            `Tensor(a!)` has no backward pass.
         planner: Serves every device: see planning.py.
-        fake: Only allocates results of the right shapes and dtypes, for the compiler.
-        backward: As for an autograd.Function. An eager call runs it once, on specs, and the ops of
-            opkiln's that it calls become one plan.
-        setup_context: Likewise. What is not a tensor goes into `ctx.options`.
-        backward_calls_torch: Whether `backward` needs real tensors, and so must run at every call.
+        fake: Only allocates results of the right shapes and dtypes, for the compiler. By default,
+            there is one result, like the first argument.
+        backward: As for an autograd.Function. If it computes with opkiln's ops alone, an eager call
+            runs it only once, on specs, and those ops become one plan.
+        setup_context: Likewise. By default, the tensors, which must come first, are saved, and the
+            other arguments are `ctx.options`.
     """
+    if backward is None:
+        backward, setup_context = refuse_gradient, lambda ctx, inputs, output: None
     name = schema.partition("(")[0]
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, planning.planned(planner, Caller.DISPATCHER), "CompositeExplicitAutograd")
@@ -147,7 +162,7 @@ def define(
         planner = functools.wraps(planner)(functools.partial(_without_gradients, name, planner))
     else:
         torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
-        planner = _with_node(name, planner, backward, setup_context, backward_calls_torch)
+        planner = _with_node(name, planner, backward, setup_context)
     eager, recorded = (planning.planned(planner, by) for by in (Caller.EAGER, Caller.AUTOGRAD))
     route = routing.router(eager, recorded, functools.partial(_dispatch, op, planner))
 

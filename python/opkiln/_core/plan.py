@@ -14,7 +14,7 @@ from opkiln._core import checks
 from opkiln._core import kernel as kernels
 from opkiln._core.kernel import MAX_THREADS_IN_GRID, Kernel
 from opkiln._core.steps import Returned, Steps
-from opkiln._core.tensor_spec import Base, TensorSpec, contiguous_strides
+from opkiln._core.tensor_spec import Base, Shape, TensorSpec, contiguous_strides
 
 WIDEST_ACCESS = 16  # The bytes in one vector load or store.
 
@@ -40,6 +40,12 @@ class Argument(NamedTuple):
         return str(self.device) if self.gpu is None else f"GPU {self.gpu.index}"
 
 
+def _conformed(tensor: Tensor, shape: Shape, dtype: torch.dtype, beside: Tensor) -> Tensor:
+    if tensor.shape != shape:
+        raise RuntimeError(f"torch gave a result of {tuple(tensor.shape)}, and not of {shape}.")
+    return beside.new_empty(shape, dtype=dtype).copy_(tensor)
+
+
 class Plan:
     """A planner calls these methods to add steps, which run in that order at every call."""
 
@@ -50,6 +56,10 @@ class Plan:
         """Gives arguments other names in errors than those of the planner's parameters."""
         names = {spec: name for name, spec in tensors.items() if isinstance(spec, TensorSpec)}
         self._arguments = [it._replace(name=names.get(it.spec, it.name)) for it in self._arguments]
+
+    def lead_with(self, spec: TensorSpec) -> None:
+        """Has errors ask for the others to be moved to this argument's device, not the first's."""
+        self._arguments = sorted(self._arguments, key=lambda each: each.spec is not spec)
 
     @functools.cached_property
     def gpu(self) -> _devices.Device | None:
@@ -91,7 +101,11 @@ class Plan:
     ) -> TensorSpec:
         """Allocates a tensor with its axes in any order, which autograd takes for no view."""
         first, layout = self._arguments[0], (tuple(shape), tuple(strides))
-        if self.gpu is not None and first.device.type == "cuda":
+        if (
+            self.gpu is not None
+            and first.device.type == "cuda"
+            and _placement.allocate_on_current_gpu
+        ):
             self._steps.current_gpu = _placement.current_gpu()
         if self._steps.current_gpu is not None and self._steps.current_gpu == first.device.index:
             made = self._steps.call(_placement.allocate_on_current_gpu, *layout, dtype)
@@ -127,10 +141,13 @@ class Plan:
     ) -> TensorSpec:
         """Calls a function that allocates its own result, which saves a call to allocate it.
 
-        Kernels will trust that the result is a new contiguous tensor of this shape and dtype.
+        The result must be a new tensor of this shape. It is copied if a mode of torch's has given
+        it another dtype or other strides.
         """
         base, shape = Base(self.call(function, *arguments).slot), tuple(shape)
-        return TensorSpec(base, dtype, shape, contiguous_strides(shape), _is_contiguous=True)
+        spec = TensorSpec(base, dtype, shape, contiguous_strides(shape), _is_contiguous=True)
+        self._steps.conform(spec, _conformed, spec, shape, dtype, self._arguments[0].spec)
+        return spec
 
     def copy(self, destination: TensorSpec, source: TensorSpec) -> TensorSpec:
         self.call(Tensor.copy_, destination, source)
@@ -159,11 +176,7 @@ class Plan:
 
     def end_with_autograd(self, apply: Callable[..., Any], *arguments: Any) -> None:
         """Calls an autograd.Function's `apply` as the last step. See autograd_node.py."""
-        assert self._caller is Caller.AUTOGRAD
-        if self._steps.calls_torch:
-            self._steps.call(torch._C._set_grad_enabled, True)
-        self._steps.call(apply, *arguments)
-        self._steps.has_ended = True
+        self._steps.end_with_gradients(apply, *arguments)
 
     # Our own work.
 

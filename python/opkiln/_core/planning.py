@@ -1,13 +1,14 @@
 """Turns a planner into a function that native code runs.
 
-A planner is a function `(plan, *arguments)`. It gets a `TensorSpec` for each tensor and a `Symbol`
-for each integer, checks them, adds steps to the plan, and returns what the call should return. It
-runs once for each signature, so it must depend on nothing but its arguments. Those may be tensors,
-None, numbers, strings, dtypes, and tuples or lists of them.
+A planner is a function `(plan, *arguments)`. It gets a `TensorSpec` for each tensor, a `Symbol` for
+each integer and a `Real` for each float. It checks them, adds steps to the plan, and returns what
+the call should return. It runs once for each signature, so it must depend on nothing but its
+arguments. Those may be tensors, None, numbers, strings, dtypes, and tuples or lists of them.
 """
 
 import functools
 import inspect
+import numbers
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast, overload
@@ -16,8 +17,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from opkiln import _native, _placement
-from opkiln._core import tensor_reader
+from opkiln._core import scalars, tensor_reader
 from opkiln._core.plan import Argument, Caller, Plan
+from opkiln._core.reals import Real
 from opkiln._core.steps import Steps, map_leaves
 from opkiln._core.symbols import Program, Symbol
 from opkiln._core.tensor_spec import Base, TensorSpec, contiguous_strides
@@ -36,11 +38,11 @@ class _Signature:
     """A call's arguments as its planner sees them. python/native/plans/signature.h read them."""
 
     def __init__(
-        self, arguments: list[Any], numbers: list[int], addresses: list[int], read: list[Any]
+        self, arguments: list[Any], sizes: list[int], addresses: list[int], read: list[Any]
     ) -> None:
-        program, self._read = Program(len(numbers), len(addresses)), set(map(id, read))
-        inputs: list[Any] = [Symbol(program, *each) for each in enumerate(numbers + addresses)]
-        self._numbers, self._addresses = iter(inputs[: len(numbers)]), iter(inputs[len(numbers) :])
+        program, self._read = Program(len(sizes), len(addresses)), set(map(id, read))
+        inputs: list[Any] = [Symbol(program, *each) for each in enumerate(sizes + addresses)]
+        self._numbers, self._addresses = iter(inputs[: len(sizes)]), iter(inputs[len(sizes) :])
         self.tensors: dict[TensorSpec, torch.Tensor] = {}
         self.arguments = map_leaves(self._describe, arguments)
         self.steps = Steps(program, len(self.tensors))
@@ -49,7 +51,8 @@ class _Signature:
         if id(value) not in self._read:
             return value
         if not isinstance(value, torch.Tensor):
-            return next(self._numbers)
+            is_float = isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
+            return Real(next(self._numbers)) if is_float else next(self._numbers)
         rank, is_contiguous, is_lazy = (next(self._numbers).example for _ in range(3))
         base = Base(len(self.tensors), next(self._addresses), next(self._numbers))
         shape, strides = (tuple([next(self._numbers) for _ in range(rank)]) for _ in range(2))
@@ -69,6 +72,23 @@ class _Signature:
             fields = getattr(value, "_fields", None) or [name] * len(value)
             for field, item in zip(fields, value, strict=True):
                 yield from self.named(field, item)
+
+
+def _conversions(
+    planner: Callable[..., Any], arguments: list[Any]
+) -> dict[int, Callable[..., Any]]:
+    """Returns, by position, how to convert each argument that only stands for a number."""
+    parameters = list(inspect.signature(planner).parameters.values())[1:]
+    found: dict[int, Callable[..., Any]] = {}
+    for at, value in enumerate(arguments):
+        parameter = parameters[min(at, len(parameters) - 1)]  # The last may be variadic.
+        if parameter.annotation is int and not isinstance(value, Symbol | int):
+            found[at] = functools.partial(scalars.integer, parameter.name)
+        elif parameter.annotation is float and not isinstance(value, Symbol | Real | int):
+            found[at] = functools.partial(scalars.real, parameter.name)
+        elif parameter.annotation is bool and not isinstance(value, Symbol | int):
+            found[at] = bool
+    return found
 
 
 def _make_plan(planner: Callable[..., Any], caller: Caller, signature: _Signature) -> _native.Plan:
@@ -93,7 +113,7 @@ def _cached(
         signature = _Signature(*call)
         try:
             return make(signature)
-        except Exception:
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             # On the real arguments, `otherwise` raises the same error, or else does what a plan
             # cannot, such as converting a tensor where autograd sees it.
             if otherwise is None:
@@ -131,7 +151,17 @@ def planned(
     Its plans last for good, so call this once, at a module's top level. A call that cannot be
     planned goes to `otherwise`, if that is given.
     """
-    return _cached(functools.partial(_make_plan, planner, caller), otherwise, True)
+
+    def make(signature: _Signature) -> _native.Plan:
+        steps, arguments = signature.steps, signature.arguments
+        if not (conversions := _conversions(planner, arguments)):
+            return _make_plan(planner, caller, signature)
+        for at, convert in conversions.items():  # A tensor of one element is such an argument.
+            arguments[at] = steps.call(convert, arguments[at])
+        return steps.finish(steps.call(function, *arguments))
+
+    function = _cached(make, otherwise, True)
+    return function
 
 
 def checked_once(function: Function) -> Function:
@@ -140,11 +170,11 @@ def checked_once(function: Function) -> Function:
     It may return anything that it can compute from their shapes, dtypes and options. The compiler,
     and tensors of a subclass, get the function itself. Pass the arguments by position.
     """
-    remembered = _cached(functools.partial(_make_check, function), function, False)
+    cached = _cached(functools.partial(_make_check, function), function, False)
 
     @functools.wraps(function)
     def check(*arguments: Any) -> Any:
-        return function(*arguments) if is_dynamo_compiling() else remembered(*arguments)
+        return function(*arguments) if is_dynamo_compiling() else cached(*arguments)
 
     return cast(Function, check)
 

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import torch
 
+from opkiln._core.reals import Real
 from opkiln._core.symbols import Symbol
 
 
@@ -46,7 +47,7 @@ def sizes(name: str, value: Any) -> tuple[int, ...]:
 
 def real(name: str, value: Any) -> float:
     """Returns any real number as a `float`. Text is refused, though `float` would parse it."""
-    if type(value) is float or isinstance(value, torch.SymFloat):
+    if type(value) is float or isinstance(value, (torch.SymFloat, Real)):
         return cast(float, value)
     if isinstance(value, (str, bytes)) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, not {value!r}.")

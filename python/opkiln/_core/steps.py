@@ -10,7 +10,8 @@ import torch
 from opkiln import _native
 from opkiln._core import structs, tensor_reader
 from opkiln._core.kernel import Kernel
-from opkiln._core.symbols import Program, Ratio, Symbol, example_of
+from opkiln._core.reals import Real
+from opkiln._core.symbols import Float32, Program, Symbol, example_of
 from opkiln._core.tensor_spec import TensorSpec
 from opkiln._native import Operation
 
@@ -35,7 +36,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 class Steps:
     def __init__(self, program: Program, arguments: int) -> None:
         """The first slots hold the tensors among the call's arguments."""
-        self.calls_torch = self.has_ended = False
+        self.calls_torch = self._has_ended = False
         self.current_gpu: int | None = None  # It is set if the steps suit only that one.
         self._program = program
         self._arguments = self._slots = arguments
@@ -58,6 +59,20 @@ class Steps:
         grid = self._program.needed_register(blocks), self._program.needed_register(threads)
         self._add(_native.Launch(kernel.handle, *grid, bytes(arguments), patches))
 
+    def conform(self, spec: TensorSpec, repair: Callable[..., Any], *arguments: Any) -> None:
+        """Has a call replace the tensor, unless that is dense, aligned, and as the spec says."""
+        call = _native.Call(repair, self._pattern(arguments), (), self._use(spec.base.slot))
+        dtype, size = str(spec.dtype).removeprefix("torch."), spec.numel()
+        self._add(_native.Conform(call, dtype, self._program.needed_register(size)))
+
+    def end_with_gradients(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Makes the last call with gradients on, as they were when the plan began."""
+        arguments = map_leaves(self._with_slot, arguments)
+        if self.calls_torch:
+            self.call(torch._C._set_grad_enabled, True)
+        self.call(function, *arguments)
+        self._has_ended = True
+
     def bump_version(self, slot: int) -> None:
         if tensor_reader.READER.has_c_functions:
             self._add(_native.BumpVersion(slot))
@@ -78,7 +93,8 @@ class Steps:
         return _native.Plan.deferring(self._program.arithmetic())
 
     def _add(self, step: object) -> None:
-        assert not self.has_ended, "autograd would not see a step that follows the node"
+        if self._has_ended:
+            raise TypeError("Autograd would not see a step that follows the node.")
         self._steps.append(step)
 
     def _use(self, slot: int) -> int:
@@ -96,7 +112,8 @@ class Steps:
             slot = self._use(value.base.slot) if value.base.address is None else None
             value = (value.base.address or 0) + value.offset * value.itemsize
         elif field.format == "f":
-            if not isinstance(value, Ratio):
+            value = value.narrowed() if isinstance(value, Real) else value
+            if not isinstance(value, Float32):
                 return None
         elif not 0 <= example_of(value) < 256**size:
             raise ValueError(f"{name} cannot hold {value}; split the tensor.")
@@ -113,13 +130,14 @@ class Steps:
         def leaf(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
                 raise TypeError("A plan cannot keep a tensor; pass it as an argument.")
-            if isinstance(value, TensorSpec):
-                value = self._view(value) if value.is_view else Returned(value.base.slot)
-            if isinstance(value, Returned):
+            if isinstance(value, dict | set | slice):
+                raise TypeError(f"A plan cannot see into a {type(value).__name__}; use a tuple.")
+            if isinstance(value := self._with_slot(value), Returned):
                 slots.append(value.slot)
                 return _native.Slot(value.slot)
-            if isinstance(value, Symbol):
-                return _native.Register(self._program.needed_register(value))
+            if isinstance(value, Symbol | Real):
+                bits = value.bits if isinstance(value, Real) else value
+                return _native.Register(self._program.needed_register(bits), bits is not value)
             return value
 
         pattern = map_leaves(leaf, tree)
@@ -127,7 +145,12 @@ class Steps:
             self._use(slot)
         return pattern
 
-    def _view(self, spec: TensorSpec) -> Returned:
+    def _with_slot(self, value: Any) -> Any:
+        """Returns the slot of a spec, and adds a step to make it if it is a view."""
+        if not isinstance(value, TensorSpec):
+            return value
+        base, offset = Returned(value.base.slot), value.base.storage_offset + value.offset
+        if not value.is_view:
+            return base
         self.calls_torch = True
-        base, offset = Returned(spec.base.slot), spec.base.storage_offset + spec.offset
-        return self.call(torch.Tensor.as_strided, base, spec.shape, spec.strides, offset)
+        return self.call(torch.Tensor.as_strided, base, value.shape, value.strides, offset)

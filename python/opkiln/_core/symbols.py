@@ -49,19 +49,26 @@ class Program:
         self._addresses = range(sizes, self._registers)
         self._results: dict[tuple[Operation, int, int], int] = {}
         self._needed: set[int] = set()
+        self._is_closed = False
 
     def record(self, operation: Operation, left: "Integer", right: "Integer") -> int:
         """Returns the register of the result. No operation is recorded twice."""
+        if self._is_closed:
+            raise RuntimeError(
+                "A size of the call that was planned has outlived its planner, as in a closure; "
+                "pass it to plan.call as an argument."
+            )
         return self._add(operation, self._register(left), self._register(right))
 
-    def needed_register(self, value: "Integer | Ratio") -> int:
+    def needed_register(self, value: "Integer | Float32") -> int:
         """Returns the register of a value that a step of the plan reads."""
-        register = value.register if isinstance(value, Ratio) else self._register(value)
+        register = value.register if isinstance(value, Float32) else self._register(value)
         self._needed.add(register)
         return register
 
     def arithmetic(self) -> _native.Arithmetic:
         """Returns the guards, and the arithmetic that they and the steps need."""
+        self._is_closed = True
         needed, kept = set(self._needed), []
         for (operation, left, right), result in reversed(self._results.items()):
             operands = () if operation is Operation.CONSTANT else (left, right)
@@ -90,8 +97,8 @@ class Program:
         return self._results[operation, left, right]
 
 
-class Ratio(NamedTuple):
-    """The quotient of two symbols. It is only good for a kernel's float field."""
+class Float32(NamedTuple):
+    """The bits of a float, such as a quotient of symbols. It is only good for a kernel's field."""
 
     register: int
 
@@ -100,10 +107,10 @@ def example_of(value: "Integer") -> int:
     return value.example if isinstance(value, Symbol) else value
 
 
-def _ratio(program: Program, dividend: "Integer", divisor: "Integer") -> Ratio:
+def _ratio(program: Program, dividend: "Integer", divisor: "Integer") -> Float32:
     if example_of(divisor) == 0:
         raise ZeroDivisionError("division by zero")
-    return Ratio(program.record(Operation.RATIO, dividend, divisor))
+    return Float32(program.record(Operation.RATIO, dividend, divisor))
 
 
 def _apply(operation: Operation, left: Any, right: Any) -> Any:
@@ -169,10 +176,10 @@ class Symbol:
     def __divmod__(self, other: "Integer") -> tuple[Any, Any]:
         return self // other, self % other
 
-    def __truediv__(self, other: "Integer") -> Ratio:
+    def __truediv__(self, other: "Integer") -> Float32:
         return _ratio(self.program, self, other)
 
-    def __rtruediv__(self, other: int) -> Ratio:
+    def __rtruediv__(self, other: int) -> Float32:
         return _ratio(self.program, operator.index(other), self)
 
     def bit_length(self) -> Any:
@@ -193,6 +200,9 @@ class Symbol:
         return hash(int(self))
 
     def __repr__(self) -> str:
+        return str(self.example)
+
+    def __str__(self) -> str:
         return str(int(self))
 
     def __format__(self, style: str) -> str:

@@ -86,14 +86,14 @@ def _fake(input: Tensor, bias: object, residual: Tensor | None, *_: object) -> T
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *_, key, ctx.options = inputs
+    *_, key, ctx.ratio = inputs
     ctx.save_for_backward(key)
 
 
 def _backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
     """Autograd sums the bias's gradient over the rows."""
     (key,) = ctx.saved_tensors
-    dropped = dropout(output_grad, None, None, key, ctx.options) if ctx.options else output_grad
+    dropped = dropout(output_grad, None, None, key, ctx.ratio) if ctx.ratio else output_grad
     grads = zip((dropped, dropped, output_grad), ctx.needs_input_grad, strict=False)
     return *(grad if is_needed else None for grad, is_needed in grads), None, None
 

@@ -59,12 +59,11 @@ def _backward(ctx: Any, output_grad: Tensor) -> Tensor:
 
 
 _FORWARD: Callable[..., Tensor] = custom_op.define(
-    "softmax(Tensor input) -> Tensor", _forward, new_like, _backward, _setup_context
+    "softmax(Tensor input) -> Tensor", _forward, backward=_backward, setup_context=_setup_context
 )
 _BACKWARD: Callable[..., Tensor] = custom_op.define(
     "softmax_backward(Tensor output, Tensor output_grad) -> Tensor",
     _gradients,
-    lambda output, _: new_like(output),
 )
 
 

@@ -54,14 +54,9 @@ def _gradients(
     return input_grad, column_sums(plan, terms, bias.dtype, bias.shape)
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.options = inputs
-    ctx.save_for_backward(*tensors)
-
-
 def _backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
     input, bias, up = ctx.saved_tensors
-    input_grad, other_grad = BACKWARD(input, bias, up, output_grad, ctx.options)
+    input_grad, other_grad = BACKWARD(input, bias, up, output_grad, *ctx.options)
     return (
         input_grad,
         None if bias is None else other_grad,
@@ -73,9 +68,7 @@ def _backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
 _FORWARD: Callable[..., Tensor] = custom_op.define(
     "activation(Tensor input, Tensor? bias, Tensor? up, str function) -> Tensor",
     _forward,
-    lambda input, *_: new_like(input),
-    _backward,
-    _setup_context,
+    backward=_backward,
 )
 BACKWARD = custom_op.define(
     "activation_backward(Tensor input, Tensor? bias, Tensor? up, Tensor output_grad, str function)"

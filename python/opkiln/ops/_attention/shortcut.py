@@ -122,11 +122,13 @@ def _traced_backward(
     axes = _Axes.of(given := AttentionArgs(*tensors, *options))
     saved = axes.heads(output), statistics, axes.heads(output_grad)
     grads = op.BACKWARD(*axes.args(given), *saved, *wanted)
-    biases = (
-        grad.view(axes.callers_bias_shape(grad.shape)) if is_wanted else None
-        for grad, is_wanted in zip(grads[3:], wanted, strict=True)
-    )
-    return *map(axes.callers_heads, grads[:3]), *biases, None, None, None
+    # torch 2.4's compiled autograd neither sums a broadcast gradient nor expects other strides.
+    heads = [axes.callers_heads(each).contiguous() for each in grads[:3]]
+    biases = [
+        grad.view(axes.callers_bias_shape(grad.shape)).sum_to_size(bias.shape) if wants else None
+        for grad, bias, wants in zip(grads[3:], given[3:5], wanted, strict=True)
+    ]
+    return *heads, *biases, None, None, None
 
 
 _NODE = Node("attention", _backward, _traced_backward)

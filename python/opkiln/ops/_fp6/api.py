@@ -68,6 +68,7 @@ def _forward(
     plan: Plan, input: TensorSpec, codes: TensorSpec, scales: TensorSpec, bias: TensorSpec | None
 ) -> TensorSpec:
     features = input.size(-1)
+    plan.lead_with(codes)
     _check_packed(codes, scales, features)
     checks.check_shape("bias", bias, scales.shape, "like scales")
     name = f"fp6_linear_{checks.dtype_name('input', input)}" if plan.gpu else None
@@ -102,14 +103,14 @@ def _forward(
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[1:3])
-    ctx.options = inputs[0].shape[-1]
+    ctx.features = inputs[0].shape[-1]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Autograd sums the bias's gradient over the tokens."""
     input_grad = None
     if ctx.needs_input_grad[0]:
-        input_grad = grad @ decode(*ctx.saved_tensors, ctx.options, grad.dtype)
+        input_grad = grad @ decode(*ctx.saved_tensors, ctx.features, grad.dtype)
     return input_grad, None, None, grad if ctx.needs_input_grad[3] else None
 
 
@@ -126,7 +127,6 @@ _FORWARD: Callable[..., Tensor] = custom_op.define(
     _fake,
     _backward,
     _setup_context,
-    backward_calls_torch=True,
 )
 
 

@@ -58,10 +58,8 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -
     input, residual, weight, bias, dims, _, is_centered = inputs
     _, sum, statistics = output
     ctx.save_for_backward(input if residual is None else sum, weight, statistics)
-    dtypes = tuple(None if each is None else each.dtype for each in (weight, bias))
-    ctx.options = residual is not None, dims, is_centered, dtypes
-    is_sum_a_filler = residual is None and sum is not None
-    ctx.mark_non_differentiable(*output[1 if is_sum_a_filler else 2 :])
+    ctx.options = residual is not None, dims, is_centered, None if bias is None else bias.dtype
+    ctx.mark_non_differentiable(*output[1 if residual is None else 2 :])
     ctx.set_materialize_grads(False)
 
 
@@ -69,25 +67,15 @@ def _backward(
     ctx: Any, output_grad: Tensor | None, sum_grad: Tensor | None, _: object
 ) -> tuple[Tensor | None, ...]:
     input, weight, statistics = ctx.saved_tensors
-    has_residual, dims, is_centered, dtypes = ctx.options
-    weight_dtype, bias_dtype = (
-        dtype if dtype and ctx.needs_input_grad[at] else None for at, dtype in enumerate(dtypes, 2)
-    )
+    has_residual, dims, is_centered, bias_dtype = ctx.options
     grad, weight_grad, bias_grad = sum_grad if has_residual else None, None, None
+    wants_weight, wants_bias = ctx.needs_input_grad[2], ctx.needs_input_grad[3]
     if output_grad is not None:
-        grad, weight_grad, bias_grad = BACKWARD(
-            input,
-            dims,
-            output_grad,
-            grad,
-            weight,
-            statistics,
-            is_centered,
-            weight_dtype,
-            bias_dtype,
-        )
-    residual_grad = grad if has_residual else None
-    return grad, residual_grad, weight_dtype and weight_grad, bias_dtype and bias_grad, *[None] * 3
+        dtypes = weight.dtype if wants_weight else None, bias_dtype if wants_bias else None
+        saved = weight, statistics, is_centered
+        grad, weight_grad, bias_grad = BACKWARD(input, dims, output_grad, grad, *saved, *dtypes)
+    affine_grads = weight_grad if wants_weight else None, bias_grad if wants_bias else None
+    return grad, grad if has_residual else None, *affine_grads, None, None, None
 
 
 FORWARD = custom_op.define(
