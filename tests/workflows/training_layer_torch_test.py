@@ -6,7 +6,7 @@ import gc
 
 import pytest
 import torch
-from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.autograd.graph import disable_saved_tensors_hooks, save_on_cpu, saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
@@ -201,6 +201,58 @@ def test_hooks_get_all_that_is_saved(gpu, savings, is_fused):
         assert_close(torch.autograd.grad(output, [x, *layer.parameters()], grad), expected[1:])
         with save_on_cpu():
             assert_close(seeded_results(layer, x, mask, grad), expected)
+
+
+@with_and_without_savings
+def test_hooks_may_be_disabled_and_the_masks_stay_the_same(gpu, savings):
+    layer, (x, mask, grad) = new_layer(gpu, dropout=0.3, **savings), batch(gpu)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = seeded_results(layer, x, mask, grad)
+        with disable_saved_tensors_hooks("No hooks"):
+            assert_close(seeded_results(layer, x, mask, grad), expected, rtol=1e-4, atol=1e-4)
+        for is_forward_disabled in (True, False):
+            contexts = [contextlib.nullcontext(), disable_saved_tensors_hooks("No hooks")]
+            leaf = x.detach().requires_grad_()
+            torch.manual_seed(3)
+            with contexts[is_forward_disabled]:
+                output = checkpoint(layer, leaf, mask, use_reentrant=True)
+            with contexts[not is_forward_disabled]:
+                output.backward(grad)
+            assert_close([output, leaf.grad], expected[:2], rtol=1e-4, atol=1e-4)
+
+
+@both_orders
+@pytest.mark.parametrize("name", ["attn_qkvw", "attn_ow", "inter_w", "output_w"])
+def test_a_frozen_matrix_may_be_sparse(gpu, pre_layer_norm, name):
+    layer, tensors = new_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm), batch(gpu)
+    matrix = getattr(layer, name).requires_grad_(False).relu_()
+    expected = seeded_results(layer, *tensors)
+    setattr(layer, name, torch.nn.Parameter(matrix.to_sparse_csr(), requires_grad=False))
+    assert_close(seeded_results(layer, *tensors), expected, rtol=1e-3, atol=1e-3)
+
+
+@both_orders
+@with_and_without_savings
+def test_a_pruned_head_is_one_whose_output_is_ignored(gpu, pre_layer_norm, savings):
+    layer, tensors = new_layer(gpu, pre_layer_norm=pre_layer_norm, **savings), batch(gpu)
+    kept = WIDTH - WIDTH // HEADS
+
+    def pruned(name, tensor):
+        if name.startswith("attn_qkv"):
+            return tensor.unflatten(0, (3, WIDTH))[:, :kept].flatten(0, 1)
+        return tensor[:, :kept].contiguous() if name == "attn_ow" else tensor
+
+    layer.attn_ow.data[:, kept:] = 0
+    names = ["output", "input", *dict(layer.named_parameters())]
+    expected = list(map(pruned, names, seeded_results(layer, *tensors)))
+    for name in names[2:]:
+        setattr(layer, name, torch.nn.Parameter(pruned(name, getattr(layer, name).data)))
+    with pytest.raises(ValueError, match="heads must divide the 28 columns of attn_ow, and is 3"):
+        layer(tensors[0])
+    layer.config.heads -= 1
+    assert_close(seeded_results(layer, *tensors), expected, rtol=1e-4, atol=1e-4)
+    with torch.no_grad():
+        assert_close(layer(*tensors[:2]), expected[0], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("runs_backward", [True, False])

@@ -48,33 +48,47 @@ class Settings(NamedTuple):
     trained: Weights  # Whether the layer's own backward pass finds each gradient.
 
 
-@checked_once
-def check(input: AnyTensor, weights: Weights, eps: float, is_autocast: bool) -> None:
-    checks.check("hidden_states", input)
-    for name, matrix in (("attn_ow", weights.attn_ow), ("inter_w", weights.inter_w)):
+def _check_matrix(name: str, matrix: AnyTensor) -> None:
+    """It may be sparse, as only torch's products read it."""
+    if not isinstance(matrix, torch.Tensor) or matrix.layout is torch.strided:
         checks.check(name, matrix)
-        if matrix.dim() != 2:
-            raise ValueError(
-                f"{name} must be a matrix, not {tuple(matrix.shape)}; if ZeRO-3 has partitioned "
-                "it, call the layer through its engine."
-            )
-    width, inner = weights.attn_ow.size(0), weights.inter_w.size(0)
+    if matrix.dim() != 2:
+        raise ValueError(
+            f"{name} must be a matrix, not {tuple(matrix.shape)}; if ZeRO-3 has partitioned it, "
+            "call the layer through its engine."
+        )
+
+
+@checked_once
+def check(input: AnyTensor, weights: Weights, heads: int, eps: float, is_autocast: bool) -> None:
+    checks.check("hidden_states", input)
+    for name in ("attn_ow", "inter_w", "attn_qkvw", "output_w"):
+        _check_matrix(name, getattr(weights, name))
+    # Once heads have been pruned, the attention is narrower than the layer.
+    (width, context), inner = weights.attn_ow.shape, weights.inter_w.size(0)
+    if heads < 1 or context % heads:
+        raise ValueError(f"heads must divide the {context} columns of attn_ow, and is {heads}.")
     if input.dim() != 3 or input.size(2) != width:
         raise ValueError(
             f"hidden_states must be [batch, tokens, {width}], not {tuple(input.shape)}."
         )
     shapes = {
-        "attn_qkvw": (3 * width, width),
-        "attn_qkvb": (3 * width,),
-        "attn_ow": (width, width),
+        "attn_qkvw": (3 * context, width),
+        "attn_qkvb": (3 * context,),
+        "attn_ow": (width, context),
         "inter_w": (inner, width),
         "inter_b": (inner,),
         "output_w": (width, inner),
     }
     for name, weight in zip(Weights._fields, weights, strict=True):
-        shape = shapes.get(name, (width,))
-        checks.check_shape(name, weight, shape, "to suit attn_ow and inter_w")
-        if len(shape) == 2 and weight.dtype != input.dtype and not is_autocast:
+        shape, why = shapes.get(name, (width,)), "to suit attn_ow and inter_w"
+        if len(shape) == 1:
+            checks.check_shape(name, weight, shape, why)
+        elif weight.shape != shape:
+            raise ValueError(
+                f"{name} must have the shape {shape}, {why}, not {tuple(weight.shape)}."
+            )
+        elif weight.dtype != input.dtype and not is_autocast:
             raise TypeError(
                 f"hidden_states must be {weight.dtype} like {name}, not {input.dtype}; convert "
                 "it, or use torch.autocast."

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from opkiln.deepspeed._ops.transformer import fused_attention
 from opkiln.deepspeed._ops.transformer.arguments import Options
-from opkiln.deepspeed._ops.transformer.subgraph import Subgraph
+from opkiln.deepspeed._ops.transformer.subgraph import Subgraph, are_hooks_disabled
 
 
 class Recorded(NamedTuple):
@@ -43,7 +43,7 @@ def attend(
     """Returns the context: a row with the attention of each token. torch can differentiate this."""
     function = functools.partial(_attend, options, batch, tokens)
     # Fused attention stores no probabilities anyway, but torch lacks it on some GPUs.
-    if options.attn_dropout_checkpoint and torch.is_grad_enabled():
+    if options.attn_dropout_checkpoint and torch.is_grad_enabled() and not are_hooks_disabled():
         context: Tensor = checkpoint(function, packed, mask, use_reentrant=False)
         return context
     return function(packed, mask)

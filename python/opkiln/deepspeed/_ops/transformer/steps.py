@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from opkiln._core.plan import Plan
 from opkiln.deepspeed._ops.transformer import attention
 from opkiln.deepspeed._ops.transformer.arguments import Options
+from opkiln.deepspeed._ops.transformer.subgraph import are_hooks_disabled
 from opkiln.ops import _activation, _dropout, _norm
 from opkiln.ops._column_sums import column_sums
 
@@ -35,7 +36,7 @@ class Dispatched:
         Recomputation stops once the backward pass has what it needs, so a product that ends the
         function is not repeated.
         """
-        if is_wanted and torch.is_grad_enabled():
+        if is_wanted and torch.is_grad_enabled() and not are_hooks_disabled():
             return checkpoint(function, x, use_reentrant=False, preserve_rng_state=False)
         return function(x)
 

@@ -10,6 +10,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+_are_hooks_enabled = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+
+
+def are_hooks_disabled() -> bool:
+    """Neither a subgraph nor torch's checkpointing works under `disable_saved_tensors_hooks`."""
+    return not is_dynamo_compiling() and not _are_hooks_enabled()
 
 
 def _hollow_out(tensor: Tensor) -> None:

@@ -12,6 +12,7 @@ from opkiln.deepspeed._ops.transformer import arguments, dropout_seeds, node
 from opkiln.deepspeed._ops.transformer.arguments import Options, Settings, Weights
 from opkiln.deepspeed._ops.transformer.forward import run as forward_pass
 from opkiln.deepspeed._ops.transformer.steps import Dispatched
+from opkiln.deepspeed._ops.transformer.subgraph import are_hooks_disabled
 from opkiln.ops import _decode
 
 
@@ -25,7 +26,7 @@ def _op_by_op(input: Tensor, mask: Tensor | None, settings: Settings, *weights: 
 
 
 # Without gradients there is no node to save, and the ops cost the host little.
-_route = routing.router(_op_by_op, node.run, _op_by_op)
+_route = routing.router(_op_by_op, node.run, _op_by_op, are_hooks_disabled)
 
 
 def run(
@@ -33,7 +34,7 @@ def run(
 ) -> Tensor:
     narrow = custom_op.autocast_dtype(input) if isinstance(input, Tensor) else None
     eps = float(options.layer_norm_eps)
-    arguments.check(input, weights, eps, narrow is not None)
+    arguments.check(input, weights, options.heads, eps, narrow is not None)
     dtype, (batch, tokens, _) = narrow or input.dtype, input.shape
     mask = _decode.checked_mask(mask, (batch, options.heads, tokens, tokens))
     if mask is not None:
