@@ -1,7 +1,6 @@
 """An injected layer runs as one plan, or op by op where torch must see it, and keeps no state."""
 
 import concurrent.futures
-import copy
 
 import pytest
 import torch
@@ -139,8 +138,23 @@ def test_what_a_kernel_could_not_read_is_refused(gpu):
         layer(x[0])
     with pytest.raises(ValueError, match=r"hidden_states must be \[batch, tokens, 60\]"):
         layer(x[..., 1:])
-    for weight, message in [(x[0, 0, :54], "must be a matrix"), (x.new_ones(54, 30), "60")]:
-        changed = copy.deepcopy(layer)
-        changed.mlp.output_w = nn.Parameter(weight)
-        with pytest.raises(ValueError, match=message):
-            changed(x)
+    layer.mlp.output_w.data = layer.mlp.output_w.half()
+    with pytest.raises(TypeError, match=r"output_w must be torch\.float32 like attn_qkvw"):
+        layer(x)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama with biases", "opt with late norms"])
+@torch.no_grad()
+def test_a_weight_of_the_wrong_shape_is_named(gpu, name):
+    engine, inputs = inject(new_model(name).to(gpu.device)), prompts(gpu.device)
+    expected = engine(**inputs).logits
+    for path, parameter in injected_layers(engine)[0].named_parameters():
+        whole, key = parameter.data, path.rpartition(".")[2]
+        wrong = [whole[2:]]
+        if whole.dim() == 2 and key != "attn_qkvw":
+            wrong += [whole[:, 2:], whole[0]]
+        for parameter.data in wrong:
+            with pytest.raises(ValueError, match=key):
+                engine(**inputs)
+        parameter.data = whole
+    assert torch.equal(engine(**inputs).logits, expected)

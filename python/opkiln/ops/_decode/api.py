@@ -118,12 +118,7 @@ def masked_positions(
 
 
 def _scaled_dot_product(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    heads: AttentionConfig,
-    mask: Tensor | None,
-    dropout: float,
+    query: Tensor, key: Tensor, value: Tensor, heads: AttentionConfig, mask: Tensor | None
 ) -> Tensor:
     if heads.keys != heads.queries:  # torch's fused kernels take GQA only without a mask.
         group = heads.queries // heads.keys
@@ -137,7 +132,7 @@ def _scaled_dot_product(
     ):
         bias = torch.where(unseen, -torch.inf, query.new_zeros(()) if bias is None else bias)
     return functional.scaled_dot_product_attention(
-        query, key, value, bias, dropout, is_plain_causal, scale=heads.scale
+        query, key, value, bias, is_causal=is_plain_causal, scale=heads.scale
     )
 
 
@@ -147,7 +142,6 @@ def _with_torch(
     mask: Tensor | None,
     rotation: RopeTables | None,
     cache: KVCache | None,
-    dropout: float = 0.0,
 ) -> Tensor:
     sequences, _, tokens, head_size = heads.cache_shape(packed)
     length = tokens if cache is None else cache.keys.size(2)
@@ -162,7 +156,7 @@ def _with_torch(
         cache.keys[:, :, length - tokens :] = key
         cache.values[:, :, length - tokens :] = value
         key, value = cache
-    return _scaled_dot_product(query, key, value, heads, mask, dropout).transpose(1, 2).flatten(2)
+    return _scaled_dot_product(query, key, value, heads, mask).transpose(1, 2).flatten(2)
 
 
 def _rows_with_torch(*arguments: Any) -> Tensor:
@@ -226,7 +220,6 @@ def attend(
     mask: Tensor | None = None,
     rotation: RopeTables | None = None,
     cache: KVCache | None = None,
-    dropout: float = 0.0,
 ) -> Tensor:
     """Returns [sequences, tokens, heads * head_size]. With no cache or rotation, it has gradients.
 
@@ -236,9 +229,8 @@ def attend(
         mask: An attention mask, in any form that `checked_mask` takes.
         rotation: The RoPE tables to apply to the queries and keys.
         cache: A KV cache from `extend_cache`, whose last positions receive these tokens.
-        dropout: The share of the weights to drop.
     """
     if cache is None or packed.shape[1:-1] != (1,):
-        return _with_torch(packed, heads, mask, rotation, cache, dropout)
+        return _with_torch(packed, heads, mask, rotation, cache)
     rows: Tensor = _attend_once(packed, heads, mask, rotation, cache)
     return rows.unsqueeze(1)

@@ -15,7 +15,12 @@ from opkiln._core.plan import Plan
 from opkiln._core.planning import planned
 from opkiln._core.tensor_spec import TensorSpec
 from opkiln.deepspeed._ops.transformer_inference import elementwise
-from opkiln.deepspeed._ops.transformer_inference.injection import arguments, layer_cache, operations
+from opkiln.deepspeed._ops.transformer_inference.injection import (
+    arguments,
+    layer_cache,
+    operations,
+    weight_shapes,
+)
 from opkiln.deepspeed._ops.transformer_inference.injection.arguments import Arguments
 from opkiln.deepspeed._ops.transformer_inference.injection.block import (
     Block,
@@ -54,11 +59,7 @@ def _whole_layer(
     cache: KVCache | None,
 ) -> Any:
     checks.check("hidden_states", hidden_states)
-    weight, _, has_inputs_first = weights.qkv[0]
-    if hidden_states.size(2) != (width := weight.size(0 if has_inputs_first else -1)):
-        raise ValueError(
-            f"hidden_states must be [batch, tokens, {width}], not {hidden_states.shape}."
-        )
+    weight_shapes.check(hidden_states, options, weights, heads)
     block = Block(options, weights, operations.Planned(plan, options, hidden_states))
     normed = block.start(hidden_states)
     packed = block.qkv(normed)
@@ -168,7 +169,7 @@ class LayerCall:
         sequences, tokens, _ = x.shape
         width = 0
         for weight, _, has_inputs_first in weights.qkv:
-            width += weight.shape[has_inputs_first]
+            width += weight.shape[-has_inputs_first]  # The plan refuses all but a matrix.
         return _whole_layer(x, options, weights, *self._attention(x, (sequences, tokens, width)))
 
     def result(self, output: Tensor) -> Any:

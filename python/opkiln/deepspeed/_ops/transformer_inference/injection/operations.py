@@ -111,10 +111,6 @@ class Planned:
 
     def linear(self, linear: Linear, input: TensorSpec) -> TensorSpec:
         plan, (weight, bias, has_inputs_first) = self._plan, linear
-        if weight.dim() != 2:
-            raise ValueError(
-                f"A linear layer's weight must be a matrix, not {tuple(weight.shape)}."
-            )
         matrix = input if input.dim() == 2 else plan.as_rows(input, input.size(2))
         shape = self._rows, weight.size(has_inputs_first)
         if not has_inputs_first:
