@@ -1,19 +1,28 @@
 """Graphs change nothing but the speed, and come unasked only where nobody could notice."""
 
+import _thread
 import concurrent.futures
 import copy
 import functools
+import gc
+import sys
 import threading
+import time
 import types
+import weakref
 
 import pytest
 import torch
 import tqdm
 import transformers
 from torch import nn
+from torch._inductor.compile_worker.subproc_pool import SubprocPool
+from torch.overrides import TorchFunctionMode
 
 from opkiln import _placement
 from opkiln.deepspeed._ops.transformer_inference.injection import capture, graphs
+from opkiln.deepspeed._ops.transformer_inference.injection.layer_call import LayerCall
+from tests.mock_device import memory
 from tests.support.gpus import MockGpu
 from tests.workflows.injecting import greedy, inject, injected_layers, new_model, prompts
 
@@ -39,13 +48,19 @@ class RepeatingPool(capture.Pool):
 
 @pytest.fixture
 def capturing(gpu, monkeypatch):
-    threads = threading.enumerate
-    earlier = set(threads()) - {threading.current_thread()}  # Those are pytest's.
-    monkeypatch.setattr(threading, "enumerate", lambda: list(set(threads()) - earlier))
+    frames = sys._current_frames
+    earlier = frames().keys() - {threading.get_ident()}  # Those are pytest's.
+    monkeypatch.setattr(sys, "_current_frames", lambda: dict.fromkeys(frames().keys() - earlier))
+    monkeypatch.setattr(graphs.Graphs, "_has_failed_unasked", False)
+    monkeypatch.setattr(capture, "_pools", weakref.WeakValueDictionary())
     monkeypatch.setattr(graphs, "_CALLS_BEFORE_UNASKED", WAIT)
     if isinstance(gpu, MockGpu):
-        pool = RepeatingPool()
-        monkeypatch.setattr(capture, "pool_for", lambda tensor, place: pool)
+        pool_for, on_a_gpu = capture.pool_for, types.SimpleNamespace(is_cpu=False)
+        monkeypatch.setattr(capture, "Pool", RepeatingPool)
+        monkeypatch.setattr(capture, "pool_for", lambda _, place: pool_for(on_a_gpu, place))
+        monkeypatch.setattr(
+            graphs, "_HARMLESS_MODES", (*graphs._HARMLESS_MODES, memory.Inheritance)
+        )
         monkeypatch.setattr(torch._C, "_cuda_getAllocatorBackend", lambda: "native", raising=False)
 
 
@@ -77,7 +92,7 @@ def test_a_long_text_gets_graphs_and_the_same_bits(gpu, unasked, name):
     assert shapes(engine) == 0
     with torch.inference_mode():
         first = logits_of(engine, inputs)
-    assert shapes(engine) == unasked
+    assert shapes(engine) == unasked == injected_layers(engine)[0].opkiln_graphs.are_captured
     assert torch.equal(first, logits_of(plain, inputs))
     assert torch.equal(first, logits_of(engine, inputs))
     assert all(layer.opkiln_graphs is None for layer in injected_layers(plain))
@@ -139,6 +154,36 @@ def test_nothing_is_captured_while_another_thread_lives(gpu, unasked):
     assert torch.equal(actual, expected)
 
 
+def test_inductors_idle_thread_does_not_count_and_a_bare_one_does(gpu, unasked):
+    engine, inputs = with_and_without(gpu, "gpt2")[0], prompts(gpu.device, lengths=(3,))
+    started, may_end = threading.Event(), threading.Event()
+
+    def wait(*_):
+        started.set()
+        may_end.wait()
+
+    bare = _thread.start_new_thread(wait, ())
+    started.wait()
+    try:
+        logits_of(engine, inputs)
+        assert shapes(engine) == 0
+    finally:
+        may_end.set()
+    while bare in sys._current_frames():
+        time.sleep(0.01)
+
+    may_end.clear()
+    # A real pool would start a process for each core.
+    reader = threading.Thread(target=functools.wraps(SubprocPool._read_thread)(wait))
+    reader.start()
+    try:
+        logits_of(engine, inputs)
+        assert shapes(engine) == unasked
+    finally:
+        may_end.set()
+        reader.join()
+
+
 def test_nor_in_float32_or_without_torchs_allocator(gpu, monkeypatch):
     inputs = prompts(gpu.device, lengths=(3,))
     engine = with_and_without(gpu, "gpt2", torch.float32)[0]
@@ -160,6 +205,73 @@ def test_graphs_that_do_not_fit_are_done_without(gpu, unasked, monkeypatch):
     monkeypatch.setattr(graphs, "_capture", out_of_memory)
     assert torch.equal(*(logits_of(each, inputs, 3 * WAIT) for each in (engine, plain)))
     assert len(attempts) == 2 * unasked  # Each layer tries once.
+
+
+def test_a_capture_that_fails_is_an_error_only_if_it_was_asked_for(
+    gpu, unasked, monkeypatch, caplog
+):
+    (engine, plain), inputs = with_and_without(gpu, "gpt2"), prompts(gpu.device, lengths=(3,))
+    after_attention, calls = LayerCall.after_attention, []
+
+    def fail_after_warming_up(*arguments):
+        calls.append(after_attention(*arguments))
+        if len(calls) % 2 == 0 or isinstance(gpu, MockGpu):
+            raise RuntimeError("It cannot be captured")
+        return calls[-1]
+
+    monkeypatch.setattr(LayerCall, "after_attention", fail_after_warming_up)
+    texts = []
+    for each in (engine, plain, engine):
+        torch.manual_seed(0)
+        texts.append(each.generate(**inputs, max_new_tokens=3 * WAIT, do_sample=True))
+    torch.testing.assert_close(texts[:2], texts[1:])
+    assert caplog.text.count("It cannot be captured") == unasked
+    assert shapes(engine) == 0
+    with pytest.raises(RuntimeError, match="It cannot be captured"):
+        greedy(inject(new_model("gpt2").to(gpu.device), enable_cuda_graph=True), inputs, 2)
+
+
+class Halving(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result.mul_(0.5) if func in (torch.addmm, nn.functional.linear) else result
+
+
+def test_no_graph_is_captured_or_replayed_under_a_function_mode(gpu, monkeypatch):
+    original, inputs = new_model("gpt2").to(gpu.device), prompts(gpu.device, lengths=(3,))
+    engine, plain = (inject(original, enable_cuda_graph=each) for each in (True, False))
+    with Halving():
+        expected = logits_of(plain, inputs)
+        assert torch.equal(logits_of(engine, inputs), expected)
+    assert shapes(engine) == 0
+    with torch.device(gpu.device):  # This is such a mode too.
+        assert not torch.equal(logits_of(engine, inputs), expected)
+    assert shapes(engine) == 1
+    monkeypatch.delattr(LayerCall, "attend_into")  # Only a replay calls it.
+    with Halving():
+        assert torch.equal(logits_of(engine, inputs), expected)
+
+
+def test_a_pool_goes_with_the_last_model_that_has_graphs_in_it(gpu):
+    original, inputs = new_model("gpt2").to(gpu.device), prompts(gpu.device, lengths=(3,))
+    engines = [inject(original, enable_cuda_graph=True) for _ in range(2)]
+    assert torch.equal(*[logits_of(each, inputs, 2) for each in engines])
+    for _ in range(2):
+        assert len(capture._pools) == 1
+        engines.pop()
+        gc.collect()
+    assert not capture._pools
+
+
+@pytest.mark.launches_nothing
+def test_a_fifth_stream_takes_the_place_of_one_that_is_done(gpu):
+    x = torch.ones(1, device=gpu.device)
+    places = [_placement.placement(x)._replace(stream=each) for each in range(5)]
+    pools = [capture.pool_for(x, each) for each in places]
+    assert [each is None for each in pools] == [False] * 4 + [True]
+    assert capture.pool_for(x, places[1]) is pools[1]
+    slot = pools.pop(0)._slot
+    assert capture.pool_for(x, places[4])._slot is slot
 
 
 @pytest.mark.parametrize("name", ["bert", "llama"])
@@ -202,3 +314,48 @@ def test_graphs_outlast_another_models_and_torchs_caches(gpu):
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     torch.testing.assert_close([logits_of(each, inputs) for each in engines], expected)
+
+
+@pytest.mark.real_gpu
+def test_models_that_come_and_go_do_not_add_up_in_memory(gpu):
+    original, inputs = new_model("gpt2").to(gpu.device), prompts(gpu.device)
+    expected = logits_of(inject(original, torch.float16, enable_cuda_graph=False), inputs)
+    allocated = []
+    for _ in range(6):
+        engine = inject(original, torch.float16, enable_cuda_graph=True)
+        logits_of(engine, inputs)
+        allocated.append(torch.cuda.memory_allocated())
+        if len(allocated) > 4:  # The graphs may have the workspace of a model that is gone.
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
+        assert torch.equal(logits_of(engine, inputs), expected)
+        assert shapes(engine) == 1
+        del engine
+        gc.collect()
+        assert not capture._pools
+    assert allocated[4] - allocated[1] < 2**20  # Each workspace would be several times that.
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("is_users_first", [True, False])
+def test_inference_mode_sets_no_trap_between_these_graphs_and_the_users(gpu, is_users_first):
+    def users_graph():
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            numbers = torch.rand(64, device=gpu.device)
+        graph.replay()
+        first = numbers.clone()
+        graph.replay()
+        assert not torch.equal(numbers, first)
+        return graph
+
+    (engine, plain), inputs = with_and_without(gpu, "gpt2"), prompts(gpu.device, lengths=(3,))
+    torch.rand(64, device=gpu.device)
+    gc.collect()  # An older graph would decide the mode of the generator's tensors.
+    with torch.inference_mode():
+        theirs = users_graph() if is_users_first else None
+    with torch.inference_mode(not is_users_first):
+        assert torch.equal(logits_of(engine, inputs), logits_of(plain, inputs))
+    assert shapes(engine) == (torch.version.hip is None)
+    del theirs
+    users_graph()

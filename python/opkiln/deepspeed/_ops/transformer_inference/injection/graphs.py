@@ -5,12 +5,15 @@ graph holds a position, a mask or the KV cache.
 """
 
 import collections
+import logging
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from opkiln import _placement
 from opkiln._core.dtypes import HALVES
@@ -30,6 +33,10 @@ _MOST_SHAPES = 8
 _MOST_ELEMENTS_UNASKED = 2**15
 _CALLS_BEFORE_UNASKED = 32
 
+# This is the mode of `torch.set_default_device`. A layer makes each tensor beside another.
+_HARMLESS_MODES: tuple[type, ...] = (DeviceContext,)
+_is_any_function_mode_enabled = torch._C._is_torch_function_mode_enabled
+
 
 class Stages(Protocol):
     """The first and the last depend on nothing but their arguments, `options` and `weights`."""
@@ -48,7 +55,7 @@ class Stages(Protocol):
 class _Captured(NamedTuple):
     """The tensors are those whose addresses the two graphs hold."""
 
-    lock: Any
+    pool: capture.Pool
     replay_before: Callable[[], None]
     replay_after: Callable[[], None]
     x: Tensor
@@ -75,11 +82,18 @@ def _capture(pool: capture.Pool, stages: Stages, example: Tensor) -> _Captured:
         context = x.new_zeros(*x.shape[:2], weight.size(0 if has_inputs_first else 1))
         before, (packed, normed) = pool.capture(stages.before_attention, x)
         after, output = pool.capture(stages.after_attention, context, x, normed)
-    return _Captured(pool.lock, before.replay, after.replay, x, packed, normed, context, output)
+    return _Captured(pool, before.replay, after.replay, x, packed, normed, context, output)
+
+
+def _would_skip_a_mode() -> bool:
+    modes = _get_current_function_mode_stack()
+    return not all(isinstance(each, _HARMLESS_MODES) for each in modes)
 
 
 class Graphs:
     """One layer's graphs, for each stream and each shape of its input."""
+
+    _has_failed_unasked = False  # What failed for one layer would for all, so they share this.
 
     def __init__(self, are_asked_for: bool) -> None:
         self.are_asked_for = are_asked_for
@@ -90,6 +104,10 @@ class Graphs:
     def __reduce__(self) -> tuple[type, tuple[bool]]:
         """A copy of the layer has other weights, so it starts without graphs."""
         return Graphs, (self.are_asked_for,)
+
+    @property
+    def are_captured(self) -> bool:
+        return bool(self._by_shape)
 
     def _would_pay(self, x: Tensor, place: Placement) -> bool:
         if self.are_asked_for:
@@ -105,7 +123,7 @@ class Graphs:
             return None
         if not self.are_asked_for:
             self._calls[key] += 1
-            if self._calls[key] < _CALLS_BEFORE_UNASKED:
+            if self._calls[key] < _CALLS_BEFORE_UNASKED or Graphs._has_failed_unasked:
                 return None
             self._calls[key] = 0
         if (pool := capture.pool_for(x, place)) is None:
@@ -114,16 +132,26 @@ class Graphs:
             return None
         try:
             return self._by_shape.setdefault(key, _capture(pool, stages, x))
-        except torch.OutOfMemoryError:
+        except Exception as error:
             if self.are_asked_for:
                 raise
-            self._calls[key] = -math.inf  # The layer may still fit without graphs.
+            if isinstance(error, torch.OutOfMemoryError):
+                self._calls[key] = -math.inf  # The layer may still fit without graphs.
+            else:
+                Graphs._has_failed_unasked = True
+                logging.getLogger(__name__).warning(
+                    "opkiln: Capturing a graph failed (%s), so injected layers go on without new "
+                    "ones. Pass enable_cuda_graph=False to skip the attempt.",
+                    repr(error),  # A log's record would keep the error's frames, and so the model.
+                )
             return None
 
     def run(self, stages: Stages, x: Tensor) -> Tensor | None:
         """Returns the layer's output. If it returns None, the caller must run the layer."""
         place = _placement.placement(x)
         if place is None or not self._would_pay(x, place):
+            return None
+        if _is_any_function_mode_enabled() and _would_skip_a_mode():
             return None
         if place.device.driver.is_capturing(place.ordinal, place.stream):
             return None
@@ -135,7 +163,7 @@ class Graphs:
         graphs = self._by_shape.get(key) or self._capture_if_due(key, stages, x, place)
         if graphs is None:
             return None
-        with graphs.lock:
+        with graphs.pool.lock:
             graphs.x.copy_(x)
             graphs.replay_before()
             stages.attend_into(graphs.context, graphs.packed)
