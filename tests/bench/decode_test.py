@@ -13,7 +13,8 @@ def test_generation_is_checked_and_timed(tiny, settings, monkeypatch):
         monkeypatch.setattr(_workloads, name, value)
     dtypes = "accelerator.cpu_accelerator.CPU_Accelerator.supported_dtypes"
     monkeypatch.setattr(f"deepspeed.{dtypes}", lambda _: [torch.float16])
-    comparison, checks, *_ = decode.generate(settings("float16"))
+    comparison, note, checks, *_ = decode.generate(settings("float16"))
+    assert note == "generate 2x3 float16: 0 of opkiln's 2 layers replayed graphs."
     assert [each.contender for each in comparison.timings] == [
         "DeepSpeed on opkiln",
         "transformers",

@@ -28,3 +28,10 @@ def test_changing_lengths_differ_at_each_call(check_benchmark, monkeypatch):
     check_benchmark(rows.small_calls, "gate_bfloat16", rows=6)
     verified, *timed = [length for length, width in shapes if width == 64]
     assert (verified, len(timed), len(set(timed))) == (5, 3, 3)
+
+
+def test_a_replayed_graph_holds_every_length(tiny, no_compiler, settings):
+    chosen, periods = settings("bfloat16"), []
+    chosen.gpu.seconds_replayed = lambda work, period: periods.append(period) or [1.0]
+    list(rows.small_calls(chosen))
+    assert (periods[0], periods[-1]) == (1, 5)

@@ -156,7 +156,7 @@ def run(settings: Settings, benchmark: OpBenchmark, shape: Shape, dtype: torch.d
     if benchmark.floor:
         verified[_FLOOR] = Contender(benchmark.floor)
     calls = {name: _in_rotation(contender, input_sets) for name, contender in verified.items()}
-    comparison = _compare(gpu, work, calls, benchmark.is_short, sets)
+    comparison = _compare(gpu, work, calls, benchmark.is_short, len(input_sets))
     comparison.limit = milliseconds(least_bytes / gpu.copy_bandwidth()) if least_bytes else None
     yield comparison
     if benchmark.notes_memory:

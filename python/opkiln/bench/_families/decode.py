@@ -47,7 +47,15 @@ def _generator(model: Any, module: Any, dtype: torch.dtype) -> Callable[..., Any
         with context():
             return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options, **more)
 
+    vars(generate)["model"] = model
     return generate
+
+
+def _graphs_note(work: str, model: Any) -> str:
+    """Graphs come unasked only under some conditions, so two runs may differ in this."""
+    layers = [each.opkiln_graphs for each in model.modules() if hasattr(each, "opkiln_graphs")]
+    count = sum(each is not None and each.are_captured for each in layers)
+    return f"{work}: {count} of opkiln's {len(layers)} layers replayed graphs."
 
 
 @torch.no_grad()
@@ -106,6 +114,7 @@ def _generations(
     for timing in comparison.timings:
         timing.on_host = milliseconds(on_host[timing.contender])
     yield comparison
+    yield _graphs_note(work, vars(verified[_OURS])["model"])
 
 
 def _checks(settings: Settings, model: Any, dtype: torch.dtype) -> Outcomes:
