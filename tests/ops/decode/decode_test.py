@@ -204,3 +204,12 @@ def test_what_does_not_fit_is_refused_and_the_past_stays_whole(gpu):
     with pytest.raises(ValueError, match="attention_mask must be on GPU 0"):
         step(token, heads, past, gpu.on_host(torch.zeros(2, 2)))
     assert torch.equal(step(token, heads, past)[1].values[:, 0], token[..., 24:].expand(2, 2, 8))
+
+
+@pytest.mark.launches_nothing
+def test_a_cache_that_is_lazily_negated_keeps_its_signs(gpu):
+    like, shape = gpu.on_gpu(torch.ones(1)), (1, 2, 3, 8)
+    keys, values = (each.fill_(1) for each in kv_cache.extend_cache(None, like, shape, 100))
+    longer = kv_cache.extend_cache(KVCache(torch._neg_view(keys), values), like, shape, 100)
+    assert not longer.keys.is_neg()  # A kernel reads the memory.
+    assert [each[:, :, :3].unique().item() for each in longer] == [-1, 1]

@@ -101,6 +101,6 @@ def extend_cache(
     views = keys.data_ptr(), values.data_ptr(), wanted, strides, values.stride()
     # Of two threads that continue the same views, only the one that removes the note gets the room.
     is_newest = notes.get(_NEWEST) == views and notes.pop(_NEWEST, None) == views
-    if is_newest and total * strides[2] <= strides[1]:
+    if is_newest and total * strides[2] <= strides[1] and not (keys.is_neg() or values.is_neg()):
         return _newest_views(keys, values, (sequences, heads, total, head_size), strides)
     return copy_cache(past, total, limit)
