@@ -22,7 +22,6 @@ from torch.overrides import TorchFunctionMode
 from opkiln import _placement
 from opkiln.deepspeed._ops.transformer_inference.injection import capture, graphs
 from opkiln.deepspeed._ops.transformer_inference.injection.layer_call import LayerCall
-from tests.mock_device import memory
 from tests.support.gpus import MockGpu
 from tests.workflows.injecting import greedy, inject, injected_layers, new_model, prompts
 
@@ -55,6 +54,8 @@ def capturing(gpu, monkeypatch):
     monkeypatch.setattr(capture, "_pools", weakref.WeakValueDictionary())
     monkeypatch.setattr(graphs, "_CALLS_BEFORE_UNASKED", WAIT)
     if isinstance(gpu, MockGpu):
+        from tests.mock_device import memory
+
         pool_for, on_a_gpu = capture.pool_for, types.SimpleNamespace(is_cpu=False)
         monkeypatch.setattr(capture, "Pool", RepeatingPool)
         monkeypatch.setattr(capture, "pool_for", lambda _, place: pool_for(on_a_gpu, place))

@@ -90,7 +90,7 @@ class Pool:
 
         accelerator, device, slot = get_accelerator(), inputs[0].device, self._slot
         if self._has_inherited:  # The last owner's replays may still be queued on another stream.
-            torch.cuda.synchronize(device)
+            accelerator.synchronize(device.index)
             self._has_inherited = False
         # This loads the kernels. It runs on the caller's stream, so that the other stream gets its
         # workspace from this pool: torch may drop any workspace, and the graphs would still use it.
@@ -100,7 +100,7 @@ class Pool:
         graph, memory = accelerator.create_graph(), slot.first and slot.first.pool()
         # torch's `graph` context would synchronize and collect garbage, twice for every layer.
         with accelerator.stream(slot.stream), _without_collection():
-            with _with_own_seed(torch.cuda.default_generators[device.index]):
+            with _with_own_seed(accelerator.default_generator(device.index)):
                 # NCCL's threads go on calling the runtime, which a global capture would forbid.
                 graph.capture_begin(memory, capture_error_mode="thread_local")
             try:
