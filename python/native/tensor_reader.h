@@ -63,15 +63,17 @@ class TensorReader {
     if (is_tensor(ahead(kLead))) torch_->prefetch_part(ahead(kLead), part);
   }
 
-  // Bumps each tensor's version counter. It needs the C functions.
+  // Bumps each tensor's version counter. It needs the C functions, and must run in inference mode.
+  // To ask whether each has a version would cost another cache miss.
   void bump_versions(const py::list& tensors) const {
     size_t index = 0;
     for (const py::handle tensor : tensors) {
       prefetch_ahead_of(tensors, index++, TorchFunctions::kVersion);
-      if (is_tensor(tensor)) bump_version(tensor);
+      if (is_tensor(tensor)) torch_.value().bump_version(tensor);
     }
   }
 
+  // This also needs the C functions, but runs in any mode.
   void bump_version(py::handle tensor) const {
     if (torch_.value().has_version(tensor)) torch_->bump_version(tensor);
   }

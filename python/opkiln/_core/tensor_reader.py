@@ -33,10 +33,10 @@ READER = _native.TensorReader(
 
 def mark_written(columns: Iterable[list[torch.Tensor]]) -> None:
     """Lets autograd notice if a backward pass still needs the old values."""
-    for tensors in columns:
-        if READER.has_c_functions:
-            READER.bump_versions(tensors)
-            continue
-        for tensor in tensors:
-            if not tensor.is_inference():
-                torch.autograd.graph.increment_version(tensor)
+    with torch.inference_mode():  # Elsewhere, marking a tensor made in this mode is an error.
+        for tensors in columns:
+            if READER.has_c_functions:
+                READER.bump_versions(tensors)
+            else:
+                for tensor in tensors:
+                    torch.autograd.graph.increment_version(tensor)
