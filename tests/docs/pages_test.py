@@ -1,5 +1,6 @@
 """Holds the manual to the code, and to the measurements that it is made from."""
 
+import collections
 import importlib
 import re
 import subprocess
@@ -96,10 +97,21 @@ def test_the_tables_of_optimizers_are_made_from_the_saved_results():
 
 def test_the_tables_of_row_ops_are_made_from_the_saved_results():
     layers, quantizers = measured("h100-layers.json"), measured("h100-quantizers.json")
-    small = [each for each in layers.comparisons if not each.limit]
-    assert_in_benchmarks(
-        digests.by_width(layers, quantizers), digests.times(small, "on_host", "Microseconds")
-    )
+    assert_in_benchmarks(digests.by_width(layers, quantizers))
+
+
+def test_the_tables_of_small_calls_are_made_from_the_saved_results():
+    kinds = collections.defaultdict(list)
+    for each in measured("h100-calls.json").comparisons:
+        kinds[each.work.startswith("served"), each.floor is None].append(each)
+    assert_in_benchmarks(*(digests.race(rows, "Microseconds") for rows in kinds.values()))
+
+
+def test_the_tables_of_layers_and_models_are_made_from_the_saved_results():
+    models = measured("h100-models.json").comparisons
+    tables = [[each for each in models if word in each.work] for word in ("Evoformer", "BERT")]
+    tables.append(measured("h100-generation.json").comparisons)
+    assert_in_benchmarks(*(digests.race(rows, "Milliseconds", in_parts=True) for rows in tables))
 
 
 def test_the_figures_of_offload_are_the_saved_results():
