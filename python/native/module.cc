@@ -17,6 +17,7 @@
 #include "python/native/offload.h"
 #include "python/native/plans/bind.h"
 #include "python/native/resources.h"
+#include "python/native/shortcut.h"
 #include "python/native/state_walker.h"
 #include "python/native/tensor_reader.h"
 
@@ -236,6 +237,7 @@ PYBIND11_MODULE(_native, module) {
   bind_tensors(module);
   bind_batch(module);
   plans::bind(module);
+  shortcut::bind(module);
   resources::bind(module);
   all_reduce::bind(module);
   offload::bind(module);

@@ -154,6 +154,9 @@ class PlanCache:
 
 def forward_pass(context: object, results: tuple[Any, Any, Any], /, *inputs: Tensor) -> Any: ...
 def backward_pass(function: Callable[..., Any], /) -> object: ...
+def with_shortcut(
+    quick: Callable[..., Any], general: Callable[..., Any], error: type[Exception], doc: str, /
+) -> Callable[..., Any]: ...
 def router(
     environment: Environment,
     modes: Sequence[Callable[[], object]],

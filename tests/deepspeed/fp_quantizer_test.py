@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from opkiln._core import planning
 from opkiln.deepspeed._ops import fp_quantizer as op
 from tests.support import codes, tensors
 from tests.support.codes import FLOATS
@@ -17,7 +18,9 @@ each_format = pytest.mark.parametrize("format", FLOATS)
 @pytest.fixture(params=["0.19.9", "0.20.2"])
 def table(request, format, monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", SimpleNamespace(__version__=request.param))
-    return codes.float_table(format, subnormals=request.param == "0.20.2")
+    planning.forget()  # Plans take it that a process has one DeepSpeed.
+    yield codes.float_table(format, subnormals=request.param == "0.20.2")
+    planning.forget()
 
 
 def encode(x, format, *, stochastic=False):

@@ -1,5 +1,6 @@
 """Who gets to provide an op: the hook never leaves a user worse off than without it."""
 
+import inspect
 import sys
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from deepspeed.ops.op_builder.builder import MissingCUDAException, OpBuilder
 from deepspeed.ops.op_builder.cpu import AsyncIOBuilder, PinMemoryBuilder, ShareMemCommBuilder
 from deepspeed.ops.op_builder.fused_adam import FusedAdamBuilder as GpuFusedAdamBuilder
 from deepspeed.ops.op_builder.gds import GDSBuilder
+from deepspeed.ops.op_builder.inference_core_ops import InferenceCoreBuilder
 from deepspeed.ops.op_builder.quantizer import QuantizerBuilder
 from deepspeed.ops.op_builder.ragged_utils import RaggedUtilsBuilder
 
@@ -40,6 +42,7 @@ def compiler(monkeypatch):
         FusedAdamBuilder,
         GpuFusedAdamBuilder,
         CPUAdamBuilder,
+        InferenceCoreBuilder,
         QuantizerBuilder,
         RaggedUtilsBuilder,
     ):
@@ -164,6 +167,24 @@ def test_each_gpu_gets_whichever_op_can_run_on_it(machine, compiler, monkeypatch
     assert compiler.built == []
     assert_all(step(op, 0), 1.0)
     assert len(compiler.calls) == 1
+
+
+def test_a_planned_function_does_too_by_position_and_by_keyword(machine, compiler, monkeypatch):
+    narrow_to(monkeypatch, "gfx1030")
+    compiler.module.bias_activation = lambda *args, **kwargs: compiler.calls.append(kwargs)
+    op = InferenceCoreBuilder().load()
+    for device, expected in (1, [0.0, 2.0]), (0, [-1.0, 2.0]):
+        first, second = (memory.put(torch.tensor([-1.0, 2.0]), device) for _ in range(2))
+        op.bias_activation(first, None, 1)
+        op.bias_activation(second, activation_type=1, bias=None)
+        assert first.tolist() == second.tolist() == expected
+    assert compiler.calls == [{}, {"activation_type": 1, "bias": None}]
+    with pytest.raises(ValueError, match="activation_type must be one of"):
+        op.bias_activation(first, None, 3)
+    with pytest.raises(TypeError, match=r"bias_activation\(\): missing .*activation_type"):
+        op.bias_activation(first, None)
+    assert op.bias_activation.__name__ == "bias_activation"
+    assert str(inspect.signature(op.bias_activation)) == "(activation, bias, activation_type)"
 
 
 def test_fused_adams_condensed_step_does_too(machine, compiler, monkeypatch):

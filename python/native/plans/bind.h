@@ -101,13 +101,13 @@ inline void bind(py::module_& module) {
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init([](Arithmetic arithmetic, uint32_t slots, py::list steps, py::object result,
                        bool calls_torch, std::optional<int64_t> current_gpu) {
-        Plan plan{arithmetic, slots, {}, Value(result), calls_torch, current_gpu};
+        Plan plan{arithmetic, slots, {}, Value(result), calls_torch, current_gpu, false};
         for (const py::handle step : steps)
           add_step<Call, Conform, Launch, Free, BumpVersion>(plan, step);
         return plan;
       }))
       .def_static("deferring", [](Arithmetic guards) {
-        return Plan{.arithmetic = guards, .result = Value(py::none()), .defers = true};
+        return Plan{guards, 0, {}, Value(py::none()), false, {}, /*defers=*/true};
       });
 
   // Caches and routers refer to it for as long as the process lives.

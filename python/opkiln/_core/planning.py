@@ -91,8 +91,16 @@ def _conversions(
     return found
 
 
+def _bound(planner: Callable[..., Any], arguments: Any, keywords: Any) -> inspect.BoundArguments:
+    """The plan's place is filled with None."""
+    try:
+        return inspect.signature(planner).bind(None, *arguments, **keywords)
+    except TypeError as error:
+        raise TypeError(f"{getattr(planner, '__name__', planner)}(): {error}.") from None
+
+
 def _make_plan(planner: Callable[..., Any], caller: Caller, signature: _Signature) -> _native.Plan:
-    _, *named = inspect.signature(planner).bind(None, *signature.arguments).arguments.items()
+    _, *named = _bound(planner, signature.arguments, {}).arguments.items()
     arguments = [each for name, value in named for each in signature.named(name, value)]
     plan = Plan(signature.steps, arguments, caller)
     result = planner(plan, *signature.arguments)
@@ -161,6 +169,22 @@ def planned(
         return steps.finish(steps.call(function, *arguments))
 
     function = _cached(make, otherwise, True)
+    return function
+
+
+def planned_with_keywords(planner: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `planned`, but the function has the signature of the planner, less its plan.
+
+    Its attribute `by_position` does the same without entering Python, and takes no keywords.
+    """
+    whole, by_position = inspect.signature(planner), planned(planner)
+    signature = whole.replace(parameters=list(whole.parameters.values())[1:])
+
+    @functools.wraps(planner)
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        return by_position(*_bound(planner, arguments, keywords).args[1:])
+
+    vars(function).update(by_position=by_position, __signature__=signature)
     return function
 
 

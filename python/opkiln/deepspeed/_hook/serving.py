@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import functools
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -52,11 +53,11 @@ def version() -> str:
     return getattr(sys.modules.get("deepspeed"), "__version__", "")
 
 
-def is_older_than(release: tuple[int, ...], deepspeed: str | None = None) -> bool:
-    """Whether that version, or else the imported one, is known to be older than `release`."""
+def is_older_than(release: tuple[int, ...]) -> bool:
+    """Whether the imported DeepSpeed is known to be older than `release`."""
     # A source checkout reports 0.0.0, and a DeepSpeed that is still being imported has no version
     # yet. Neither counts as old.
-    return (0, 0) < _requirements.release(version() if deepspeed is None else deepspeed) < release
+    return (0, 0) < _requirements.release(version()) < release
 
 
 def is_offered(name: str) -> bool:
@@ -132,6 +133,18 @@ def _own_build(name: str, load_own: Callable[[], Any], why: Exception | None = N
         ) from error
 
 
+def _with_shortcut(function: Callable[..., Any]) -> Callable[..., Any]:
+    """If the function is `planned_with_keywords`, sends most calls straight to its plans."""
+    from opkiln import _native
+
+    if (quick := getattr(function, "by_position", None)) is None:
+        return function
+    # `inspect` reads a built-in function's signature from the head of its docstring.
+    parameters = ", ".join(inspect.signature(function).parameters)
+    doc = f"{function.__name__}({parameters})\n--\n\n{function.__doc__ or ''}"
+    return _native.with_shortcut(quick, function, _code_objects.NoCodeError, doc)
+
+
 class ServedOp(ModuleType):
     """Takes the place of DeepSpeed's compiled extension module, with an adapter's functions.
 
@@ -143,11 +156,13 @@ class ServedOp(ModuleType):
         super().__init__(op.deepspeed_name, f"opkiln's {op.deepspeed_name}")
         self._load_own = load_own
         self._keeps_state = op.keeps_state
+        # As a method of the class, it would slow the lookup of every other attribute.
+        vars(self)["__getattr__"] = self._lacking
         adapter = importlib.import_module(op.adapter)
         for name in adapter.__all__:
             member = getattr(adapter, name)
             if isinstance(member, FunctionType) and not op.keeps_state:
-                member = self._with_own_build_for_other_gpus(name, member)
+                member = _with_shortcut(self._with_own_build_for_other_gpus(name, member))
             setattr(self, name, member)
 
     def _with_own_build_for_other_gpus(
@@ -165,7 +180,7 @@ class ServedOp(ModuleType):
 
         return wrapper
 
-    def __getattr__(self, name: str) -> Any:
+    def _lacking(self, name: str) -> Any:
         lacking = AttributeError(f"opkiln's {self.__name__} has no function {name}.")
         if name.startswith("_"):
             raise lacking

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opkiln._core import checks, in_place
 from opkiln._core.plan import Plan
-from opkiln._core.planning import planned
+from opkiln._core.planning import planned_with_keywords
 from opkiln._core.tensor_spec import TensorSpec
 from opkiln.deepspeed._hook import serving
 from opkiln.ops import _quantize, _tokens
@@ -27,11 +27,9 @@ _FORMATS = {format[:2]: format for format in FLOAT_FORMATS.values()} | {
 }
 _FIRST_WITH_SUBNORMALS = (0, 20)
 
-_Style = tuple[int, int, str]  # The arguments of `_format`.
 
-
-def _format(exponent_bits: int, mantissa_bits: int, deepspeed: str) -> FloatFormat:
-    """Returns the format as that DeepSpeed defines it: with subnormals only from 0.20 on.
+def _format(exponent_bits: int, mantissa_bits: int) -> FloatFormat:
+    """Returns the format as the imported DeepSpeed defines it: with subnormals only from 0.20 on.
 
     The stored bytes do not say which release wrote them.
     """
@@ -41,9 +39,7 @@ def _format(exponent_bits: int, mantissa_bits: int, deepspeed: str) -> FloatForm
             f"The format must be one of {', '.join(FLOAT_FORMATS)}, "
             f"not e{exponent_bits}m{mantissa_bits}."
         )
-    return format._replace(
-        has_subnormals=not serving.is_older_than(_FIRST_WITH_SUBNORMALS, deepspeed)
-    )
+    return format._replace(has_subnormals=not serving.is_older_than(_FIRST_WITH_SUBNORMALS))
 
 
 def _count_groups(val: TensorSpec, group_size: int) -> int:
@@ -76,39 +72,40 @@ def _groups_in(plan: Plan, stored: TensorSpec, row_bytes: int) -> Groups:
     return Groups(rows, rows.narrow(1, row_bytes - _SCALE_BYTES, _SCALE_BYTES))
 
 
-@planned
-def _encode(
+@planned_with_keywords
+def quantize(
     plan: Plan,
-    val: TensorSpec,
     out: TensorSpec,
+    val: TensorSpec,
     group_size: int,
-    style: _Style,
-    is_stochastic: bool,
-) -> None:
-    format = _format(*style)
+    stochastic_rounding: bool,
+    q_bits: int,
+    q_mantisa_bits: int,
+) -> TensorSpec:
+    format = _format(q_bits - q_mantisa_bits - 1, q_mantisa_bits)
+    plan.lead_with(val)
     count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
     _check_rows("out", out, row_bytes, count, exactly=True)
     with in_place.writing(plan, (val,), out=out) as (written,):
         groups = _groups_in(plan, written, row_bytes)
-        _quantize.encode_floats(plan, val, groups, format, is_stochastic)
+        _quantize.encode_floats(plan, val, groups, format, bool(stochastic_rounding))
+    return out
 
 
-@planned
 def _decode(
     plan: Plan,
     val_q: TensorSpec,
     val: TensorSpec,
     group_size: int,
-    style: _Style,
+    format: FloatFormat,
     *selection: TensorSpec,
 ) -> None:
     """`selection` is empty, or else has the indices of the slices to decode."""
-    format = _format(*style)
+    plan.lead_with(val_q)
     count, row_bytes = _count_groups(val, group_size), _row_bytes(group_size, format)
     _check_rows("val_q", val_q, row_bytes, 0 if selection else count, exactly=not selection)
     for indexes in selection:
         checks.check("indexes", indexes, _tokens.INDEX_DTYPES)
-        plan.rename(indexes=indexes)
         if indexes.dim() != 1 or (count % indexes.size(0) if indexes.size(0) else count):
             raise ValueError(
                 f"indexes must be a vector whose length divides the {count} groups of val, not of "
@@ -123,36 +120,31 @@ def _decode(
         _quantize.decode_floats(plan, groups, format, rows, *slices)
 
 
-def quantize(
-    out: Tensor,
-    val: Tensor,
-    group_size: int,
-    stochastic_rounding: int,
-    q_bits: int,
-    q_mantisa_bits: int,
-) -> Tensor:
-    style = q_bits - q_mantisa_bits - 1, q_mantisa_bits, serving.version()
-    _encode(val, out, group_size, style, bool(stochastic_rounding))
-    return out
-
-
+@planned_with_keywords
 def dequantize(
-    val: Tensor, val_q: Tensor, group_size: int, q_mantisa_bits: int, q_exponent_bits: int
+    plan: Plan,
+    val: TensorSpec,
+    val_q: TensorSpec,
+    group_size: int,
+    q_mantisa_bits: int,
+    q_exponent_bits: int,
 ) -> None:
     """Decodes `val_q` into `val`."""
-    _decode(val_q, val, group_size, (q_exponent_bits, q_mantisa_bits, serving.version()))
+    _decode(plan, val_q, val, group_size, _format(q_exponent_bits, q_mantisa_bits))
 
 
+@planned_with_keywords
 def selective_dequantize(
-    val: Tensor,
-    val_q: Tensor,
-    indexes: Tensor,
+    plan: Plan,
+    val: TensorSpec,
+    val_q: TensorSpec,
+    indexes: TensorSpec,
     group_size: int,
     q_mantisa_bits: int,
     q_exponent_bits: int,
 ) -> None:
     """Decodes into `val` the slices that `indexes` names. An index out of range gives NaN."""
-    _decode(val_q, val, group_size, (q_exponent_bits, q_mantisa_bits, serving.version()), indexes)
+    _decode(plan, val_q, val, group_size, _format(q_exponent_bits, q_mantisa_bits), indexes)
 
 
 def get_scales(out: Tensor, num_groups: int) -> Tensor:

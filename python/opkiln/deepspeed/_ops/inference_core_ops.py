@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opkiln._core import checks, in_place
 from opkiln._core.plan import Plan
-from opkiln._core.planning import planned
+from opkiln._core.planning import planned, planned_with_keywords
 from opkiln._core.tensor_spec import TensorSpec
 from opkiln.ops import _activation
 from opkiln.ops._norm import normalize
@@ -29,7 +29,6 @@ __all__ = [
 # The keys are the values of DeepSpeed's ActivationType.
 _ACTIVATIONS = {0: "gelu_tanh", 1: "relu", 2: "silu", 6: "identity"}
 _GATES = {3: "gelu_tanh", 4: "relu", 5: "silu"}
-_NORM_AND_SUM = "norm_output", "res_output"
 
 
 def _function(functions: dict[int, str], code: int) -> str:
@@ -44,15 +43,21 @@ def _check_rows(input: TensorSpec) -> None:
         raise ValueError("input must have at least one dimension.")
 
 
-def bias_activation(activation: Tensor, bias: Tensor | None, activation_type: int) -> None:
-    """Adds the bias and applies the activation, in place."""
-    _activation.activate_in_place(_function(_ACTIVATIONS, activation_type), activation, bias)
-
-
-@planned
-def _gate_pairs(
-    plan: Plan, input: TensorSpec, bias: TensorSpec | None, output: TensorSpec, function: str
+@planned_with_keywords
+def bias_activation(
+    plan: Plan, activation: TensorSpec, bias: TensorSpec | None, activation_type: int
 ) -> None:
+    """Adds the bias and applies the activation, in place."""
+    _activation.overwrite(plan, _function(_ACTIVATIONS, activation_type), activation, bias)
+
+
+@planned_with_keywords
+def gated_activation(
+    plan: Plan, output: TensorSpec, input: TensorSpec, bias: TensorSpec | None, activation_type: int
+) -> None:
+    """Each even channel of `input + bias` gates the next."""
+    function = _function(_GATES, activation_type)
+    plan.lead_with(input)
     _check_rows(input)
     _activation.check_bias("bias", bias, input)
     if input.size(-1) % 2:
@@ -64,14 +69,6 @@ def _gate_pairs(
         _activation.gate_pairs(plan, function, input, bias, written)
 
 
-def gated_activation(
-    output: Tensor, input: Tensor, bias: Tensor | None, activation_type: int
-) -> None:
-    """Each even channel of `input + bias` gates the next."""
-    _gate_pairs(input, bias, output, _function(_GATES, activation_type))
-
-
-@planned
 def _norm(
     plan: Plan,
     input: TensorSpec,
@@ -80,62 +77,84 @@ def _norm(
     beta: TensorSpec | None,
     epsilon: float,
     is_centered: bool,
-    names: tuple[str, ...],
-    *results: TensorSpec,
+    **outputs: TensorSpec,
 ) -> None:
     """Computes LayerNorm if `is_centered`, and RMSNorm if not, of `input + residual`.
 
-    The first of `results` receives the norm. The second, if there is one, receives the sum.
+    The first of `outputs` receives the norm. The second, if there is one, receives the sum.
     """
     _check_rows(input)
     _activation.check_bias("gamma", gamma, input)
     _activation.check_bias("beta", beta, input)
     checks.check_shape("residual", residual, input.shape, "like input")
-    outputs = dict(zip(names, results, strict=True))
     for name, output in outputs.items():
         checks.check(name, output)
         checks.check_shape(name, output, input.shape, "like input")
-    plan.rename(**outputs)
+    plan.lead_with(input)
     inputs = input, residual, gamma, beta
     with in_place.writing(plan, inputs, elementwise=True, **outputs) as written:
         normalize(plan, input.size(-1), epsilon, is_centered, *inputs, *written)
 
 
-def layer_norm(output: Tensor, input: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> None:
-    _norm(input, None, gamma, beta, epsilon, True, ("output",), output)
+@planned_with_keywords
+def layer_norm(
+    plan: Plan,
+    output: TensorSpec,
+    input: TensorSpec,
+    gamma: TensorSpec,
+    beta: TensorSpec,
+    epsilon: float,
+) -> None:
+    _norm(plan, input, None, gamma, beta, epsilon, True, output=output)
 
 
+@planned_with_keywords
 def post_layer_norm(
-    output: Tensor, input: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
+    plan: Plan,
+    output: TensorSpec,
+    input: TensorSpec,
+    residual: TensorSpec,
+    gamma: TensorSpec,
+    beta: TensorSpec,
+    epsilon: float,
 ) -> None:
-    _norm(input, residual, gamma, beta, epsilon, True, ("output",), output)
+    _norm(plan, input, residual, gamma, beta, epsilon, True, output=output)
 
 
+@planned_with_keywords
 def pre_layer_norm(
-    res_output: Tensor,
-    norm_output: Tensor,
-    input: Tensor,
-    residual: Tensor,
-    gamma: Tensor,
-    beta: Tensor,
+    plan: Plan,
+    res_output: TensorSpec,
+    norm_output: TensorSpec,
+    input: TensorSpec,
+    residual: TensorSpec,
+    gamma: TensorSpec,
+    beta: TensorSpec,
     epsilon: float,
 ) -> None:
-    _norm(input, residual, gamma, beta, epsilon, True, _NORM_AND_SUM, norm_output, res_output)
+    outputs = {"norm_output": norm_output, "res_output": res_output}
+    _norm(plan, input, residual, gamma, beta, epsilon, True, **outputs)
 
 
-def rms_norm(norm_output: Tensor, input: Tensor, gamma: Tensor, epsilon: float) -> None:
-    _norm(input, None, gamma, None, epsilon, False, ("norm_output",), norm_output)
+@planned_with_keywords
+def rms_norm(
+    plan: Plan, norm_output: TensorSpec, input: TensorSpec, gamma: TensorSpec, epsilon: float
+) -> None:
+    _norm(plan, input, None, gamma, None, epsilon, False, norm_output=norm_output)
 
 
+@planned_with_keywords
 def rms_pre_norm(
-    norm_output: Tensor,
-    res_output: Tensor,
-    input: Tensor,
-    residual: Tensor,
-    gamma: Tensor,
+    plan: Plan,
+    norm_output: TensorSpec,
+    res_output: TensorSpec,
+    input: TensorSpec,
+    residual: TensorSpec,
+    gamma: TensorSpec,
     epsilon: float,
 ) -> None:
-    _norm(input, residual, gamma, None, epsilon, False, _NORM_AND_SUM, norm_output, res_output)
+    outputs = {"norm_output": norm_output, "res_output": res_output}
+    _norm(plan, input, residual, gamma, None, epsilon, False, **outputs)
 
 
 def create_handle() -> None:

@@ -7,6 +7,7 @@ from opkiln.ops._activation.api import (
     check_bias,
     gated,
     geglu,
+    overwrite,
     swiglu,
 )
 from opkiln.ops._activation.kernels import activate, biased_sum, gate_pairs
@@ -23,5 +24,6 @@ __all__ = [
     "gate_pairs",
     "gated",
     "geglu",
+    "overwrite",
     "swiglu",
 ]

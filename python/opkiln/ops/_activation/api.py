@@ -126,8 +126,7 @@ def bias_activation(input: Tensor, bias: Tensor | None, activation: str) -> Tens
     return _with_bias(input, bias, activation)
 
 
-@planned
-def activate_in_place(
+def overwrite(
     plan: Plan, function: str, activation: TensorSpec, bias: TensorSpec | None
 ) -> TensorSpec:
     """Overwrites `activation` with `function(activation + bias)`, outside autograd."""
@@ -136,6 +135,9 @@ def activate_in_place(
     with in_place.writing(plan, (activation, bias), activation=activation) as (written,):
         kernels.activate(plan, function, written, bias, None, written)
     return activation
+
+
+activate_in_place = planned(overwrite)
 
 
 @checked_once
