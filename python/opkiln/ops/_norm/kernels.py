@@ -100,7 +100,7 @@ def backward(
             sum_grad=sum_grad,
             input_grad=input_grad,
             weight=weight,
-            statistics=plan.dense(statistics, torch.float32),
+            statistics=plan.aligned(plan.dense(statistics, torch.float32).view(2 * rows)),
             inverse_width=1 / width,
         )
         writable = {None, torch.float32, *([input.dtype] if launch.is_resident else [])}
