@@ -44,10 +44,11 @@ def row_family(name, on_cpu = False):
     """
     _planned_family(name, [Label("//kernels/rows:headers")], on_cpu)
 
-def tile_family(name):
+def tile_family(name, deps = []):
     """Declares a family of GPU kernels that multiply tiles, in `<name>.cu`.
 
     Args:
       name: The family's name.
+      deps: Libraries of the headers that it takes from other families.
     """
-    _planned_family(name, [Label("//kernels/portable")], on_cpu = False, uses_tiles = True)
+    _planned_family(name, deps + [Label("//kernels/portable")], on_cpu = False, uses_tiles = True)

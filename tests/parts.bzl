@@ -41,13 +41,14 @@ _NEEDS = {
     "deepspeed/sparse_attn": ["attention"],
     "deepspeed/spatial_inference": ["activation"],
     "deepspeed/stochastic_transformer": ["deepspeed/transformer"],
-    "deepspeed/transformer": ["activation", "decode", "dropout", "norm"],
+    "deepspeed/transformer": ["activation", "decode", "norm", "self_attention"],
     "deepspeed/transformer_inference": ["activation", "decode", "norm", "softmax"],
     "fp6": ["quantize"],
     "lamb": ["multi_tensor"],
     "lion": ["multi_tensor"],
     "norm": ["column_sums"],
     "optim": ["multi_tensor"],
+    "self_attention": ["attention", "dropout"],
     "selftest": ["diagnosis"],
 }
 

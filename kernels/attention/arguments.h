@@ -3,6 +3,8 @@
 
 #include <stdint.h>
 
+#include "kernels/dropout/randomness.h"
+
 namespace opkiln::attention {
 
 // A block takes a panel of this many queries or keys. "Padded" means rounded up to whole panels.
@@ -27,10 +29,11 @@ struct Arranged {
 struct Attention {
   uint32_t batches, sequences, heads, queries, keys, head_size;
   float scale;
-  Heads query, key, value, output_grad;
+  Heads query, key, value, output_grad, query_grad, key_grad, value_grad;
   const float* mask_bias;  // [batches * sequences, padded keys], or null.
   Arranged pair_bias, visits;
-  void *output, *query_grad, *key_grad, *value_grad;
+  Randomness dropout;
+  void* output;
   // [batches, sequences, heads, 2, padded queries]: each row's largest score times log2(e), and
   // 1 / its sum of exponentials. The two are stored in place of logsumexp because, with a mask of
   // -1e9, log(sum) would be lost to rounding. It is null if no backward pass will follow.

@@ -1,6 +1,6 @@
-// Fused attention with biases and an optional block-sparse layout, forward and backward:
+// Fused attention with biases, dropout and an optional block-sparse layout, forward and backward:
 //
-//   output = softmax(query * transpose(key) * scale + mask_bias + pair_bias) * value
+//   output = dropout(softmax(query * transpose(key) * scale + mask_bias + pair_bias)) * value
 //
 // This is FlashAttention-2's algorithm, which never stores the scores. A block takes a panel of 64
 // queries of one head, and each of its four warps keeps 16 of them in MMA fragments. Keys and
@@ -14,6 +14,7 @@
 //
 // Rows past the end are zeros, and add nothing to any sum. Keys past the end are masked.
 #include "kernels/attention/add_up.h"
+#include "kernels/attention/dropout.h"
 #include "kernels/attention/walk.h"
 #include "kernels/portable/reduce.h"
 
@@ -27,6 +28,7 @@ OPKILN_DEVICE void forward(const Attention& job) {
   const Head<T> head = head_of<T>(job, block_index() / panels_of(job.queries));
   const Panel<T> panel(head, block_index() % panels_of(job.queries), job.keys);
   const auto query = load_operand<kDepth>(head.of(job.query, job.queries), panel.top);
+  const Dropout<kDepth> dropout(head, panel.top);
 
   Strip<float, kDepth> output = {};
   OfRows peaks, totals = {};
@@ -48,13 +50,14 @@ OPKILN_DEVICE void forward(const Attention& job) {
     for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) {
       totals[r] += weights[t][r][c] = quick_exp2(weights[t][r][c] - peaks[r]);
     });
+    dropout.apply(weights, step.left, 1.0f);  // The scale can wait for the output.
     stage.value.add_to(output, weights, 0);
   });
 
   const OfRows normalizers = map([](float total) { return total == 0.0f ? 0.0f : 1.0f / total; },
                                  reduce_rows(totals, Sum{}));
   store_strip(head.of(job.output, job.queries), panel.top, 0, output,
-              [&](uint32_t r) { return normalizers[r]; });
+              [&](uint32_t r) { return normalizers[r] * dropout.scale(); });
   if (!job.statistics) return;
   store_rows(head.peaks(), panel.top, peaks);
   store_rows(head.normalizers(), panel.top, normalizers);
@@ -69,12 +72,14 @@ template <typename T, uint32_t kDepth>
 struct QueryRows {
   Held<T, kDepth> query, output_grad;
   OfRows peaks, normalizers, deltas = {};
+  Dropout<kDepth> dropout;
 
   OPKILN_DEVICE QueryRows(const Head<T>& head, uint32_t top)
       : query(load_operand<kDepth>(head.of(head.job.query, head.job.queries), top)),
         output_grad(load_operand<kDepth>(head.of(head.job.output_grad, head.job.queries), top)),
         peaks(load_rows(head.peaks(), top)),
-        normalizers(load_rows(head.normalizers(), top)) {}
+        normalizers(load_rows(head.normalizers(), top)),
+        dropout(head, top) {}
 
   // Returns the scores' gradient, yet to be multiplied by each row's normalizer (1 / sum).
   template <uint32_t kTiles>
@@ -82,6 +87,7 @@ struct QueryRows {
                                                  Step step, uint32_t offset) const {
     const auto scores = keys.template scores<kTiles>(panel, query, step, offset);
     auto grads = keys.value.template dot<kTiles>(output_grad, offset);
+    dropout.apply(grads, step.left + offset, dropout.scale());
     for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) {
       grads[t][r][c] = quick_exp2(scores[t][r][c] - peaks[r]) * (grads[t][r][c] - deltas[r]);
     });
@@ -135,6 +141,7 @@ OPKILN_DEVICE void key_grads(const Attention& job) {
   const Panel<T> panel(head, block % panels_of(job.keys), job.queries);
   const auto key = load_operand<kDepth>(head.of(job.key, job.keys), panel.top);
   const auto value = load_operand<kDepth>(head.of(job.value, job.keys), panel.top);
+  const Dropout<kDepth, Rows::kKeys> dropout(head, panel.top);
   // A key past the end needs no mask here, because its sums are its own and are never stored.
   const OfRows biases = job.mask_bias ? load_rows(head.mask_bias(), panel.top) : OfRows{};
   Strip<float, kTiles> mask_bias;
@@ -150,12 +157,21 @@ OPKILN_DEVICE void key_grads(const Attention& job) {
       const auto peaks = stage.peaks.template as_columns<kTiles>(offset);
       const auto normalizers = stage.normalizers.template as_columns<kTiles>(offset);
       const auto deltas = stage.deltas.template as_columns<kTiles>(offset);
-      for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) {
-        float &weight = weights[t][r][c], &grad = grads[t][r][c];
-        weight = quick_exp2(weight - peaks[t][r][c]) * normalizers[t][r][c];
-        grad = weight * (grad - deltas[t][r][c]);
-        mask_grad[r] += grad;
-      });
+      const auto differentiate = [&](auto drops) {
+        for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) {
+          float &weight = weights[t][r][c], &grad = grads[t][r][c];
+          const bool is_dropped = drops(t, r, c);
+          weight = quick_exp2(weight - peaks[t][r][c]) * normalizers[t][r][c];
+          grad = weight * fma(is_dropped ? 0.0f : grad, dropout.scale(), -deltas[t][r][c]);
+          mask_grad[r] += grad;
+          if (is_dropped) weight = 0.0f;
+        });
+      };
+      if (dropout.is_on()) {
+        differentiate([&](auto... at) { return dropout.drops(step.left + offset, at...); });
+      } else {
+        differentiate([](auto...) { return false; });
+      }
       stage.output_grad.add_to(value_grad, weights, offset, left);
       stage.query.add_to(key_grad, grads, offset, left);
     }
@@ -164,7 +180,7 @@ OPKILN_DEVICE void key_grads(const Attention& job) {
   store_strip(head.of(job.key_grad, job.keys), panel.top, left, key_grad,
               [&](uint32_t) { return job.scale; });
   store_strip(head.of(job.value_grad, job.keys), panel.top, left, value_grad,
-              [](uint32_t) { return 1.0f; });
+              [&](uint32_t) { return dropout.scale(); });
   if (job.mask_grad && left == 0) {
     const uint64_t row = uint64_t{head.head} * job.batches * job.sequences + head.sequence_index();
     store_rows(job.mask_grad + row * job.keys, panel.top, reduce_rows(mask_grad, Sum{}), job.keys);
@@ -238,6 +254,7 @@ OPKILN_HEAD_SIZE(64)
 OPKILN_HEAD_SIZE(128)
 
 OPKILN_GEOMETRY(attention_arrange, panel, kPanel)
+OPKILN_GEOMETRY(attention_arrange, smallest_head_with_dropout, kSmallestHeadWithDropout)
 OPKILN_KERNEL(attention_arrange, kThreads, Arrange) { arrange(arguments); }
 
 OPKILN_GEOMETRY(attention_add_up, totals_in_block, kTotalsInBlock)

@@ -160,7 +160,7 @@ OPS = (
         "deepspeed.ops.transformer.transformer",
         "norm",
         purpose="`DeepSpeedTransformerLayer`",
-        gpu_families=("norm", "activation", "column_sums", "dropout"),
+        gpu_families=("norm", "activation", "attention", "column_sums", "dropout"),
         benchmarks=("bert-layer",),
         keeps_state=True,
     ),
@@ -170,7 +170,7 @@ OPS = (
         "deepspeed.ops.transformer.transformer",
         "norm",
         purpose="`DeepSpeedTransformerLayer` with `stochastic_mode`",
-        gpu_families=("norm", "activation", "column_sums", "dropout"),
+        gpu_families=("norm", "activation", "attention", "column_sums", "dropout"),
         keeps_state=True,
     ),
     Op(

@@ -18,7 +18,7 @@ from opkiln.deepspeed._ops import (
     random_ltd,
     spatial_inference,
 )
-from opkiln.ops import _decode, _dropout
+from opkiln.ops import _decode, _dropout, _self_attention
 from tests.support.tensors import DTYPES, LAYOUTS, laid_out
 
 
@@ -101,6 +101,14 @@ def decode(d):
     return _decode.attend(packed, heads, mask, None, cache), *cache
 
 
+def self_attention(d):
+    batch, tokens = d.often(2, 1), d.often(5, 1, 9)
+    key, ratio = _dropout.new_keys(1, d.tensor(1).device), d.often(0.25, 0.0)
+    packed = d.leaf(batch, tokens, 48, dtype=torch.float16)
+    mask = d.leaf(d.often(batch, 1), d.often(1, 2), d.often(1, tokens), tokens)
+    return _self_attention.FORWARD(packed, d.perhaps(mask), key, 2, ratio)[0]
+
+
 def dropout(d):
     key, ratio = _dropout.new_keys(1, d.tensor(1).device), d.often(0.25, 0.0)
     return _dropout.dropout(d.matrix(), d.perhaps(d.vector()), d.perhaps(d.matrix()), key, ratio)
@@ -167,6 +175,7 @@ CALLS = {
     "FP6Linear": fp6,
     "decode": decode,
     "dropout": dropout,
+    "self_attention": self_attention,
     "quantizer": zero_plus_plus,
     "fp_quantizer": small_floats,
     "inference_core_ops": core_ops,

@@ -33,9 +33,9 @@ def with_gradients(function, inputs, grad):
     return [output, *torch.autograd.grad(output, leaves, grad.to(output))]
 
 
-def check(put, ours, reference, inputs):
+def check(put, ours, reference, inputs, output_shape=None):
     """Compares the output and every gradient with float64's."""
-    grad = torch.randn(inputs[0].shape).to(inputs[0].dtype)
+    grad = torch.randn(output_shape or inputs[0].shape).to(inputs[0].dtype)
     actual = with_gradients(ours, [*map(put, inputs)], put(grad))
     exact = with_gradients(reference, [each.double() for each in inputs], grad)
     for results in zip(actual, exact, with_gradients(reference, inputs, grad), strict=True):

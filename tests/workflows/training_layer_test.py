@@ -17,27 +17,15 @@ from tests.workflows.training_layers import (
     INNER,
     SAVINGS,
     WIDTH,
+    batch,
+    both_attentions,
+    check,
     kept_bytes,
     new_layer,
     padding,
-    results,
-    torchs_results,
 )
 
 pytestmark = pytest.mark.usefixtures("calls")
-
-
-def check(gpu, layer, tokens, mask, **arguments):
-    dtype = layer.norm_w.dtype
-    x, grad = torch.randn(2, 3, tokens, WIDTH).to(dtype)
-    placed = None if mask is None else gpu.on_gpu(mask.to(dtype))
-    actual = results(
-        lambda x: layer(x, placed, **arguments), layer.parameters(), gpu.on_gpu(x), grad
-    )
-    exact, torchs = (torchs_results(layer, x, mask, grad, each) for each in (torch.float64, dtype))
-    for ours, wanted, theirs in zip(actual, exact, torchs, strict=True):
-        assert ours.dtype == dtype
-        assert (ours.cpu() - wanted).norm() <= 2 * (theirs - wanted).norm() + 1e-6 * wanted.norm()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -70,12 +58,14 @@ def test_on_the_cpu(gpu, monkeypatch, pre_layer_norm):
     check(host, new_layer(host, pre_layer_norm=pre_layer_norm), 13, padding(13))
 
 
-def test_new_lengths_need_no_new_plans(gpu):
-    layer = new_layer(gpu, dropout=0.1)
+@both_attentions
+def test_new_lengths_need_no_new_plans(gpu, kind):
+    layer = new_layer(gpu, dropout=0.1, **kind)
 
     def plans_after(*shapes):
         for shape in shapes:
-            layer(gpu.on_gpu(torch.randn(*shape, WIDTH))).square().sum().backward()
+            x = torch.randn(*shape, layer.config.hidden_size, dtype=layer.norm_w.dtype)
+            layer(gpu.on_gpu(x)).square().mean().backward()
         return planning.count_plans()
 
     assert plans_after((2, 9)) == plans_after((2, 10), (3, 17), (5, 4))
@@ -83,17 +73,19 @@ def test_new_lengths_need_no_new_plans(gpu):
 
 @pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("pre_layer_norm", [True, False])
-def test_zero_3_trains_as_torch_does(gpu, pre_layer_norm):
+@pytest.mark.parametrize("is_narrowed", [False, True], ids=["torch's", "opkiln's"])
+def test_zero_3_trains_as_torch_does(gpu, pre_layer_norm, is_narrowed):
+    """Under autocast, the attention is opkiln's."""
+    options = {"dropout": 0.2, "pre_layer_norm": pre_layer_norm, "hidden_size": 48}
     plain, sharded = (
-        torch.nn.Sequential(
-            *(new_layer(gpu, dropout=0.2, pre_layer_norm=pre_layer_norm) for _ in range(2))
-        )
-        for _ in range(2)
+        torch.nn.Sequential(*(new_layer(gpu, **options) for _ in range(2))) for _ in range(2)
     )
+    for layer in (*plain, *sharded) if is_narrowed else ():
+        layer.forward = torch.autocast(gpu.device.type, torch.bfloat16)(layer.forward)
     optimizer, other = (torch.optim.SGD(each.parameters(), lr=0.1) for each in (plain, sharded))
     config = engines.config(3) | {"zero_allow_untested_optimizer": True}
     engine, *_ = deepspeed.initialize(model=sharded, optimizer=other, config=config)
-    for step, x in enumerate(gpu.on_gpu(torch.randn(3, 2, 9, WIDTH))):
+    for step, x in enumerate(gpu.on_gpu(torch.randn(3, 2, 9, 48))):
         torch.manual_seed(step)
         (expected := plain(x)).square().mean().backward()
         optimizer.step()
@@ -105,18 +97,22 @@ def test_zero_3_trains_as_torch_does(gpu, pre_layer_norm):
     assert not any(each.numel() for each in sharded.parameters())
 
 
-@pytest.mark.parametrize(("option", "columns"), [(SAVINGS[0], 2 * WIDTH), (SAVINGS[1], INNER)])
-def test_an_option_saves_what_it_says(gpu, option, columns):
-    x = gpu.on_gpu(torch.randn(8, 64, WIDTH)).requires_grad_()
-    saved = kept_bytes(new_layer(gpu), x) - kept_bytes(new_layer(gpu, **{option: True}), x)
-    assert saved >= 8 * 64 * columns * 4
+@pytest.mark.parametrize(("option", "columns"), [(SAVINGS[0], None), (SAVINGS[1], INNER)])
+@both_attentions
+def test_an_option_saves_what_it_says(gpu, kind, option, columns):
+    x = batch(gpu, 170, **kind)[0].requires_grad_()
+    saved = kept_bytes(new_layer(gpu, **kind), x) - kept_bytes(
+        new_layer(gpu, **{option: True}, **kind), x
+    )
+    assert saved >= 3 * 170 * (columns or 2 * x.size(2)) * x.itemsize
 
 
-def test_dropout_follows_the_layers_seed_and_not_torchs(gpu):
-    x = gpu.on_gpu(torch.randn(2, 5, WIDTH))
+@both_attentions
+def test_dropout_follows_the_layers_seed_and_not_torchs(gpu, kind):
+    x, _, _ = batch(gpu, 5, **kind)
 
     def outputs(seed, torch_seed):
-        layers = [new_layer(gpu, dropout=0.3, seed=seed) for _ in range(2)]
+        layers = [new_layer(gpu, dropout=0.3, seed=seed, **kind) for _ in range(2)]
         torch.manual_seed(torch_seed)
         return [layer(x, None) for layer in layers + layers]
 
@@ -160,13 +156,14 @@ def a_stream(monkeypatch):
     ],
     ids=["reentrant", "not reentrant", "DeepSpeed's"],
 )
-def test_dropout_survives_checkpointing(gpu, wrapper, saves, seed):
+@both_attentions
+def test_dropout_survives_checkpointing(gpu, kind, wrapper, saves, seed):
     deepspeed.init_distributed()
-    x, grad = gpu.on_gpu(torch.randn(2, 2, 9, WIDTH))
+    x, _, grad = batch(gpu, **kind)
 
     def run(call, saves):
         options = dict.fromkeys(SAVINGS, saves)
-        layers = [new_layer(gpu, dropout=0.3, seed=seed, **options) for _ in range(2)]
+        layers = [new_layer(gpu, dropout=0.3, seed=seed, **options, **kind) for _ in range(2)]
         torch.manual_seed(4)
         output = leaf = x.clone().requires_grad_()
         for layer in [*layers, layers[0]]:
@@ -193,6 +190,9 @@ def test_bad_input_is_named(gpu):
         layer([x])
     with pytest.raises(TypeError, match=r"must be torch.float32 like attn_qkvw, not torch.float16"):
         layer(x.half())
+    layer.config.attn_dropout_ratio = 1.5
+    with pytest.raises(ValueError, match=r"attn_dropout_ratio must be at most 1, not 1\.5"):
+        layer(x)
     layer.output_b.data = layer.output_b.data[:5]
     with pytest.raises(ValueError, match=r"output_b must have the shape \(42,\)"):
         layer(x)

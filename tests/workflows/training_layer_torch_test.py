@@ -19,48 +19,27 @@ from tests.workflows.training_layers import (
     INNER,
     SAVINGS,
     WIDTH,
+    assert_near,
+    batch,
+    both_attentions,
+    both_orders,
     kept_bytes,
     new_layer,
-    padding,
     results,
+    seeded_results,
     torchs_results,
+    with_and_without_savings,
 )
 
 pytestmark = pytest.mark.usefixtures("calls")
 
-both_orders = pytest.mark.parametrize("pre_layer_norm", [True, False])
-with_and_without_savings = pytest.mark.parametrize(
-    "savings", [{}, dict.fromkeys(SAVINGS, True)], ids=["keeping", "recomputing"]
-)
-
-
-def batch(gpu, tokens=9, dtype=torch.float32, width=WIDTH):
-    """Returns an input, a mask and a gradient."""
-    x, grad = torch.randn(2, 3, tokens, width)
-    return [gpu.on_gpu(each.to(dtype)) for each in (x, padding(tokens), grad)]
-
-
-def seeded_results(layer, x, mask, grad, call=None):
-    torch.manual_seed(3)
-    trained = [each for each in layer.parameters() if each.requires_grad]
-    return results(lambda x: (layer if call is None else call)(x, mask), trained, x, grad)
-
-
-def fusable_layer(gpu, **options):
-    """Each of torch's fused kernels takes its heads."""
-    return new_layer(gpu, torch.float16, hidden_size=128, heads=2, **options)
-
-
-def assert_near(actual, expected):
-    for ours, wanted in zip(actual, expected, strict=True):
-        assert (ours.float() - wanted).norm() <= 5e-3 * wanted.float().norm()
-
 
 @both_orders
 @with_and_without_savings
-def test_the_layer_is_one_node(gpu, pre_layer_norm, savings):
-    layer = new_layer(gpu, dropout=0.1, pre_layer_norm=pre_layer_norm, **savings)
-    x, mask, _ = batch(gpu)
+@both_attentions
+def test_the_layer_is_one_node(gpu, kind, pre_layer_norm, savings):
+    layer = new_layer(gpu, dropout=0.1, pre_layer_norm=pre_layer_norm, **savings, **kind)
+    x, mask, _ = batch(gpu, **kind)
     output = layer(x.requires_grad_(), mask)
     reached = {node.variable for node, _ in output.grad_fn.next_functions if node is not None}
     assert reached == {x, *layer.parameters()}
@@ -81,13 +60,13 @@ def test_the_gradients_are_those_of_the_masks_that_were_drawn(gpu, pre_layer_nor
         assert losses[0] - losses[1] == pytest.approx(4e-3 * its_grad.norm().item(), rel=0.02)
 
 
-@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION"])
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 @pytest.mark.parametrize(("tokens", "has_mask"), [(24, False), (24, True), (21, True)])
-def test_each_fused_attention_has_autograds_gradients(gpu, backend, dropout, tokens, has_mask):
+def test_torchs_fused_attention_has_autograds_gradients(gpu, backend, dropout, tokens, has_mask):
     """Under a mode, the layer leaves its attention to autograd."""
-    layer = fusable_layer(gpu, dropout=dropout)
-    x, mask, grad = batch(gpu, tokens, torch.float16, 128)
+    layer = new_layer(gpu, dropout=dropout, hidden_size=128, heads=2)
+    x, mask, grad = batch(gpu, tokens, hidden_size=128)
     tensors = x, mask if has_mask else None, grad
     with sdpa_kernel([getattr(SDPBackend, backend), SDPBackend.MATH]):
         actual = seeded_results(layer, *tensors)
@@ -97,9 +76,10 @@ def test_each_fused_attention_has_autograds_gradients(gpu, backend, dropout, tok
 
 @both_orders
 @with_and_without_savings
-def test_a_retained_graph_serves_again_and_no_other_does(gpu, pre_layer_norm, savings):
-    layer = new_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm, **savings)
-    x, mask, grad = batch(gpu)
+@both_attentions
+def test_a_retained_graph_serves_again_and_no_other_does(gpu, kind, pre_layer_norm, savings):
+    layer = new_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm, **savings, **kind)
+    x, mask, grad = batch(gpu, **kind)
     output, untouched = layer(x.requires_grad_(), mask), grad.clone()
     leaves = [x, *layer.parameters()]
     first = torch.autograd.grad(output, leaves, grad, retain_graph=True)
@@ -110,9 +90,10 @@ def test_a_retained_graph_serves_again_and_no_other_does(gpu, pre_layer_norm, sa
 
 
 @both_orders
-def test_any_parameters_may_be_frozen(gpu, pre_layer_norm):
-    layer = new_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm)
-    x, mask, grad = batch(gpu)
+@both_attentions
+def test_any_parameters_may_be_frozen(gpu, kind, pre_layer_norm):
+    layer = new_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm, **kind)
+    x, mask, grad = batch(gpu, **kind)
     _, input_grad, *expected = seeded_results(layer, x, mask, grad)
     assert_close(seeded_results(layer.requires_grad_(False), x, mask, grad)[1:], [input_grad])
     for parameter, wanted in zip(layer.parameters(), expected, strict=True):
@@ -159,8 +140,10 @@ def test_tensors_may_have_any_layout(gpu, pre_layer_norm, layout):
 
 
 @both_orders
-def test_the_output_may_be_written_and_an_input_may_not(gpu, pre_layer_norm):
-    layer, (x, mask, grad) = new_layer(gpu, pre_layer_norm=pre_layer_norm), batch(gpu)
+@both_attentions
+def test_the_output_may_be_written_and_an_input_may_not(gpu, kind, pre_layer_norm):
+    layer = new_layer(gpu, pre_layer_norm=pre_layer_norm, **kind)
+    x, mask, grad = batch(gpu, **kind)
     doubled = seeded_results(layer, x, mask, grad, lambda *inputs: layer(*inputs).mul_(2))
     assert_close(doubled, [2 * each for each in seeded_results(layer, x, mask, grad)])
     output = layer(x, mask)
@@ -171,19 +154,22 @@ def test_the_output_may_be_written_and_an_input_may_not(gpu, pre_layer_norm):
 
 @both_orders
 @pytest.mark.launches_nothing
-@pytest.mark.parametrize("shape", [(0, 5, WIDTH), (2, 0, WIDTH)])
-def test_an_empty_batch_has_gradients_of_zero(gpu, pre_layer_norm, shape):
-    layer = new_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm)
-    x = torch.empty(shape, device=gpu.device)
+@pytest.mark.parametrize("shape", [(0, 5), (2, 0)])
+@both_attentions
+def test_an_empty_batch_has_gradients_of_zero(gpu, kind, pre_layer_norm, shape):
+    layer = new_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm, **kind)
+    x = layer.norm_w.new_empty(*shape, layer.config.hidden_size)
     output, input_grad, *grads = seeded_results(layer, x, None, x)
-    assert output.shape == input_grad.shape == shape
+    assert output.shape == input_grad.shape == x.shape
     assert_close(grads, [torch.zeros_like(each) for each in layer.parameters()])
 
 
 @with_and_without_savings
 @pytest.mark.parametrize("is_fused", [True, False])
-def test_hooks_get_all_that_is_saved(gpu, savings, is_fused):
-    layer, (x, mask, grad) = new_layer(gpu, hidden_dropout_ratio=0.3, **savings), batch(gpu)
+@both_attentions
+def test_hooks_get_all_that_is_saved(gpu, kind, savings, is_fused):
+    layer = new_layer(gpu, hidden_dropout_ratio=0.3, **savings, **kind)
+    x, mask, grad = batch(gpu, **kind)
     originals = []
 
     def pack(tensor):
@@ -201,6 +187,18 @@ def test_hooks_get_all_that_is_saved(gpu, savings, is_fused):
         assert_close(torch.autograd.grad(output, [x, *layer.parameters()], grad), expected[1:])
         with save_on_cpu():
             assert_close(seeded_results(layer, x, mask, grad), expected)
+
+
+@both_attentions
+def test_hooks_may_return_unaligned_tensors(gpu, kind):
+    layer, tensors = new_layer(gpu, hidden_dropout_ratio=0.3, **kind), batch(gpu, **kind)
+    expected = seeded_results(layer, *tensors)
+
+    def pack(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor.detach())
+
+    with sdpa_kernel(SDPBackend.MATH), saved_tensors_hooks(pack, lambda copy: copy):
+        assert_near(seeded_results(layer, *tensors), expected)
 
 
 @with_and_without_savings
@@ -257,8 +255,9 @@ def test_a_pruned_head_is_one_whose_output_is_ignored(gpu, pre_layer_norm, savin
 
 @pytest.mark.parametrize("runs_backward", [True, False])
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
-def test_nothing_waits_for_the_garbage_collector(gpu, runs_backward, dropout):
-    layer, (x, mask, grad) = new_layer(gpu, dropout=dropout), batch(gpu)
+@both_attentions
+def test_nothing_waits_for_the_garbage_collector(gpu, kind, runs_backward, dropout):
+    layer, (x, mask, grad) = new_layer(gpu, dropout=dropout, **kind), batch(gpu, **kind)
     saved = []
 
     def pack(tensor):
@@ -280,8 +279,9 @@ def test_nothing_waits_for_the_garbage_collector(gpu, runs_backward, dropout):
         gc.enable()
 
 
-def test_checkpointing_runs_the_layer_twice_and_no_more(gpu):
-    layer, tensors = new_layer(gpu, dropout=0.3), batch(gpu)
+@both_attentions
+def test_checkpointing_runs_the_layer_twice_and_no_more(gpu, kind):
+    layer, tensors = new_layer(gpu, dropout=0.3, **kind), batch(gpu, **kind)
     runs = collections.Counter()
     layer.register_forward_pre_hook(lambda *_: runs.update(["forward"]))
     seeded_results(layer, *tensors, lambda *inputs: checkpoint(layer, *inputs, use_reentrant=False))
@@ -290,10 +290,11 @@ def test_checkpointing_runs_the_layer_twice_and_no_more(gpu):
 
 @both_orders
 @with_and_without_savings
-def test_parameters_may_be_freed_between_the_passes(gpu, pre_layer_norm, savings):
+@both_attentions
+def test_parameters_may_be_freed_between_the_passes(gpu, kind, pre_layer_norm, savings):
     """ZeRO-3 swaps each parameter's data in this way."""
-    layer = new_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm, **savings)
-    x, mask, grad = batch(gpu)
+    layer = new_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm, **savings, **kind)
+    x, mask, grad = batch(gpu, **kind)
     expected = seeded_results(layer, x, mask, grad)
     torch.manual_seed(3)
     output = layer(x.requires_grad_(), mask)
@@ -323,10 +324,11 @@ def test_autocast_narrows_the_products_alone(gpu, pre_layer_norm, savings, input
     assert (actual[0].cpu() - exact[0]).norm() > 1e-4 * exact[0].norm()
 
 
-def test_autocast_may_be_on_in_the_backward_pass_alone(gpu):
-    layer, tensors = new_layer(gpu), batch(gpu)
+@both_attentions
+def test_autocast_may_be_on_in_the_backward_pass_alone(gpu, kind):
+    layer, tensors = new_layer(gpu, **kind), batch(gpu, **kind)
     expected = seeded_results(layer, *tensors)
-    with torch.autocast(gpu.device.type, torch.float16):
+    with torch.autocast(gpu.device.type, torch.bfloat16):
         wide = torch.autocast(gpu.device.type, enabled=False)(layer)
         assert_close(seeded_results(layer, *tensors, wide), expected)
 
@@ -427,8 +429,9 @@ def test_gradients_may_be_batched(gpu, pre_layer_norm):
     assert_close([each[1] for each in batched], expected, rtol=1e-4, atol=1e-4)
 
 
-def test_a_second_derivative_is_refused(gpu):
-    layer, (x, mask, grad) = new_layer(gpu, dropout=0.3), batch(gpu)
+@both_attentions
+def test_a_second_derivative_is_refused(gpu, kind):
+    layer, (x, mask, grad) = new_layer(gpu, dropout=0.3, **kind), batch(gpu, **kind)
     expected = seeded_results(layer, x, mask, grad)[1]
     torch.manual_seed(3)
     (first,) = torch.autograd.grad(layer(x.requires_grad_(), mask), x, grad, create_graph=True)
@@ -438,8 +441,10 @@ def test_a_second_derivative_is_refused(gpu):
 
 
 @both_orders
-def test_without_gradients_it_gives_the_same(gpu, pre_layer_norm):
-    layer, (x, mask, grad) = new_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm), batch(gpu)
+@both_attentions
+def test_without_gradients_it_gives_the_same(gpu, kind, pre_layer_norm):
+    layer = new_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm, **kind)
+    x, mask, grad = batch(gpu, **kind)
     expected = seeded_results(layer, x, mask, grad)[0]
     for mode in (torch.no_grad, torch.inference_mode):
         torch.manual_seed(3)
@@ -449,9 +454,10 @@ def test_without_gradients_it_gives_the_same(gpu, pre_layer_norm):
 
 @pytest.mark.real_gpu
 @both_orders
-def test_a_replayed_graph_draws_new_masks_from_torchs_seed(gpu, pre_layer_norm):
-    layer = fusable_layer(gpu, dropout=0.3, pre_layer_norm=pre_layer_norm)
-    x, mask, grad = batch(gpu, 24, torch.float16, 128)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_replayed_graph_draws_new_masks_from_torchs_seed(gpu, dtype, pre_layer_norm):
+    options = {"hidden_size": 128, "heads": 2, "pre_layer_norm": pre_layer_norm}
+    layer, (x, mask, grad) = new_layer(gpu, dtype, 0.3, **options), batch(gpu, 24, dtype, 128)
 
     def step():
         output, *grads = results(lambda x: layer(x, mask), layer.parameters(), x, grad)

@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 from deepspeed.ops.transformer import DeepSpeedTransformerConfig, DeepSpeedTransformerLayer
 from torch.nn import functional
@@ -18,6 +19,14 @@ NAMES = {
     "output_w": "linear2.weight",
     "output_b": "linear2.bias",
 }
+
+both_orders = pytest.mark.parametrize("pre_layer_norm", [True, False])
+with_and_without_savings = pytest.mark.parametrize(
+    "savings", [{}, dict.fromkeys(SAVINGS, True)], ids=["keeping", "recomputing"]
+)
+# With the second, the attention is opkiln's. These are arguments of `new_layer` and of `batch`.
+OWN_ATTENTION = {"dtype": torch.float16, "hidden_size": HEADS * 16}
+both_attentions = pytest.mark.parametrize("kind", [{}, OWN_ATTENTION], ids=["torch's", "opkiln's"])
 
 
 def new_layer(gpu, dtype=torch.float32, dropout=0.0, **options):
@@ -45,7 +54,7 @@ def torchs_results(layer, x, mask, grad, dtype, other_leaves=()):
     is_pre_norm = layer.config.pre_layer_norm
     gelu = functools.partial(functional.gelu, approximate="tanh")
     plain = torch.nn.TransformerEncoderLayer(
-        WIDTH, HEADS, INNER, 0.0, gelu, 1e-12, batch_first=True, norm_first=is_pre_norm
+        x.size(2), HEADS, INNER, 0.0, gelu, 1e-12, batch_first=True, norm_first=is_pre_norm
     ).to(dtype)
     outer, inner = ("norm1", "norm2") if is_pre_norm else ("norm2", "norm1")
     names = NAMES | {"norm_w": f"{outer}.weight", "norm_b": f"{outer}.bias"}
@@ -72,3 +81,33 @@ def kept_bytes(layer, x):
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         layer(x, None)
     return sum(each.nbytes() for each in storages.values())
+
+
+def check(gpu, layer, tokens, mask, **arguments):
+    dtype = layer.norm_w.dtype
+    x, grad = torch.randn(2, 3, tokens, layer.config.hidden_size).to(dtype)
+    placed = None if mask is None else gpu.on_gpu(mask.to(dtype))
+    actual = results(
+        lambda x: layer(x, placed, **arguments), layer.parameters(), gpu.on_gpu(x), grad
+    )
+    exact, torchs = (torchs_results(layer, x, mask, grad, each) for each in (torch.float64, dtype))
+    for ours, wanted, theirs in zip(actual, exact, torchs, strict=True):
+        assert ours.dtype == dtype
+        assert (ours.cpu() - wanted).norm() <= 2 * (theirs - wanted).norm() + 1e-6 * wanted.norm()
+
+
+def batch(gpu, tokens=9, dtype=torch.float32, hidden_size=WIDTH):
+    """Returns an input, a mask and a gradient."""
+    x, grad = torch.randn(2, 3, tokens, hidden_size)
+    return [gpu.on_gpu(each.to(dtype)) for each in (x, padding(tokens), grad)]
+
+
+def seeded_results(layer, x, mask, grad, call=None):
+    torch.manual_seed(3)
+    trained = [each for each in layer.parameters() if each.requires_grad]
+    return results(lambda x: (layer if call is None else call)(x, mask), trained, x, grad)
+
+
+def assert_near(actual, expected):
+    for ours, wanted in zip(actual, expected, strict=True):
+        assert (ours.float() - wanted).norm() <= 5e-3 * wanted.float().norm()

@@ -206,11 +206,16 @@ def narrowed_by_autocast(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if dtype is None else tensor.to(dtype)
 
 
+def is_on_gpu(tensor: torch.Tensor) -> bool:
+    """The compiler's tensors have no memory, so it can go only by their device."""
+    if torch.compiler.is_compiling():
+        return tensor.device.type == "cuda"
+    return _placement.placement(tensor) is not None
+
+
 def is_widened_by_autocast(tensor: torch.Tensor) -> bool:
     """Under autocast, torch's norms and softmax take and give float32 on a GPU, and only there."""
     if not (is_dynamo_compiling() or _is_any_autocast_enabled()):
         return False
-    kind = tensor.device.type
-    is_traced = torch.compiler.is_compiling()
-    is_on_gpu = kind == "cuda" if is_traced else _placement.placement(tensor) is not None
-    return is_on_gpu and tensor.dtype != torch.float32 and torch.is_autocast_enabled(kind)
+    is_narrow = tensor.dtype != torch.float32
+    return is_on_gpu(tensor) and is_narrow and torch.is_autocast_enabled(tensor.device.type)

@@ -125,6 +125,14 @@ class TensorSpec:
             covered *= axes.pop()[0]
         return None if axes else self.as_strided((rows, width), (row_stride, 1))
 
+    def unflatten(self, dim: int, sizes: tuple[int, int]) -> "TensorSpec":
+        """Splits one dimension, which is not counted from the end, into two."""
+        shape, strides = list(self.shape), list(self.strides)
+        if math.prod(sizes) != shape[dim]:
+            raise ValueError(f"Dimension {dim} of {self.shape} does not split into {sizes}.")
+        shape[dim : dim + 1], strides[dim:dim] = sizes, [sizes[1] * strides[dim]]
+        return self.as_strided(shape, strides)
+
     def permute(self, *dims: int) -> "TensorSpec":
         return self.as_strided([self.shape[at] for at in dims], [self.strides[at] for at in dims])
 

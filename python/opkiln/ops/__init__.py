@@ -19,7 +19,7 @@ from opkiln._requirements import require_torch as _require_torch
 
 _require_torch()
 
-from opkiln.ops import _dropout  # noqa: F401  # An exported transformer layer names its op.
+from opkiln.ops import _dropout, _self_attention  # noqa: F401  # An exported layer names these ops.
 from opkiln.ops._activation import bias_activation, geglu, swiglu
 from opkiln.ops._attention import block_sparse_attention, evoformer_attention
 from opkiln.ops._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm

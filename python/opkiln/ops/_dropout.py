@@ -29,6 +29,19 @@ def draw_keys(plan: Plan, count: int) -> TensorSpec:
     return keys
 
 
+def randomness(plan: Plan, key: TensorSpec | None, ratio: float) -> dict[str, Any]:
+    """Checks the key and the ratio, and returns a `Randomness` struct."""
+    if not 0 <= ratio <= 1:
+        raise ValueError(f"ratio must be between 0 and 1, not {ratio}.")
+    if ratio > 0 if key is None else key.dtype != torch.int64 or key.numel() != 1:
+        raise ValueError("key must be a tensor of one int64; only a ratio of 0 needs none.")
+    return {
+        "key": key and plan.dense(key),
+        "threshold": min(round(ratio * _HASHES), _HASHES - 1),
+        "scale": 1 / (1 - ratio) if ratio < 1 else 0.0,
+    }
+
+
 def drop(
     plan: Plan,
     input: TensorSpec,
@@ -38,7 +51,8 @@ def drop(
     ratio: float,
     output: TensorSpec,
 ) -> None:
-    """Writes a contiguous `output` of any dtype. The arguments are checked."""
+    """Writes a contiguous `output` of any dtype. The other tensors' shapes are checked."""
+    fields = randomness(plan, key, ratio)
     if not input.numel():
         return
     RowKernels("dropout", "dropout" if residual is None else "dropout_add").launch(
@@ -49,9 +63,7 @@ def drop(
         residual=residual,
         output=output,
         bias=bias,
-        key=key and plan.dense(key),
-        threshold=min(round(ratio * _HASHES), _HASHES - 1),
-        scale=1 / (1 - ratio) if ratio < 1 else 0.0,
+        randomness=fields,
     )
 
 
@@ -72,10 +84,6 @@ def _forward(
         raise ValueError("input must have a dimension of channels, and is a scalar.")
     checks.check_shape("bias", bias, input.shape[-1:], "with a value for each channel")
     checks.check_shape("residual", residual, input.shape, "like input")
-    if not 0 <= ratio <= 1:
-        raise ValueError(f"ratio must be between 0 and 1, not {ratio}.")
-    if ratio > 0 if key is None else key.dtype != torch.int64 or key.numel() != 1:
-        raise ValueError("key must be a tensor of one int64; only a ratio of 0 needs none.")
     output = plan.new_like(input, _dtype(input, residual))
     drop(plan, input, bias, residual, key, ratio, output)
     return output

@@ -51,7 +51,7 @@ class AttentionArgs(NamedTuple):
     def statistics_shape(self) -> Shape:
         """Each query, padded to a whole panel, saves its softmax's maximum and 1 / sum."""
         batches, sequences, queries, heads, _ = self.query.shape
-        return batches, sequences, heads, 2, blocks_of(queries, PANEL) * PANEL
+        return batches, sequences, heads, 2, padded(queries)
 
 
 def fits(shape: Sequence[int], whole: Sequence[int]) -> bool:
@@ -62,6 +62,10 @@ def fits(shape: Sequence[int], whole: Sequence[int]) -> bool:
 
 def blocks_of(length: int, block_size: int) -> int:
     return (length + block_size - 1) // block_size
+
+
+def padded(length: int) -> int:
+    return blocks_of(length, PANEL) * PANEL
 
 
 def is_block_size(size: int) -> bool:

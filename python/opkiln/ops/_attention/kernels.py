@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opkiln._core import checks
+from opkiln._core import kernel as kernels
 from opkiln._core.dtypes import DTYPE_CODES, ceil_div
 from opkiln._core.plan import Plan
 from opkiln._core.symbols import smaller
@@ -15,14 +16,16 @@ from opkiln.ops._attention.arrange import Arranged, arrange
 
 # The compiled head sizes. A smaller head runs as the next one up.
 _HEAD_SIZES = 16, 32, 64, MAX_HEAD_SIZE
+_SMALLEST_HEAD_WITH_DROPOUT = kernels.geometry("attention_arrange")["smallest_head_with_dropout"]
 # `pair_grads` gets this many blocks for each processor, so that few idle while the last ones run.
 _BLOCKS_PER_PROCESSOR = 8
 
 
 class Grads(NamedTuple):
-    """Where the backward pass writes. Each is contiguous, and all but the biases' are aligned.
+    """Where the backward pass writes. The first three have aligned, dense rows.
 
-    A bias's has any float dtype and as many elements as `mask_shape` or `pair_shape`, or is None.
+    A bias's is None, or is contiguous in any float dtype with as many elements as `mask_shape` or
+    `pair_shape`.
     """
 
     query: TensorSpec
@@ -35,18 +38,17 @@ class Grads(NamedTuple):
 class _Sums(NamedTuple):
     """The fields of the `Attention` struct that only the backward passes use, to write to."""
 
-    query_grad: TensorSpec | None = None
-    key_grad: TensorSpec | None = None
-    value_grad: TensorSpec | None = None
+    query_grad: dict[str, Any] | None = None
+    key_grad: dict[str, Any] | None = None
+    value_grad: dict[str, Any] | None = None
     deltas: TensorSpec | None = None
     mask_grad: TensorSpec | None = None
     pair_grad: TensorSpec | None = None
     chunks: int = 0
 
 
-def _heads(plan: Plan, tensor: TensorSpec) -> dict[str, Any]:
+def _heads(tensor: TensorSpec) -> dict[str, Any]:
     """Returns a `Heads` struct."""
-    tensor = plan.aligned(tensor)
     names = "batch_stride", "sequence_stride", "row_stride", "head_stride"
     return {"address": tensor, **dict(zip(names, tensor.strides[:4], strict=True))}
 
@@ -62,9 +64,11 @@ class _Passes:
         statistics: TensorSpec | None,
         output_grad: TensorSpec | None,
         sums: _Sums,
+        dropout: dict[str, Any] | None,
     ) -> None:
         batches, sequences, queries, heads, size = args.query.shape
-        compiled_size = next(each for each in _HEAD_SIZES if size <= each)
+        smallest = _SMALLEST_HEAD_WITH_DROPOUT if dropout else 0
+        compiled_size = next(each for each in _HEAD_SIZES if smallest <= each and size <= each)
         self._plan, self._heads = plan, batches * heads
         self._suffix = f"{checks.dtype_name('query', args.query)}_{compiled_size}"
         self._fields = {
@@ -75,10 +79,11 @@ class _Passes:
             "keys": args.key.size(2),
             "head_size": size,
             "scale": args.scale,
-            "query": _heads(plan, args.query),
-            "key": _heads(plan, args.key),
-            "value": _heads(plan, args.value),
-            "output_grad": output_grad and _heads(plan, output_grad),
+            "query": _heads(plan.aligned(args.query)),
+            "key": _heads(plan.aligned(args.key)),
+            "value": _heads(plan.aligned(args.value)),
+            "output_grad": output_grad and _heads(plan.aligned(output_grad)),
+            "dropout": dropout,
             "output": output,
             "statistics": statistics,
             **sums._asdict(),
@@ -97,16 +102,23 @@ def _zero(plan: Plan, *tensors: TensorSpec | None) -> None:
 
 
 def forward(
-    plan: Plan, args: AttentionArgs, output: TensorSpec, statistics: TensorSpec | None
+    plan: Plan,
+    args: AttentionArgs,
+    output: TensorSpec,
+    statistics: TensorSpec | None,
+    dropout: dict[str, Any] | None = None,
 ) -> None:
-    """Writes `output`, and the softmax `statistics` for a backward pass. Both are contiguous."""
+    """Writes `output`, and the softmax `statistics` for a backward pass. Both are contiguous.
+
+    `dropout` is a `Randomness` struct, and needs a GPU.
+    """
     if args.is_empty:
         _zero(plan, output, statistics)
     elif plan.gpu is None:
         plan.call(fallback.forward, args, output, statistics)
     else:
         _, sequences, queries, _, _ = args.query.shape
-        passes = _Passes(plan, args, output, statistics, None, _Sums())
+        passes = _Passes(plan, args, output, statistics, None, _Sums(), dropout)
         by_query, _ = arrange(plan, args, by_key=False)
         passes.launch("forward", sequences * ceil_div(queries, PANEL), by_query)
 
@@ -145,6 +157,7 @@ def backward(
     statistics: TensorSpec,
     output_grad: TensorSpec,
     grads: Grads,
+    dropout: dict[str, Any] | None = None,
 ) -> None:
     """Writes `grads`. Those of the biases are summed in float32, and only then rounded."""
     if args.is_empty:
@@ -158,9 +171,9 @@ def backward(
     wanted_blocks = _BLOCKS_PER_PROCESSOR * plan.gpu.processors
     chunks = smaller(ceil_div(wanted_blocks, batches * heads * down * across), sequences)
     sums = _Sums(
-        query_grad=grads.query,
-        key_grad=grads.key,
-        value_grad=grads.value,
+        query_grad=_heads(grads.query),
+        key_grad=_heads(grads.key),
+        value_grad=_heads(grads.value),
         deltas=plan.new((batches, sequences, heads, down * PANEL), torch.float32),
         mask_grad=_parts_of(plan, grads.mask_bias, heads),
         pair_grad=_parts_of(plan, grads.pair_bias, chunks),
@@ -169,7 +182,7 @@ def backward(
     if args.layout:
         _zero(plan, sums.pair_grad)  # No block writes what the layout leaves out.
     output, statistics = (plan.aligned(plan.dense(each)) for each in (output, statistics))
-    passes = _Passes(plan, args, output, statistics, output_grad, sums)
+    passes = _Passes(plan, args, output, statistics, output_grad, sums, dropout)
     by_query, by_key = arrange(plan, args, by_key=True)
     passes.launch("query_grads", sequences * down, by_query)
     passes.launch("key_grads", sequences * across, by_key)

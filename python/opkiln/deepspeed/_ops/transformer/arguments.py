@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 
 from opkiln._core import checks
-from opkiln._core.planning import checked_once
 from opkiln._core.tensor_spec import AnyTensor
 
 
@@ -45,6 +44,8 @@ class Settings(NamedTuple):
 
     options: Options  # Its ratios are those that this call drops.
     dtype: torch.dtype  # That of the matrix products, which autocast makes narrower than the input.
+    has_own_attention: bool  # If it has not, the attention is torch's.
+    is_mask_trained: bool
     trained: Weights  # Whether the layer's own backward pass finds each gradient.
 
 
@@ -59,7 +60,6 @@ def _check_matrix(name: str, matrix: AnyTensor) -> None:
         )
 
 
-@checked_once
 def check(input: AnyTensor, weights: Weights, heads: int, eps: float, is_autocast: bool) -> None:
     checks.check("hidden_states", input)
     for name in ("attn_ow", "inter_w", "attn_qkvw", "output_w"):

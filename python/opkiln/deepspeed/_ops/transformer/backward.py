@@ -3,11 +3,23 @@
 The last result of a stage has the gradients of the parameters that it covers.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from opkiln.deepspeed._ops.transformer.arguments import Settings, Weights
-from opkiln.deepspeed._ops.transformer.forward import Kept, key_of
+from opkiln.deepspeed._ops.transformer.forward import (
+    AFTER_ATTENTION,
+    AFTER_MLP,
+    Kept,
+    key_of,
+)
 from opkiln.deepspeed._ops.transformer.steps import Steps, Value
+
+
+def unpacked(saved: Sequence[Value]) -> tuple[Weights, Kept]:
+    """Takes a node's saved tensors, which start with these."""
+    weights = Weights(*saved[: len(Weights._fields)])
+    return weights, Kept(*saved[len(weights) :][: len(Kept._fields)])
 
 
 class _Stage:
@@ -35,9 +47,8 @@ class _Stage:
 
     def normed(self, x: Value, weight: Value, bias: Value) -> Value:
         """Recomputes the operand that a norm gave to a product."""
-        options, dtype, _ = self._settings
-        normed, _ = self._steps.norm(x, weight, bias, options.layer_norm_eps)
-        return self._steps.converted(normed, dtype)
+        normed, _ = self._steps.norm(x, weight, bias, self._settings.options.layer_norm_eps)
+        return self._steps.converted(normed, self._settings.dtype)
 
     def norm(
         self, names: tuple[str, str], x: Value, statistics: Value, grad: Value, residual_grad: Value
@@ -52,20 +63,20 @@ class _Stage:
         return x_grad
 
     def dropout(self, key: Value, grad: Value) -> Value:
-        options, dtype, _ = self._settings
-        if key is None:
+        ratio, dtype = self._settings.options.hidden_dropout_ratio, self._settings.dtype
+        if not ratio:
             return self._steps.converted(grad, dtype)
-        return self._steps.dropout(grad, None, None, key, options.hidden_dropout_ratio, dtype)
+        return self._steps.dropout(grad, None, None, key, ratio, dtype)
 
 
 def to_attention(
     steps: Steps, output_grad: Value, kept: Kept, w: Weights, settings: Settings
 ) -> tuple[Value, Value, Weights]:
     """Returns the gradients of the attention's residual and of its context."""
-    stage, grad = _Stage(steps, w, settings), output_grad
+    stage, grad = _Stage(steps, w, settings), steps.as_rows(output_grad)
     if not settings.options.pre_layer_norm:
         grad = stage.norm(("norm_w", "norm_b"), kept.outer, kept.outer_statistics, grad, None)
-    branch_grad = stage.dropout(key_of(kept.keys, 1), grad)
+    branch_grad = stage.dropout(key_of(kept.keys, AFTER_MLP), grad)
     stage.bias("output_b", branch_grad)
     activated = kept.activated
     if activated is None and settings.trained.output_w:
@@ -85,7 +96,7 @@ def to_attention(
         ("attn_nw", "attn_nb"), kept.middle, kept.middle_statistics, normed_grad, before
     )
 
-    branch_grad = stage.dropout(key_of(kept.keys, 0), grad)
+    branch_grad = stage.dropout(key_of(kept.keys, AFTER_ATTENTION), grad)
     stage.bias("attn_ob", branch_grad)
     stage.matrix("attn_ow", branch_grad, kept.context)
     return grad, steps.product(branch_grad, w.attn_ow), stage.grads
@@ -105,3 +116,8 @@ def to_input(
     normed_grad = steps.product(packed_grad, w.attn_qkvw)
     grad = stage.norm(("norm_w", "norm_b"), kept.outer, kept.outer_statistics, normed_grad, grad)
     return grad, stage.grads
+
+
+def merged(earlier: Weights, later: Weights) -> list[Value]:
+    """Returns the gradients that either stage has found."""
+    return [b if a is None else a for a, b in zip(earlier, later, strict=True)]

@@ -4,6 +4,7 @@
 count and compile. Both run the same kernels.
 """
 
+import dataclasses
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +14,13 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from opkiln._core.plan import Plan
-from opkiln.deepspeed._ops.transformer import attention
-from opkiln.deepspeed._ops.transformer.arguments import Options
+from opkiln._core.tensor_spec import Shape
+from opkiln.deepspeed._ops.transformer import torch_attention
+from opkiln.deepspeed._ops.transformer.arguments import Settings
 from opkiln.deepspeed._ops.transformer.subgraph import are_hooks_disabled
-from opkiln.ops import _activation, _dropout, _norm
+from opkiln.ops import _activation, _dropout, _norm, _self_attention
 from opkiln.ops._column_sums import column_sums
+from opkiln.ops._self_attention import SelfAttention
 
 Value = Any  # A tensor for `Dispatched`, and a TensorSpec for `Planned`. An absent one is None.
 DType = torch.dtype | None  # That of a gradient, or None if the gradient is not wanted.
@@ -39,6 +42,14 @@ class Dispatched:
         if is_wanted and torch.is_grad_enabled() and not are_hooks_disabled():
             return checkpoint(function, x, use_reentrant=False, preserve_rng_state=False)
         return function(x)
+
+    def as_rows(self, x: Value) -> Value:
+        batch, tokens, width = x.shape
+        return x.reshape(batch * tokens, width)
+
+    def reshaped(self, x: Value, shape: Shape) -> Value:
+        """Returns the result of a step as the layer's output."""
+        return x.view(shape)
 
     def converted(self, x: Value, dtype: torch.dtype) -> Value:
         return x.to(dtype)
@@ -80,10 +91,23 @@ class Dispatched:
         """Returns the gradient of `x`, and may overwrite `grad`."""
         return _activation.BACKWARD(x, bias, None, grad, _GELU)[0]
 
-    def attend(
-        self, options: Options, batch: int, tokens: int, packed: Value, mask: Value
+    def attention(self, given: SelfAttention) -> Any:
+        """Returns the context, and the softmax's statistics."""
+        context, statistics = _self_attention.FORWARD(*given)
+        return self.as_rows(context), statistics
+
+    def attention_backward(
+        self, given: SelfAttention, context: Value, statistics: Value, grad: Value, of_mask: bool
+    ) -> tuple[Value, Value]:
+        """Returns the gradient of `packed`, and if `of_mask`, that of the mask."""
+        context, grad = context.reshape(given.context_shape), grad.view(given.context_shape)
+        grad, mask_grad = _self_attention.BACKWARD(*given, context, statistics, grad, of_mask)
+        return self.as_rows(grad), mask_grad if of_mask else None
+
+    def torch_attention(
+        self, settings: Settings, batch: int, tokens: int, packed: Value, mask: Value
     ) -> Value:
-        return attention.attend(options, batch, tokens, packed, mask)
+        return torch_attention.attend(settings.options, batch, tokens, packed, mask)
 
     def new_keys(self, beside: Value, count: int) -> Value:
         return _dropout.new_keys(count, beside.device)
@@ -97,16 +121,24 @@ class Dispatched:
 class Planned:
     """Its methods do what those of `Dispatched` say."""
 
-    def __init__(self, plan: Plan, is_mask_trained: bool = False) -> None:
-        self._plan, self._is_mask_trained = plan, is_mask_trained
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self.kept: dict[str, Value] = {}
-        self.attention: Value = None  # It stands for an `attention.Recorded`.
+        self.recorded: Value = None  # It stands for a `torch_attention.Recorded`.
 
     def keep(self, **values: Value) -> None:
         self.kept |= values
 
     def recomputed_if(self, is_wanted: bool, function: Callable[[Value], Any], x: Value) -> Any:
         return function(x)  # The layer's own backward pass recomputes whatever was not kept.
+
+    def as_rows(self, x: Value) -> Value:
+        batch, tokens, width = x.shape
+        return self._plan.dense(x).view(batch * tokens, width)
+
+    def reshaped(self, x: Value, shape: Shape) -> Value:
+        self._plan.call(torch.Tensor.resize_, x, shape)  # Autograd would forbid writing to a view.
+        return dataclasses.replace(x.view(*shape), is_view=False)
 
     def converted(self, x: Value, dtype: torch.dtype) -> Value:
         return x if x.dtype == dtype else self._plan.dense(x, dtype)
@@ -120,7 +152,8 @@ class Planned:
         if onto is not None and onto.dtype == a.dtype:
             self._plan.call(torch.Tensor.addmm_, onto, a, b)
             return onto
-        product = self._plan.computed((a.size(0), b.size(1)), a.dtype, torch.mm, a, b)
+        product = self._plan.new((a.size(0), b.size(1)), a.dtype)
+        self._plan.call(torch.mm, a, b, out=product)  # Autocast leaves such a call alone.
         if onto is not None:
             self._plan.call(torch.Tensor.add_, onto, product)
         return onto or product
@@ -158,14 +191,26 @@ class Planned:
         _activation.activate_backward(self._plan, _GELU, x, bias, None, grad, grad, None)
         return grad
 
-    def attend(
-        self, options: Options, batch: int, tokens: int, packed: Value, mask: Value
+    def attention(self, given: SelfAttention) -> Any:
+        batch, tokens, width = given.context_shape
+        context = self._plan.new((batch * tokens, width), given.packed.dtype)
+        return context, _self_attention.attend(self._plan, given, context)
+
+    def attention_backward(
+        self, given: SelfAttention, context: Value, statistics: Value, grad: Value, of_mask: bool
+    ) -> tuple[Value, Value]:
+        packed_grad = self._plan.new((grad.size(0), given.packed.size(2)), grad.dtype)
+        operands = context, statistics, grad, of_mask, packed_grad
+        return packed_grad, _self_attention.attend_backward(self._plan, given, *operands)
+
+    def torch_attention(
+        self, settings: Settings, batch: int, tokens: int, packed: Value, mask: Value
     ) -> Value:
-        arguments = options, batch, tokens, packed, mask, self._is_mask_trained
-        self.attention = self._plan.call(attention.record, *arguments)
+        arguments = settings.options, batch, tokens, packed, mask, settings.is_mask_trained
+        self.recorded = self._plan.call(torch_attention.record, *arguments)
         # The context may have any strides, as only torch's products read it.
         shape = packed.size(0), packed.size(1) // 3
-        return self._plan.computed(shape, packed.dtype, operator.itemgetter(0), self.attention)
+        return self._plan.computed(shape, packed.dtype, operator.itemgetter(0), self.recorded)
 
     def new_keys(self, beside: Value, count: int) -> Value:
         return _dropout.draw_keys(self._plan, count)

@@ -1,4 +1,4 @@
-"""The layer's self-attention, which is torch's: fused where torch can, and its math path if not.
+"""The layer's self-attention where opkiln's does not suit: torch's, fused or on its math path.
 
 Each row of `packed` has a token's queries, then its keys, then its values. `mask` is additive.
 """
