@@ -177,9 +177,11 @@ OPKILN_DEVICE void key_grads(const Attention& job) {
     }
   });
 
-  store_strip(head.of(job.key_grad, job.keys), panel.top, left, key_grad,
+  // On sm_120, a head of 16 spills if the gradients' addresses are worked out before the loop.
+  const Head<T> same = kDepth == 1 ? head_of<T>(job, opaque(block) / panels_of(job.keys)) : head;
+  store_strip(same.of(job.key_grad, job.keys), panel.top, left, key_grad,
               [&](uint32_t) { return job.scale; });
-  store_strip(head.of(job.value_grad, job.keys), panel.top, left, value_grad,
+  store_strip(same.of(job.value_grad, job.keys), panel.top, left, value_grad,
               [&](uint32_t) { return dropout.scale(); });
   if (job.mask_grad && left == 0) {
     const uint64_t row = uint64_t{head.head} * job.batches * job.sequences + head.sequence_index();
