@@ -127,7 +127,21 @@ def run(architecture, lines, **directives):
         ("gfx942", "s_branch {}", 0, 100, "there is no instruction at"),
         ("gfx942", "v_add_f32 v1, v0, v0 {}", "", "mul:2", "unknown modifier `mul:2`"),
         ("gfx942", "v_mul_u32_u24 v1, v0, v0 {}", "", "clamp", "unknown modifier `clamp`"),
-        ("gfx942", "v_mov_b32 v1, v0 {}", "", "row_shr:1", "unknown instruction `v_mov_b32_dpp`"),
+        ("gfx942", "v_{}_f32 v1, v0", "exp", "sin", "unknown instruction `v_sin_f32`"),
+        ("gfx942", "v_mov_b32 v1, v0 {}_shr:1", "row", "wave", "unknown modifier `wave_shr:1`"),
+        ("gfx1030", "v_mov_b32 v1, v0 row_shr:1 {}", "", "fi:1", "unknown modifier `fi:1`"),
+        ("gfx906", "v_dot2_f32_f16 v1, {}, v0, 0 op_sel_hi:[0,1,1]", 1.0, "v0", "of a pair in a"),
+        ("gfx950", "s_mov_b64 exec, {}; v_permlane32_swap_b32 v0, v1", -1, 1, "every lane active"),
+        (
+            "gfx942",
+            "v_mov_b32 v1, 0; global_atomic_add v1, v0, s[2:3] offset:{}",
+            *(4, 2, "an atomic is misaligned"),
+        ),
+        (
+            "gfx1030",
+            "global_atomic_add v1, v0, v0, s[2:3] glc; s_waitcnt vmcnt({}); v_mov_b32 v2, v1",
+            *(0, 1, "v1 is used before"),
+        ),
         ("gfx942", f"{MFMA} {{}}", "", "blgp:1", "unknown modifier `blgp:1`"),
         ("gfx942", "s_mov_b32 s4, {}", "s2", "src_vccz", "unknown operand `src_vccz`"),
     ],
@@ -171,6 +185,12 @@ def test_a_mode_that_is_not_implemented_is_refused():
 def test_the_walk_of_every_branch(architecture, lines, counter, found):
     kernel = disassembly.functions(assemble(architecture, lines))[snippets.KERNEL]
     assert len(barriers.unguarded(kernel, {}, getattr(barriers, counter))) == found
+
+
+@pytest.mark.parametrize(("name", "overlapped"), [("v_dot2c_f32_f16", 1), ("v_fmac_f32", 0)])
+def test_a_dot_product_overlaps_a_load_as_a_matrix_instruction_does(name, overlapped):
+    counts = run("gfx1030", f"{LOAD.format(1)}; {name} v2, v3, v4; s_waitcnt 0").counts
+    assert (counts.round_trips, counts.overlapped_trips) == (1, overlapped)
 
 
 def test_the_counts():

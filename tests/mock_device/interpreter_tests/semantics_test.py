@@ -30,6 +30,9 @@ def result_of(architecture, lines, *values, **directives):
         ("gfx942", "v_max_f32 v0, v1, v2", [QUIET, -1.0], -1.0),
         ("gfx942", "v_max_f32 v0, v1, v2", [SIGNALING, -1.0], QUIET),
         ("gfx1201", "v_max_num_f32 v0, v1, v2", [SIGNALING, -1.0], -1.0),
+        ("gfx942", "v_max3_f32 v0, v1, v2, v3", [1.0, QUIET, 2.0], 2.0),
+        ("gfx950", "v_maximum3_f32 v0, v1, v2, v3", [1.0, QUIET, 2.0], QUIET),
+        ("gfx950", "v_minimum3_f32 v0, v1, v2, v3", [1.0, -0.0, 0.0], -0.0),
         ("gfx942", "v_med3_f32 v0, v1, v2, v3", [3.0, 1.0, 2.0], 2.0),
         ("gfx942", "v_med3_f32 v0, v1, v2, v3", [3.0, QUIET, 2.0], 2.0),
         ("gfx1100", "v_maxmin_f32 v0, v1, v2, v3", [1.0, 3.0, 2.0], 2.0),
@@ -67,6 +70,18 @@ def result_of(architecture, lines, *values, **directives):
         ("gfx942", f"s_set_gpr_idx_on 2, gpr_idx(DST); v_mov_b32 v0, 7; {OFF}; {V2}", [1, 2], 7),
         # Both halves of a dual instruction read before either writes.
         ("gfx1100", "v_dual_mov_b32 v1, v2 :: v_dual_mov_b32 v0, v1", [1, 2], 1),
+        # The pairs are (1, 2) and (3, 4).
+        ("gfx906", "v_dot2_f32_f16 v0, v1, v2, v3", [0x40003C00, 0x44004200, 0.5], 11.5),
+        ("gfx906", "v_dot2_f32_f16 v0, v1, 2.0, 0", [0x40003C00], 2.0),
+        ("gfx906", "v_dot2_f32_f16 v0, v1, 2.0, 0 op_sel_hi:[1,0,1]", [0x40003C00], 6.0),
+        ("gfx1030", "v_mov_b32 v0, 0.5; v_dot2c_f32_f16 v0, 0x44004200, v1", [0x40003C00], 11.5),
+        ("gfx942", "s_pack_lh_b32_b16 s4, 1, -1; v_mov_b32 v0, s4", [], 0xFFFF0001),
+        ("gfx1100", "s_pack_hl_b32_b16 s4, -1, 1; v_mov_b32 v0, s4", [], 0x0001FFFF),
+        ("gfx942", "s_pack_hh_b32_b16 s4, 0x20001, -1; v_mov_b32 v0, s4", [], 0xFFFF0002),
+        ("gfx942", "s_bfm_b32 s4, 3, 4; v_mov_b32 v0, s4", [], 0x70),
+        ("gfx942", "s_bcnt0_i32_b64 s4, 7; v_mov_b32 v0, s4", [], 61),
+        ("gfx942", "s_flbit_i32 s4, -16; v_mov_b32 v0, s4", [], 28),
+        ("gfx942", "v_swap_b32 v1, v2; v_sub_u32 v0, v1, v2", [1, 5], 4),
         ("gfx942", "s_movk_i32 s4, 0x8000; v_mov_b32 v0, s4", [], 0xFFFF8000),
     ],
 )
@@ -112,6 +127,104 @@ def test_only_gfx90a_flushes_in_mfma(architecture, spelling, expected):
     lines += "a[0:3]; v_accvgpr_read_b32 v0, a0"
     least, one = [0x00010001] * 2, [0x3C003C00] * 2
     assert set(result_of(architecture, lines, 0, *least, *one)) == {word(expected)}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "expected"), [("gfx906", 2.0**-23), ("gfx90a", 0.0), ("gfx1030", 2.0**-23)]
+)
+def test_only_gfx90a_flushes_the_pairs_of_dot2(architecture, expected):
+    lines = "v_dot2_f32_f16 v0, v1, v2, 0"
+    assert set(result_of(architecture, lines, 0x00010001, 0x3C003C00)) == {word(expected)}
+
+
+# The word is the lane's own copy of v0 in memory, which the snippet loaded from v63 and s[62:63].
+@pytest.mark.parametrize(
+    ("architecture", "atomic", "values", "expected"),
+    [
+        ("gfx942", "add v63, v1", [1], 0x12345679),
+        ("gfx942", "add_f32 v63, v1", [0x12345678], 0x12B45678),
+        ("gfx1030", "cmpswap v63, v[1:2]", [7, 0x12345678], 7),
+        ("gfx1030", "cmpswap v63, v[1:2]", [7, 8], 0x12345678),
+    ],
+)
+def test_atomics(architecture, atomic, values, expected):
+    lines = f"global_atomic_{atomic}, s[62:63]; global_load_dword v0, v63, s[62:63]; s_waitcnt 0"
+    assert set(result_of(architecture, lines, *values)) == {expected}
+
+
+def test_lanes_take_turns_at_an_atomic():
+    lines = "global_atomic_add v0, v1, v2, s[62:63] glc; s_waitcnt 0"
+    assert sorted(result_of("gfx1030", lines, 0, 1)) == [0x12345678 + i for i in range(32)]
+
+
+ROW = [*range(16)]
+
+
+# Each has the source of each lane of a row, or None where the lane keeps its value.
+@pytest.mark.parametrize(
+    ("architecture", "modifiers", "sources"),
+    [
+        ("gfx906", "quad_perm:[1,3,0,0]", [1, 3, 0, 0, 5, 7, 4, 4, 9, 11, 8, 8, 13, 15, 12, 12]),
+        ("gfx906", "row_shl:3", ROW[3:] + [None] * 3),
+        ("gfx906", "row_shr:3", [None] * 3 + ROW[:-3]),
+        ("gfx906", "row_ror:3", ROW[-3:] + ROW[:-3]),
+        ("gfx906", "row_mirror", ROW[::-1]),
+        ("gfx906", "row_half_mirror", ROW[7::-1] + ROW[:7:-1]),
+        ("gfx942", "row_newbcast:5", [5] * 16),
+        ("gfx1030", "row_share:5", [5] * 16),
+        ("gfx1030", "row_xmask:8", ROW[8:] + ROW[:8]),
+        ("gfx1030", "row_share:5 bank_mask:2", [None] * 4 + [5] * 4 + [None] * 8),
+    ],
+)
+def test_the_patterns_of_dpp(architecture, modifiers, sources):
+    lanes = snippets.lanes_of(architecture)
+    rows = range(0, lanes, 16)
+    expected = [0x12345678 if at is None else first + at for first in rows for at in sources]
+    assert result_of(architecture, f"v_mov_b32 v0, v1 {modifiers}", np.arange(lanes)) == expected
+
+
+@pytest.mark.parametrize(("bound", "without_source"), [("", 0x12345678), ("bound_ctrl:1", 1000)])
+def test_dpp_without_a_source(bound, without_source):
+    """Lane 0 has no lane to its left, lane 1 is inactive, and the second row is masked."""
+    lines = f"s_mov_b32 exec_lo, -3; v_add_nc_u32 v0, v1, v2 row_shr:1 row_mask:1 {bound}"
+    expected = [without_source, 0x12345678, without_source, *range(1102, 1115)] + [0x12345678] * 16
+    assert result_of("gfx1030", lines, 100 + np.arange(32), 1000) == expected
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lines", "odd_lanes"),
+    [
+        ("gfx942", "v_sub_f32 v0, -v1, v2 {}", -5.0),
+        ("gfx1100", "v_fma_f32 v0, v1, v2, v1 {}", 8.0),
+        # As pairs of fp16, 1.0 is (0, 1.875) and 4.0 is (0, 2.25).
+        ("gfx1030", "v_mov_b32 v0, v1; v_dot2c_f32_f16 v0, v1, v2 {}", 4.0 + 1.875 * 2.25),
+        ("gfx1100", "v_cmp_lt_f32 vcc_lo, v1, v2 {}; v_cndmask_b32 v0, 0, v2, vcc_lo", 4.0),
+    ],
+)
+def test_dpp_moves_only_the_first_source(architecture, lines, odd_lanes):
+    values = np.resize([word(1.0), word(4.0)], snippets.lanes_of(architecture))
+    result = result_of(architecture, lines.format("quad_perm:[1,0,3,2]"), values, values)
+    assert set(result[1::2]) == {word(odd_lanes)}
+
+
+@pytest.mark.parametrize(
+    ("run", "rows"), [(16, [[0, 4, 2, 6], [1, 5, 3, 7]]), (32, [[0, 1, 4, 5], [2, 3, 6, 7]])]
+)
+def test_permlane_swaps_rows_of_two_registers(run, rows):
+    before = np.arange(128).reshape(8, 16)
+    after = snippets.run("gfx950", f"v_permlane{run}_swap_b32 v0, v1", before.reshape(2, 64))
+    np.testing.assert_array_equal(after, before[rows].reshape(2, 64))
+
+
+@pytest.mark.parametrize(("options", "expected"), [("0,0", 0x12345678), ("0,1", 0), ("1,0", 116)])
+def test_permlane_from_an_inactive_lane(options, expected):
+    lines = f"s_mov_b32 exec_lo, 1; v_permlanex16_b32 v0, v1, 0, 0 op_sel:[{options}]"
+    assert result_of("gfx1100", lines, 100 + np.arange(32))[0] == expected
+
+
+def test_mbcnt_counts_the_earlier_lanes_of_a_mask():
+    lines = "v_mbcnt_lo_u32_b32 v0, -1, 0; v_mbcnt_hi_u32_b32 v0, 1, v0"
+    assert result_of("gfx942", lines) == [*range(33)] + [33] * 31
 
 
 def test_bpermute_wraps_and_reads_zero_from_an_inactive_lane():

@@ -38,6 +38,8 @@ INSTRUCTIONS = [
         ("gfx942", "v_mfma_f32_16x16x16_bf16", 3, 4, "av"),
         ("gfx950", "v_mfma_f32_16x16x16_f16", 4, 4, "av"),
         ("gfx950", "v_mfma_f32_16x16x16_bf16", 4, 4, "av"),
+        ("gfx950", "v_mfma_f32_16x16x32_f16", 4, 8, "av"),
+        ("gfx950", "v_mfma_f32_16x16x32_bf16", 4, 8, "av"),
         ("gfx1100", "v_wmma_f32_16x16x16_f16", 1, 16, "v"),
         ("gfx1100", "v_wmma_f32_16x16x16_bf16", 1, 16, "v"),
         ("gfx1201", "v_wmma_f32_16x16x16_f16", 2, 8, "v"),

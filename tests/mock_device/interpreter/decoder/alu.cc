@@ -113,9 +113,9 @@ Source broadcast(uint64_t value, Type type, uint32_t lanes, Results& buffer) {
   });
 }
 
-void write_lanes(Wave& wave, const Operand& operand, uint32_t number, const u32* from) {
+void write_lanes(Wave& wave, const Operand& operand, uint32_t number, const u32* from,
+                 uint64_t exec) {
   u32* const to = wave.vector(number);
-  const uint64_t exec = wave.exec();
   if (operand.width == 32 && exec == wave.all_lanes()) {
     return transform(from, to, wave.lanes, [](Words x) { return x; });
   }
@@ -138,7 +138,7 @@ uint64_t mask_of(const u32* flags, uint32_t lanes) {
 
 }  // namespace
 
-void Alu::evaluate(Wave& wave, Results& results) const {
+void Alu::evaluate(Wave& wave, Results& results, const u32* first_source) const {
   const uint32_t lanes = is_scalar ? 1 : wave.lanes;
   Results buffers[kMaxSources];
   Source values[kMaxSources];
@@ -146,7 +146,8 @@ void Alu::evaluate(Wave& wave, Results& results) const {
   for (uint32_t i = 0; i < formula.source_count; ++i) {
     const Operand& source = sources[i];
     if (source.is_vector()) {
-      const u32* const low = wave.vector(source.registers.first);
+      const u32* const low =
+          i == 0 && first_source ? first_source : wave.vector(source.registers.first);
       values[i] = {low, low + lanes};
     } else {
       values[i] = broadcast(source.uniform(wave), source.type, lanes, buffers[i]);
@@ -178,18 +179,21 @@ void Alu::run_indexed(Wave& wave, uint32_t operands, uint32_t index) const {
   moved.commit(wave, results);
 }
 
-void Alu::commit(Wave& wave, const Results& results) const {
+void Alu::commit(Wave& wave, const Results& results, uint64_t writers) const {
+  if (is_product) wave.waits.note_product();
   if (result.is_vector()) {
-    write_lanes(wave, result, result.registers.first, results.low);
-    if (result.type.bits == 64) write_lanes(wave, result, result.registers.first + 1, results.high);
+    write_lanes(wave, result, result.registers.first, results.low, writers);
+    if (result.type.bits == 64) {
+      write_lanes(wave, result, result.registers.first + 1, results.high, writers);
+    }
   } else if (result.registers.count > 0) {
     const u64 high = result.type.bits == 64 ? results.high[0] : 0;
     wave.set_scalar(result.registers, results.low[0] | high << 32);
   }
   if (!formula.has_flag) return;
   // An inactive lane's bit of a mask becomes zero.
-  wave.set_scalar(flag.registers, is_scalar ? results.flags[0] & 1
-                                            : mask_of(results.flags, wave.lanes) & wave.exec());
+  wave.set_scalar(flag.registers,
+                  is_scalar ? results.flags[0] & 1 : mask_of(results.flags, wave.lanes) & writers);
 }
 
 }  // namespace opkiln::interpreter

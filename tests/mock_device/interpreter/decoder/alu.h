@@ -11,9 +11,12 @@ struct Alu {
   Operand sources[kMaxSources] = {};
   Operand result = {}, flag = {};
   bool clamps = false;
+  bool is_product = false;  // It stands in for a matrix instruction, on a chip that has none.
 
-  void evaluate(Wave& wave, Results& results) const;
-  void commit(Wave& wave, const Results& results) const;
+  // DPP gives the first source's lanes itself, and lets fewer lanes write than EXEC does.
+  void evaluate(Wave& wave, Results& results, const u32* first_source = nullptr) const;
+  void commit(Wave& wave, const Results& results, uint64_t writers) const;
+  void commit(Wave& wave, const Results& results) const { commit(wave, results, wave.exec()); }
 
   // Runs it with `index` added to the register numbers of a set of `Indexed` operands.
   void run_indexed(Wave& wave, uint32_t operands, uint32_t index) const;

@@ -71,6 +71,17 @@ T min_ieee(T a, T b) {
   return is_signaling(a) ? quieted(a) : is_signaling(b) ? quieted(b) : min_number(a, b);
 }
 
+// IEEE's newer maximum and minimum prefer any NaN to a number.
+template <typename T>
+T maximum(T a, T b) {
+  return is_nan(a) ? quieted(a) : is_nan(b) ? quieted(b) : max_number(a, b);
+}
+
+template <typename T>
+T minimum(T a, T b) {
+  return is_nan(a) ? quieted(a) : is_nan(b) ? quieted(b) : min_number(a, b);
+}
+
 // Returns which bit of v_cmp_class's mask stands for `x`.
 template <typename T>
 u32 class_of(T x) {

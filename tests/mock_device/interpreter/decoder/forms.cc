@@ -166,6 +166,26 @@ Definition packed_move() {
           }};
 }
 
+Definition dot_of_pairs(Formula formula, bool is_in_place) {
+  return {kValu, [=](Syntax& syntax) {
+            Alu alu = {
+                .formula = formula, .result = syntax.operand(formula.result), .is_product = true};
+            const uint32_t upper_halves = syntax.bits("op_sel_hi", ~0u);
+            for (const uint32_t i : {0, 1}) {
+              // An inline constant is an fp16 in the low half.
+              Operand& pair = alu.sources[i] = syntax.operand({Type::kFloat, 16});
+              pair.type = kB32;
+              const bool repeats_low_half = !(upper_halves >> i & 1);
+              if (pair.negated || pair.absolute || (repeats_low_half && pair.registers.count > 0)) {
+                fail("modifiers of a pair in a register are not implemented");
+              }
+              if (repeats_low_half) pair.constant = (pair.constant & 0xffff) * 0x10001;
+            }
+            alu.sources[2] = is_in_place ? alu.result : syntax.operand(formula.result);
+            return alu;
+          }};
+}
+
 Definition mixed(Formula formula, uint32_t result_bit) {
   return {kValu, [=](Syntax& syntax) {
             const uint32_t in_fp16 = syntax.bits("op_sel_hi"), upper_halves = syntax.bits("op_sel");

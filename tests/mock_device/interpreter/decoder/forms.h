@@ -18,6 +18,9 @@ Definition valu_to_exec(Formula formula);     // A comparison whose mask is EXEC
 Definition packed(Formula formula);
 Definition packed_move();
 
+// `result, pair, pair, sum`, where a pair is two fp16 in one word. In place, the sum is the result.
+Definition dot_of_pairs(Formula formula, bool is_in_place);
+
 // Each source of an fp32 formula is fp32, or one half of a register in fp16. An fp16 result goes to
 // the half that starts at `result_bit`.
 Definition mixed(Formula formula, uint32_t result_bit = 0);

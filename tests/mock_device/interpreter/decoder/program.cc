@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <sstream>
 
-#include "tests/mock_device/interpreter/decoder/alu.h"
+#include "tests/mock_device/interpreter/decoder/dpp.h"
 #include "tests/mock_device/interpreter/machine/fault.h"
 
 namespace opkiln::interpreter {
@@ -18,6 +18,11 @@ Action decode_one(std::string_view text, const Target& target, Instruction& inst
   }
   if (!definition) fail("unknown instruction `", syntax.mnemonic(), "`");
   Action action = definition->decode(syntax);
+  // A comparison with DPP has no `_dpp` in its name, but the masks are always printed.
+  if (text.find(" row_mask:") != text.npos) {
+    if (!action.target<Alu>()) fail("DPP is not implemented for `", syntax.mnemonic(), "`");
+    action = Dpp(*action.target<Alu>(), syntax);
+  }
   syntax.finish();
 
   instruction.kind = definition->kind;

@@ -1,5 +1,6 @@
 #include "tests/mock_device/interpreter/decoder/syntax.h"
 
+#include <algorithm>
 #include <ranges>
 
 #include "tests/mock_device/interpreter/machine/fault.h"
@@ -11,7 +12,7 @@ Syntax::Syntax(std::string_view text, const Target& target) : target(target) {
     words_.emplace_back(word.begin(), word.end());
   mnemonic_ = word();
   has_operand_ = !words_.empty();
-  for (const std::string_view encoding : {"_e32", "_e64", "_sdwa"}) {
+  for (const std::string_view encoding : {"_dpp", "_e32", "_e64", "_sdwa"}) {
     if (mnemonic_.ends_with(encoding)) mnemonic_.resize(mnemonic_.size() - encoding.size());
   }
   if (mnemonic_.starts_with("v_dual_")) mnemonic_.replace(0, 7, "v_");
@@ -23,6 +24,11 @@ std::string_view Syntax::word() {
   words_.erase(words_.begin());
   has_operand_ = next.ends_with(',');
   return next.substr(0, next.size() - has_operand_);
+}
+
+uint32_t Syntax::operands_left() const {
+  return has_operand_ +
+         std::ranges::count_if(words_, [](auto word) { return word.ends_with(','); });
 }
 
 Operand Syntax::operand(Type type) {

@@ -25,6 +25,7 @@ class Syntax {
   Operand loaded_operand();
   std::string_view word();
   bool has_operand() const { return has_operand_; }
+  uint32_t operands_left() const;
 
   // Returns an operand that the text leaves out.
   Operand implicit(Registers registers, Type type = kB32);

@@ -17,6 +17,25 @@ f64 fused(f64 a, f64 b, f64 c) { return std::fma(a, b, c); }
 // The old multiply-add rounds twice and has no subnormals, whatever the mode.
 f32 unfused(f32 a, f32 b, f32 c) { return flushed(flushed(flushed(a) * flushed(b)) + flushed(c)); }
 
+// Only gfx90a flushes the fp16 inputs, as measured for LLVM's change 205101. The sum is taken to be
+// flushed everywhere. The documents give neither the order of the additions nor their rounding.
+template <bool kFlushesPairs>
+f32 dot2(u32 a, u32 b, f32 sum) {
+  const auto half = [](u32 bits) {
+    return f32(kFlushesPairs ? flushed(from_bits<f16>(bits)) : from_bits<f16>(bits));
+  };
+  return flushed(fused(half(a >> 16), half(b >> 16), fused(half(a), half(b), flushed(sum))));
+}
+
+Definition dot2_of_fp16(bool is_in_place) {
+  return {kValu, [=](Syntax& syntax) {
+            const Formula keeping = [](u32 a, u32 b, f32 c) { return dot2<false>(a, b, c); };
+            const Formula flushing = [](u32 a, u32 b, f32 c) { return dot2<true>(a, b, c); };
+            const bool flushes = syntax.target.name == "gfx90a";
+            return dot_of_pairs(flushes ? flushing : keeping, is_in_place).decode(syntax);
+          }};
+}
+
 // `names` has a `*` where the operation goes.
 template <typename T, T max(T, T), T min(T, T)>
 void add_extrema(Table& table, const std::string& names) {
@@ -49,6 +68,10 @@ void add_arithmetic(Table& table, const std::string& type) {
       {"v_ceil_*",                    valu([](T a) { return __builtin_elementwise_ceil(a); })},
       {"v_trunc_*",                   valu([](T a) { return __builtin_elementwise_trunc(a); })},
       {"v_rndne_*",                   valu([](T a) { return __builtin_elementwise_roundeven(a); })},
+      {"v_maximum_*",                 valu([](T a, T b) { return maximum(a, b); })},
+      {"v_minimum_*",                 valu([](T a, T b) { return minimum(a, b); })},
+      {"v_maximum3_*",                valu([](T a, T b, T c) { return maximum(maximum(a, b), c); })},
+      {"v_minimum3_*",                valu([](T a, T b, T c) { return minimum(minimum(a, b), c); })},
       // It takes bits, because it sees a subnormal in every mode.
       {"v_cmp_class_*", valu([](BitsOf<T> a, u32 mask) -> bool { return mask >> class_of(from_bits<T>(a)) & 1; })},
   });
@@ -124,6 +147,8 @@ void add_multiply_adds(Table& table) {
       {"v_fma_mixhi_f16",                   mixed([](f32 a, f32 b, f32 c) { return f16(fused(a, b, c)); }, 16)},
       {"v_mad_f32 v_madak_f32 v_madmk_f32", valu([](f32 a, f32 b, f32 c) { return unfused(a, b, c); })},
       {"v_mac_f32",                         valu_in_place([](f32 a, f32 b, f32 d) { return unfused(a, b, d); })},
+      {"v_dot2_f32_f16",                    dot2_of_fp16(/*is_in_place=*/false)},
+      {"v_dot2c_f32_f16 v_dot2acc_f32_f16", dot2_of_fp16(/*is_in_place=*/true)},
   });
 }
 

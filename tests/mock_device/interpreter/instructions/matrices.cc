@@ -140,6 +140,8 @@ void add_matrix_instructions(Table& table) {
       {"v_mfma_f32_16x16x8bf16", mfma(kMfma<8>, kBf16)},
       {"v_mfma_f32_16x16x16f16 v_mfma_f32_16x16x16_f16", mfma(kMfma<16>, kFp16)},
       {"v_mfma_f32_16x16x16bf16_1k v_mfma_f32_16x16x16_bf16", mfma(kMfma<16>, kBf16)},
+      {"v_mfma_f32_16x16x32_f16", mfma(kMfma<32>, kFp16)},
+      {"v_mfma_f32_16x16x32_bf16", mfma(kMfma<32>, kBf16)},
       {"v_wmma_f32_16x16x16_f16", wmma(kFp16)},
       {"v_wmma_f32_16x16x16_bf16", wmma(kBf16)},
   });

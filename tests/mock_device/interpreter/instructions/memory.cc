@@ -1,8 +1,9 @@
 // Loads and stores, of global memory, LDS and scratch.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
-#include "tests/mock_device/interpreter/decoder/formula.h"
+#include "tests/mock_device/interpreter/decoder/floats.h"
 #include "tests/mock_device/interpreter/decoder/table.h"
 #include "tests/mock_device/interpreter/machine/fault.h"
 
@@ -107,6 +108,43 @@ Action global(Syntax& syntax, Direction direction, Width width) {
     });
   };
 }
+
+// An atomic on a word of global memory. `update` takes the old word and the lane's data. With one
+// more operand before the others, the old word is returned, and the instruction counts as a load.
+Definition global_atomic(u32 (*update)(u32 old, u64 data, const Target&)) {
+  return {kGlobal, [=](Syntax& syntax) {
+            const bool returns = syntax.operands_left() == 4;
+            const Operand result = returns ? syntax.loaded_operand() : Operand{};
+            const Access it(syntax, kWrite, {4});
+            const Operand base = syntax.operand(kB64);
+            ignore_cache_policy(syntax);
+            return [=, target = syntax.target](Wave& wave) {
+              wave.counts.bytes_stored += std::popcount(wave.exec()) * 4;
+              wave.waits.issue(returns ? kLoadCnt : it.counter,
+                               {result.registers, nullptr, returns * 4u});
+              wave.for_active_lanes([&](u32 lane) {
+                const u64 address = base.uniform(wave) + it.offset + it.address.in_lane(wave, lane);
+                if (address % 4) fail("an atomic is misaligned");
+                u32& word = *reinterpret_cast<u32*>(wave.global.access(address, 4, kWrite));
+                const u32 old =
+                    std::exchange(word, update(word, it.data.in_lane(wave, lane), target));
+                if (returns) wave.vector(result.registers.first)[lane] = old;
+              });
+            };
+          }};
+}
+
+// Before gfx942, CDNA's has no subnormals, whatever the mode.
+u32 add_floats(u32 old, u64 data, const Target& target) {
+  const f32 a = from_bits<f32>(old), b = from_bits<f32>(data);
+  const bool flushes = target.name == "gfx908" || target.name == "gfx90a";
+  return bits_of(flushes ? flushed(flushed(a) + flushed(b)) : a + b);
+}
+
+// The data is the new word, and then the one that is expected.
+u32 compare_and_swap(u32 old, u64 data, const Target&) { return old == data >> 32 ? data : old; }
+
+u32 add_integers(u32 old, u64 data, const Target&) { return old + data; }
 
 void access_scratch(Wave& wave, const Access& it, u32 start) {
   wave.waits.issue(it.counter, {it.loaded()});
@@ -250,6 +288,11 @@ void add_memory_instructions(Table& table) {
   add_width(table, kWrite, "short b16",                          {2});
   add_width(table, kWrite, "byte_d16_hi d16_hi_b8 b8_d16_hi",    {1, Width::kHighHalf});
   add_width(table, kWrite, "short_d16_hi d16_hi_b16 b16_d16_hi", {2, Width::kHighHalf});
+  table.add({
+      {"global_atomic_add_f32",                           global_atomic(add_floats)},
+      {"global_atomic_add global_atomic_add_u32",         global_atomic(add_integers)},
+      {"global_atomic_cmpswap global_atomic_cmpswap_b32", global_atomic(compare_and_swap)},
+  });
   for (const u32 bytes : {4, 8}) {
     table.add(std::to_string(8 * bytes), {
         {"ds_read2_b* ds_load_2addr_b*",                lds_pair(kRead, bytes, 1)},

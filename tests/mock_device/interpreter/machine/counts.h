@@ -30,7 +30,7 @@ struct Counts {
   // A round trip is a wait for a global load that no earlier wait has sat through. Every load that
   // is in flight by then shares the trip.
   uint64_t round_trips;
-  uint64_t overlapped_trips;  // A matrix instruction ran between the load and the wait.
+  uint64_t overlapped_trips;  // A matrix instruction or `v_dot2` ran between the load and the wait.
   uint64_t bytes_in_flight;   // For one lane, summed over the trips.
 };
 

@@ -45,7 +45,7 @@ class Waits {
 
   bool has_pending_registers() const { return pending_registers_ != 0; }
 
-  // Notes a matrix instruction, which the loads that are now in flight overlap.
+  // Notes a matrix instruction or a `v_dot2`, which the loads that are now in flight overlap.
   void note_product() { ++products_; }
 
  private:
