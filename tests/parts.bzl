@@ -43,6 +43,7 @@ _NEEDS = {
     "deepspeed/stochastic_transformer": ["deepspeed/transformer"],
     "deepspeed/transformer": ["activation", "decode", "norm", "self_attention"],
     "deepspeed/transformer_inference": ["activation", "decode", "norm", "softmax"],
+    "flash": ["attention", "dropout", "rope"],
     "fp6": ["quantize"],
     "lamb": ["multi_tensor"],
     "lion": ["multi_tensor"],

@@ -22,6 +22,7 @@ _require_torch()
 from opkiln.ops import _dropout, _self_attention  # noqa: F401  # An exported layer names these ops.
 from opkiln.ops._activation import bias_activation, geglu, swiglu
 from opkiln.ops._attention import block_sparse_attention, evoformer_attention
+from opkiln.ops._flash import scaled_dot_product_attention
 from opkiln.ops._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from opkiln.ops._quantize import Quantized, dequantize, quantize
 from opkiln.ops._softmax import softmax
@@ -38,6 +39,7 @@ __all__ = [
     "layer_norm",
     "quantize",
     "rms_norm",
+    "scaled_dot_product_attention",
     "softmax",
     "swiglu",
 ]
