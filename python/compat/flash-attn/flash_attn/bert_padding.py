@@ -1,0 +1,3 @@
+"""Stands in for flash-attn's module of this name."""
+
+from opkiln.flash_attn.bert_padding import *
