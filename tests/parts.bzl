@@ -44,6 +44,7 @@ _NEEDS = {
     "deepspeed/transformer": ["activation", "decode", "norm", "self_attention"],
     "deepspeed/transformer_inference": ["activation", "decode", "norm", "softmax"],
     "flash": ["attention", "dropout", "rope"],
+    "flash_attn": ["flash"],
     "fp6": ["quantize"],
     "lamb": ["multi_tensor"],
     "lion": ["multi_tensor"],

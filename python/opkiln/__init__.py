@@ -1,13 +1,13 @@
 """Precompiled GPU kernels for DeepSpeed and PyTorch, on AMD and NVIDIA.
 
-`import opkiln` needs no torch. Each of the packages `deepspeed`, `nn`, `ops` and `optim` is
-imported when it is first used, and `opkiln.__version__` is the version of the wheel.
+`import opkiln` needs no torch. Each of its public packages is imported when it is first used, and
+`opkiln.__version__` is the version of the wheel.
 """
 
 import importlib as _importlib
 import types as _types
 
-__all__ = ["deepspeed", "nn", "ops", "optim"]
+__all__ = ["deepspeed", "flash_attn", "nn", "ops", "optim"]
 __version__: str
 
 

@@ -16,6 +16,7 @@ LAYERS = [
     ["bench", "selftest"],
     ["diagnosis"],
     ["deepspeed"],
+    ["flash_attn"],
     ["nn", "optim"],
     ["offload", "_all_reduce"],
     ["ops", "_multi_tensor"],

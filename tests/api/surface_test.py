@@ -17,6 +17,12 @@ from opkiln.ops._quantize import api
 
 ROOT = Path(opkiln.__file__).parent
 LISTED = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
+# Programs import these under the names that they have in flash-attn.
+SUBMODULES = [
+    "flash_attn.bert_padding",
+    "flash_attn.flash_attn_interface",
+    "flash_attn.layers.rotary",
+]
 
 
 def signature(function):
@@ -49,8 +55,8 @@ def schemas():
 
 
 def surface():
-    for package in opkiln.__all__:
-        module = getattr(opkiln, package)
+    for package in [*opkiln.__all__, *SUBMODULES]:
+        module = importlib.import_module(f"opkiln.{package}")
         for name in module.__all__:
             yield from described(f"opkiln.{package}.{name}", getattr(module, name))
     yield from schemas()
@@ -74,10 +80,11 @@ def test_nothing_is_public_by_accident():
     assert sorted(set(surface()) - LISTED) == []
     for module in [opkiln, *(getattr(opkiln, name) for name in opkiln.__all__)]:
         names = {name for name in vars(module) if not name.startswith("_")}
-        submodules = {path.name for path in ROOT.iterdir()} if module is opkiln else set()
+        submodules = {path.stem for path in Path(module.__file__).parent.iterdir()}
         assert names - submodules <= set(module.__all__)
-    modules = [path.relative_to(ROOT) for path in ROOT.rglob("*.py")]
-    assert [path for path in modules if not any(part[0] == "_" for part in path.parts)] == []
+    modules = [path.relative_to(ROOT).with_suffix("").parts for path in ROOT.rglob("*.py")]
+    public = [".".join(parts) for parts in modules if not any(part[0] == "_" for part in parts)]
+    assert sorted(public) == SUBMODULES
 
 
 def test_the_wheel_is_typed():

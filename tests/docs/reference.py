@@ -21,6 +21,7 @@ PAGE = "docs/api.md"
 COMMAND = "tools/bazel run //tests/docs:reference"
 
 _WIDTH = 100
+_SUBMODULES = ["flash_attn.bert_padding", "flash_attn.layers.rotary"]
 
 
 class Docstring(NamedTuple):
@@ -82,7 +83,8 @@ def _methods(kind: type) -> Iterator[tuple[str, Any]]:
 
 
 def packages() -> list[ModuleType]:
-    return [importlib.import_module(f"opkiln.{name}") for name in sorted(opkiln.__all__)]
+    names = sorted([*opkiln.__all__, *_SUBMODULES])
+    return [importlib.import_module(f"opkiln.{name}") for name in names]
 
 
 def entries(package: ModuleType) -> list[Entry]:

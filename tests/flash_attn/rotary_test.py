@@ -1,5 +1,7 @@
 """`layers.rotary`, which computes with torch on every device."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -106,6 +108,14 @@ def test_the_module_makes_its_tables_in_float32_and_lengthens_them(scale_base):
         x.copy_(reference.rotated(x, *tables, positions_from(35), False))
     torch.testing.assert_close(ours, (q, kv), rtol=1e-5, atol=1e-4)
     assert module.state_dict() == {}
+
+
+def test_a_pickled_module_names_only_the_public_path():
+    module, qkv = rotary.RotaryEmbedding(8), torch.randn(1, LENGTH, 3, 1, 8)
+    expected = module(qkv.clone())
+    saved = pickle.dumps(module, protocol=2)
+    assert saved.count(b"opkiln") == saved.count(b"opkiln.flash_attn.layers.rotary\n") == 1
+    assert torch.equal(pickle.loads(saved)(qkv), expected)
 
 
 def test_a_rotation_in_place_compiles_to_one_graph():
