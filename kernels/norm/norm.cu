@@ -76,6 +76,19 @@ OPKILN_DEVICE void norm_of_sum(Row& row, const Norm& norm) {
   }));
 }
 
+// Vega, the only GPU with 64 lanes and no matrix cores, gives each of 512 threads 128 registers.
+constexpr bool kHasFewRegisters = kWaveSize == 64 && !OPKILN_HAS_MFMA;
+
+// Returns a source of an operand's row. Unless kKeeps, each pass reads it from memory or the cache.
+template <bool kKeeps, typename Row>
+OPKILN_DEVICE auto source_of(const Row& row, const rows::Operand& operand) {
+  if constexpr (kKeeps) {
+    return row.keep(row.of(operand));
+  } else {
+    return row.of(operand);
+  }
+}
+
 // With n the normalized input and g the output's gradient times the weight, the input's gradient is
 // scale * (g - mean(g) - n * mean(g * n)). Each row group takes many rows, and adds up its share of
 // the weight's and the bias's gradients on the way, so the input and the gradient are read from
@@ -83,24 +96,43 @@ OPKILN_DEVICE void norm_of_sum(Row& row, const Norm& norm) {
 template <bool kIsCentered, typename Row>
 OPKILN_DEVICE void norm_backward(Row& row, const NormBackward& norm) {
   using At = typename Row::At;
+  // LayerNorm's totals for 32 columns take half of Vega's registers, and the row would spill.
+  constexpr bool kKeeps = !(kHasFewRegisters && kIsCentered && Row::kIsAligned && Row::kWidth == 8);
   const auto weights = weights_or(1.0f, row, norm.weight);
   typename Row::ColumnTotals weight_totals(row, norm.weight_totals);
   typename Row::ColumnTotals bias_totals(row, norm.bias_totals);
+  // Without opaque(), clang puts off these sums until the last packet, and holds all their terms.
+  const auto add = [](float sum, float dy) { return opaque(sum + dy); };
+  const auto add_product = [](float sum, float dy, float n) { return opaque(fma(dy, n, sum)); };
 
   do {
-    const auto x = row.keep(row.of(norm.input)), grad = row.keep(row.of(norm.output_grad));
+    const auto x = source_of<kKeeps>(row, norm.input);
+    const auto grad = source_of<kKeeps>(row, norm.output_grad);
     Floats<2> statistics{};
     if (row.exists()) statistics = load<2>(norm.statistics + uint64_t{2} * row.index());
     const float mean = kIsCentered ? statistics.elements[0] : 0.0f, scale = statistics.elements[1];
-    const auto normalized = [&](At at) {
-      return map([&](float value) { return (value - mean) * scale; }, x(at));
+    const auto normalized = [&](const auto& values) {
+      return map([&](float value) { return (value - mean) * scale; }, values);
+    };
+    // Calls `visit` with each packet, its weights, its normalized input and its output's gradient.
+    const auto for_each_packet = [&](auto visit) {
+      row.for_each([&](At at) {
+        if constexpr (kKeeps) {
+          const auto w = weights(at), n = normalized(x(at));
+          visit(at, w, n, widen(grad(at)));
+        } else {
+          // The weights are waited for at once, so these loads go first and share their trip.
+          const auto values = x(at), dy = grad(at);
+          const auto w = weights(at);
+          visit(at, w, normalized(values), widen(dy));
+        }
+      });
     };
 
     float dot = 0.0f, total = 0.0f;
-    row.for_each([&](At at) {
-      const auto w = weights(at), n = normalized(at), dy = widen(grad(at));
-      weight_totals.update(at, [](float sum, float dy, float n) { return fma(dy, n, sum); }, dy, n);
-      if constexpr (kIsCentered) bias_totals.update(at, Sum{}, dy);
+    for_each_packet([&](At at, const auto& w, const auto& n, const auto& dy) {
+      weight_totals.update(at, add_product, dy, n);
+      if constexpr (kIsCentered) bias_totals.update(at, add, dy);
       const auto gather = [&](float dy, float w, float n) {
         dot = fma(dy * w, n, dot);
         total += dy * w;
@@ -116,12 +148,11 @@ OPKILN_DEVICE void norm_backward(Row& row, const NormBackward& norm) {
       total = 0.0f;
     }
 
-    row.for_each([&](At at) {
-      const auto w = weights(at);
+    for_each_packet([&](At at, const auto& w, const auto& n, const auto& dy) {
       const auto through_norm = [&](float dy, float w, float n) {
         return fma(-n, dot, dy * w - total) * scale;
       };
-      auto dx = map(through_norm, grad(at), w, normalized(at));
+      auto dx = map(through_norm, dy, w, n);
       if (norm.sum_grad.address != nullptr) dx = Sum{}(dx, widen(row.of(norm.sum_grad)(at)));
       row.of(norm.input_grad).write(at, dx);
     });
