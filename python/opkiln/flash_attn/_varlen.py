@@ -111,7 +111,7 @@ def flash_attn_varlen_func(
             _flash.attend_to_cache, q[None], k, v, block_table=block_table, **options
         )
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-            output = _WithoutGradient.apply(output, q, k, v)
+            output = _WithoutGradient.apply(output, q, k, v)  # type: ignore[no-untyped-call]
     output = output.squeeze(0)  # The gradient of `output[0]` would be a copy.
     if not return_attn_probs:
         return output

@@ -73,7 +73,7 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
         TypeError: `indices` is neither int32 nor int64.
     """
     rows = index_put_first_axis(hidden_states, indices, batch * seqlen)
-    return rows.unflatten(0, (batch, seqlen))
+    return torch.unflatten(rows, 0, (batch, seqlen))
 
 
 def unpad_input(
