@@ -29,6 +29,10 @@ def evoformer(x, **options):
     return ops.evoformer_attention(*(each[None] for each in heads(x)), **options)
 
 
+def flash(x, **options):
+    return ops.scaled_dot_product_attention(*heads(x), **options)
+
+
 # Each takes a matrix of 16 by 32, and what to pass its plain numbers through.
 WITH_INTEGERS = {
     "rms_norm": lambda x, n: ops.rms_norm(x, n(32)),
@@ -46,6 +50,7 @@ WITH_FLOATS = {
     "add_layer_norm": lambda x, n: ops.add_layer_norm(x, x, 32, eps=n(0.5))[0],
     "block_sparse_attention": lambda x, n: sparse(x, scale=n(0.5)),
     "evoformer_attention": lambda x, n: evoformer(x, scale=n(0.5)),
+    "scaled_dot_product_attention": lambda x, n: flash(x, scale=n(0.5), dropout_p=n(0.0)),
 }
 
 
@@ -122,6 +127,7 @@ def test_what_numpy_gave_is_saved_as_plain_values(gpu):
         (lambda x: sparse(x, scale=x[0, 0]), "not a tensor; it would get no gradient"),
         (lambda x: sparse(x, mask_bias=x[0] > 0), r"pass torch\.where\(mask\.bool\(\), 0\.0, -"),
         (lambda x: evoformer(x, pair_bias=x[0, 0].long()), "pair_bias .* added to the scores"),
+        (lambda x: flash(x, scale="0.5"), "scale must be a number, not '0.5'"),
         (lambda x: dataclasses.replace(ops.quantize(x), version=0), "no layout has version 0"),
     ],
 )

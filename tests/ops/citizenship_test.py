@@ -10,6 +10,12 @@ from torch.autograd import forward_ad
 from opkiln import ops
 from tests.support.gpus import MockGpu
 
+
+def attend(x, w):
+    heads = [each[None, None].bfloat16() for each in (x, x * w, x)]
+    return ops.scaled_dot_product_attention(*heads, is_causal=True)[0, 0].to(x.dtype)
+
+
 # Each takes a matrix and a vector.
 FUNCTIONS = {
     "rms_norm": lambda x, w: ops.rms_norm(x, w.shape, w),
@@ -20,6 +26,7 @@ FUNCTIONS = {
     "bias_activation": lambda x, w: ops.bias_activation(x, w, "gelu"),
     "swiglu": lambda x, w: ops.swiglu(x, x * w),
     "quantize": lambda x, w: x * w * ops.dequantize(ops.quantize(x, "e4m3")),
+    "scaled_dot_product_attention": attend,
 }
 each_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 
@@ -96,13 +103,15 @@ def test_autocast_leaves_the_sum_and_the_host_alone(gpu):
 
 @each_function
 def test_a_replayed_graph_reads_the_new_values(gpu, function):
-    x, w = (each.detach() for each in inputs(gpu.on_gpu))
+    dtype = torch.bfloat16 if function is attend else torch.float32
+    x, w = (each.detach() for each in inputs(gpu.on_gpu, dtype=dtype))
     if isinstance(gpu, MockGpu):  # It replays only our kernels, so those must be all there are.
         function = {
             FUNCTIONS["add_rms_norm"]: lambda x, w: ops.add_rms_norm(x, x, w.shape, w)[0],
             FUNCTIONS["softmax"]: lambda x, w: ops.softmax(x, 1),
             FUNCTIONS["swiglu"]: lambda x, w: ops.swiglu(x, x),
             FUNCTIONS["quantize"]: lambda x, w: ops.dequantize(ops.quantize(x, "e4m3")),
+            attend: lambda x, w: ops.scaled_dot_product_attention(x, x, x),
         }.get(function, function)
     with gpu.capture() as replay:
         output = function(x, w)

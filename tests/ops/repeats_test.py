@@ -18,7 +18,7 @@ from opkiln.deepspeed._ops import (
     random_ltd,
     spatial_inference,
 )
-from opkiln.ops import _decode, _dropout, _self_attention
+from opkiln.ops import _decode, _dropout, _flash, _self_attention
 from tests.support.tensors import DTYPES, LAYOUTS, laid_out
 
 
@@ -74,6 +74,23 @@ def block_sparse(d):
     heads = [d.leaf(1, 2, d.rows, 16, dtype=d.half) for _ in range(3)]
     blocks = -(-d.rows // 16)
     return ops.block_sparse_attention(*heads, d.place(torch.rand(blocks, blocks) < 0.6), 16)
+
+
+def flash(d):
+    batch, queries, keys, size = d.often(2, 1), d.size(), d.size(), d.often(16, 12)
+    query = d.leaf(batch, 2, queries, size, dtype=d.half)
+    others = [d.leaf(batch, 1, keys, size, dtype=d.half) for _ in range(2)]
+    mask = d.often(None, d.leaf(queries, keys))
+    return ops.scaled_dot_product_attention(query, *others, mask, d.often(0.0, 0.25), True)
+
+
+def kv_cache(d):
+    batch, capacity, size = d.often(2, 1), 3 * d.size() + 2, d.often(16, 12)
+    query, key, value = (d.tensor(batch, 1, heads, size, dtype=d.half) for heads in (2, 1, 1))
+    caches = [d.tensor(batch, capacity, 1, size, dtype=d.half) for _ in range(2)]
+    lengths = d.place(torch.randint(capacity, (batch,)).int())
+    options = {"window": (d.often(None, 5), 0), "splits": d.often(0, 1, 2)}
+    return _flash.attend_to_cache(query, *caches, key=key, value=value, lengths=lengths, **options)
 
 
 def quantized(d):
@@ -171,6 +188,8 @@ CALLS = {
     "geglu": lambda d: ops.geglu(d.matrix(), d.matrix(), d.often("none", "tanh")),
     "evoformer_attention": evoformer,
     "block_sparse_attention": block_sparse,
+    "scaled_dot_product_attention": flash,
+    "attend_to_cache": kv_cache,
     "quantize": quantized,
     "FP6Linear": fp6,
     "decode": decode,

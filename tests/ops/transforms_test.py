@@ -23,6 +23,11 @@ def evoformer(x, y, layout):
     return ops.evoformer_attention(q, k, k, mask_bias=y[0, :, 0], pair_bias=pair)
 
 
+def flash(x, y, _):
+    q, k = x[None].half(), y[None].half()
+    return ops.scaled_dot_product_attention(q, k, k, x[..., :1] * y[..., :1].mT, is_causal=True)
+
+
 def round_trip(x, *arguments, **options):
     return x * ops.dequantize(ops.quantize(x, *arguments, **options))
 
@@ -42,6 +47,7 @@ FUNCTIONS = {
     "evoformer_attention": evoformer,
     "block_sparse_attention": sparse,
     "block_sparse_attention_shared": lambda x, y, layout: sparse(x, y, layout[0]),
+    "scaled_dot_product_attention": flash,
 }
 each_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 

@@ -1,4 +1,4 @@
-"""Attention on tensors of `[batch, length, heads, size]`, as the adapters for other libraries call it.
+"""Attention on tensors of `[batch, length, heads, size]`, as other libraries' adapters call it.
 
 The tensors may have any strides. They are float16 or bfloat16, and off a GPU also float32. Head
 sizes are from 1 to 256, value's may differ from key's, and key's heads divide query's.
@@ -164,7 +164,7 @@ def attend_to_cache(
         cosines: `[positions, rotary size / 2]`, to rotate `key` and `query`. With a bound on the
             window, query i is rotated for position `lengths + i`, and otherwise for `lengths`.
         sines: The same.
-        is_interleaved: Whether a rotated pair is two neighbours, and not half the rotary size apart.
+        is_interleaved: Whether a rotated pair is neighbours, and not half the rotary size apart.
         lengths: `[batch]`: where each sequence ends before the append. None is the whole capacity.
         cache_index: `[batch]`: each sequence's entry in the caches.
         left_padding: `[batch]`: where each sequence begins.

@@ -36,6 +36,6 @@ def dropout_mask(
 ) -> Tensor:
     """Returns bool `[batch, heads, queries, keys]`, true where `attention` keeps a probability.
 
-    For packed sequences, `batch` counts them, and each one's mask starts at its first query and key.
+    For packed sequences, `batch` counts them, and each mask starts at its first query and key.
     """
     return kept(seed, dropout, range(batch), (heads, queries, keys))

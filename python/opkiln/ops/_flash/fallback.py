@@ -134,7 +134,7 @@ def backward(
     deltas = (upstream * _wide(output, heads)).sum(3, keepdim=True)
 
     def of_key_heads(grad: Tensor) -> Tensor:
-        return grad.unflatten(1, (key_heads, heads // key_heads)).sum(2).transpose(1, 2)
+        return torch.unflatten(grad, 1, (key_heads, heads // key_heads)).sum(2).transpose(1, 2)
 
     def shares(logits: Tensor, rows: slice) -> Tensor:
         factors = reciprocals[:, :, rows]

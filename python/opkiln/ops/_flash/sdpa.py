@@ -41,9 +41,8 @@ def _attend(
     is_transposed = query.dim() == 4 and query.stride(1) < query.stride(2)
     stores_heads_first = not is_transposed
     others = None, None, None, None, seed, *options, True, stores_heads_first, False
-    output: Tensor
     if is_folded:
-        output = op.FORWARD(query, key, value, attn_mask, *others)[0]
+        output: Tensor = op.FORWARD(query, key, value, attn_mask, *others)[0]
         return output
 
     leading = sdpa_checks.leading_shape(query, key, value, enable_gqa)
