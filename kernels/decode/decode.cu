@@ -22,24 +22,46 @@ constexpr uint32_t kWidth = 8, kMaxHeadSize = 256, kMaxLanes = kMaxHeadSize / kW
 
 using Floats = Vector<float, kWidth>;
 
+// A lane's columns as they are loaded. The compiler would widen 16-bit values in the branch that
+// loads them, and so wait for each load at once.
+template <typename T>
+using Words = Vector<detail::Word<kWidestAccess>::Type, kWidth * sizeof(T) / kWidestAccess>;
+
 // Reads one head's row of a PerHeadArray as fp32. An absent array reads as zeros.
 class PerHeadReader {
  public:
   OPKILN_DEVICE PerHeadReader(const PerHeadArray& array, uint32_t sequence, uint32_t head)
       : array_(array), start_(sequence * array.sequence_stride + head * array.head_stride) {}
 
-  OPKILN_DEVICE float operator[](uint32_t index) const {
-    if (array_.address == nullptr) return 0.0f;
-    if (array_.dtype == rows::kFloat32) return at<float>(index);
-    if (array_.dtype == kBoolean) return at<uint8_t>(index) != 0 ? 0.0f : -kInfinity;
-    const Half bits = at<Half>(index);
-    return array_.dtype == rows::kFloat16 ? widen(bits) : widen(bit_cast<BFloat16>(bits));
+  // Reads several elements in one trip to memory, as no branch comes between their loads.
+  template <uint32_t kCount>
+  OPKILN_DEVICE Vector<float, kCount> gather(const Vector<uint32_t, kCount>& indices) const {
+    if (array_.address == nullptr) return {};
+    if (array_.dtype == rows::kFloat32) return at<float>(indices);
+    if (array_.dtype == kBoolean) {
+      const auto is_seen = at<uint8_t>(indices);
+      Vector<float, kCount> biases;
+#pragma unroll
+      for (uint32_t i = 0; i < kCount; ++i) biases[i] = is_seen[i] != 0 ? 0.0f : -kInfinity;
+      return biases;
+    }
+    // With a branch between these two, CDNA's code for fp32 would first wait for the keys.
+    const auto bits = at<Half>(indices);
+    return map([&](float a, float b) { return array_.dtype == rows::kFloat16 ? a : b; }, bits,
+               bit_cast<Vector<BFloat16, kCount>>(bits));
   }
 
+  OPKILN_DEVICE float operator[](uint32_t index) const { return gather<1>({index})[0]; }
+
  private:
-  template <typename T>
-  OPKILN_DEVICE T at(uint32_t index) const {
-    return load(static_cast<const T*>(array_.address) + start_ + index);
+  template <typename T, uint32_t kCount>
+  OPKILN_DEVICE Vector<T, kCount> at(const Vector<uint32_t, kCount>& indices) const {
+    Vector<T, kCount> elements;
+#pragma unroll
+    for (uint32_t i = 0; i < kCount; ++i) {
+      elements[i] = load(static_cast<const T*>(array_.address) + start_ + indices[i]);
+    }
+    return elements;
   }
 
   const PerHeadArray& array_;
@@ -93,6 +115,8 @@ struct OnlineSoftmax {
 #pragma unroll
       for (uint32_t c = 0; c < kWidth; ++c) scores[i] = fma(query[c], key[c], scores[i]);
     }
+    // On CDNA, clang would pair two keys for packed FMAs, by moves that wait for each one's load.
+    if constexpr (kIsSame<T, float>) scores = opaque(scores);
     for (uint32_t mask = op.lanes / 2; mask > 0; mask /= 2) {
       scores = Sum{}(scores, shuffle_xor(scores, mask));
     }
@@ -188,19 +212,24 @@ OPKILN_DEVICE void decode(const Decode& op) {
   // One block has a whole head to read, so each lane keeps 128 bytes in flight.
   constexpr uint32_t kInFlight = 128 / (2 * kWidth * sizeof(T));
   for (uint32_t start = op.first; start < op.past; start += kInFlight * groups) {
-    CacheEntry<T> entries[kInFlight] = {};
+    Vector<Words<T>, kInFlight> key_words = {}, value_words = {};
+    Vector<uint32_t, kInFlight> in_mask;
 #pragma unroll
     for (uint32_t i = 0; i < kInFlight; ++i) {
       const uint32_t position = start + i * groups + group;
+      in_mask[i] = position < op.past ? position : op.past;
       if (position >= op.past || lane * kWidth >= op.padded_size) continue;
       const uint64_t offset = uint64_t{position} * op.padded_size + lane * kWidth;
-      entries[i].key = load<kWidth>(keys + offset);
-      entries[i].value = load<kWidth>(values + offset);
+      key_words[i] = bit_cast<Words<T>>(load<kWidth>(keys + offset));
+      value_words[i] = bit_cast<Words<T>>(load<kWidth>(values + offset));
     }
+    const auto biases = mask.gather(in_mask);
+    CacheEntry<T> entries[kInFlight];
 #pragma unroll
     for (uint32_t i = 0; i < kInFlight; ++i) {
-      const uint32_t position = start + i * groups + group;
-      entries[i].bias = position < op.past ? mask[position] : -kInfinity;
+      entries[i].key = bit_cast<Vector<T, kWidth>>(opaque(key_words[i]));
+      entries[i].value = bit_cast<Vector<T, kWidth>>(opaque(value_words[i]));
+      entries[i].bias = in_mask[i] < op.past ? biases[i] : -kInfinity;
     }
     softmax.accumulate(op, query, entries);
   }
