@@ -9,48 +9,29 @@
 //
 // With many tokens, fp6_decode dequantizes the whole matrix, and torch does the GEMM.
 #include "kernels/fp6/arguments.h"
-#include "kernels/fp6/packing.h"
-#include "kernels/portable/tile.h"
-#include "kernels/portable/tile/subnormals.h"
+#include "kernels/fp6/panel.h"
 
 namespace opkiln::fp6 {
 
 constexpr uint32_t kThreads = 512;
 constexpr uint32_t kWaves = kThreads / kWaveSize;
-constexpr uint32_t kQuarters = Codes::kQuarters;
-constexpr uint32_t kPanelTiles = kPanel / tile::kSize;
-constexpr uint32_t kPartsInLane = kParts / tile::kLanesPerRow;
 
-// One T for each part (see packing.h) of each of the rows that a lane holds.
-template <typename T>
-using InLane = Vector<Vector<T, kPartsInLane>, tile::kRows>;
+// Whether a panel's inputs are loaded a step ahead, as its codes always are, so that they arrive
+// during the products. On NVIDIA's GPUs, a thread's 128 registers have no room for them.
+constexpr bool kPrefetchesInputs = !OPKILN_HAS_MMA && !OPKILN_HAS_MMA_VOLTA;
 
-// Returns `function(r, i, part)` for each of the lane's rows r and each of its parts. `i` counts
-// the lane's own parts, and `part` is the index in the whole row.
-template <typename Function>
-OPKILN_DEVICE auto for_each_part(Function function) {
-  InLane<decltype(function(0, 0, 0))> results;
+// Loads the lane's inputs for a panel. A Run holds eight of them.
+template <typename Run, typename T>
+OPKILN_DEVICE auto inputs_of(const Matrix<T>& input, uint32_t first_token, uint32_t panel) {
+  return for_each_part([&](uint32_t r, uint32_t, uint32_t part) {
+    Vector<Run, 2> runs = {};
 #pragma unroll
-  for (uint32_t at = 0; at < tile::kRows * kPartsInLane; ++at) {
-    const uint32_t r = at / kPartsInLane, i = at % kPartsInLane;
-    results[r][i] = function(r, i, tile::lane_in_row() * kPartsInLane + i);
-  }
-  return results;
-}
-
-// Regroups 16 rows of a panel as MMA fragments. Their columns are the features in a permuted order,
-// which is harmless because the weights and the inputs come in the same one.
-template <typename T>
-OPKILN_DEVICE auto as_tiles(const InLane<Vector<Vector<T, 8>, 2>>& values) {
-  const auto pieces =
-      bit_cast<Vector<Vector<Vector<T, tile::kColumns>, kPanelTiles>, tile::kRows>>(values);
-  Vector<Tile<T>, kPanelTiles> tiles;
-#pragma unroll
-  for (uint32_t t = 0; t < kPanelTiles; ++t) {
-#pragma unroll
-    for (uint32_t r = 0; r < tile::kRows; ++r) tiles[t][r] = pieces[r][t];
-  }
-  return tiles;
+    for (uint32_t run = 0; run < 2; ++run) {
+      const uint32_t y = first_token + tile::row(r), x = panel * kPanel + start_of(part, run);
+      if (input.has(y, x)) runs[run] = bit_cast<Run>(load<8>(input.at(y, x)));
+    }
+    return runs;
+  });
 }
 
 OPKILN_DEVICE uint32_t panels_across(const Weights& weights) {
@@ -99,44 +80,27 @@ OPKILN_DEVICE void linear(const Fp6Linear& job) {
         [&](uint32_t r, uint32_t, uint32_t part) { return Codes::at(words, tile::row(r), part); });
   };
 
-  Vector<Tile<float>, kQuarters> sums = {};
-  InLane<Codes> next = {};
-  if (wave_index() < across) next = codes_of(wave_index());
+  Sums sums = {};
+  InLane<Codes> next_codes = {};
+  // Clang would unpack 16-bit values in the branch that loads them, and so wait for each at once.
+  using Word = detail::Word<kWidestAccess>::Type;
+  InLane<Vector<Word, 2>> next_inputs = {};
+  const auto prefetch = [&](uint32_t panel) {
+    if (panel >= across) return;
+    next_codes = codes_of(panel);
+    if constexpr (kPrefetchesInputs) next_inputs = inputs_of<Word>(input, first_token, panel);
+  };
+  prefetch(wave_index());
   for (uint32_t panel = wave_index(); panel < across; panel += kWaves) {
-    auto values = for_each_part([&](uint32_t r, uint32_t, uint32_t part) {
-      Vector<Vector<T, 8>, 2> runs = {};
-#pragma unroll
-      for (uint32_t run = 0; run < 2; ++run) {
-        const uint32_t y = first_token + tile::row(r), x = panel * kPanel + start_of(part, run);
-        if (input.has(y, x)) runs[run] = load<8>(input.at(y, x));
-      }
-      return runs;
-    });
-    const InLane<Codes> codes = next;
-    if (panel + kWaves < across) next = codes_of(panel + kWaves);
+    const auto values = kPrefetchesInputs ? bit_cast<Values<T>>(opaque(next_inputs))
+                                          : inputs_of<Vector<T, 8>>(input, first_token, panel);
+    const InLane<Codes> codes = kPrefetchesInputs ? opaque(next_codes) : next_codes;
+    prefetch(panel + kWaves);
 
-    // Every FP6 weight is a normal fp16, so only the inputs need scaling. A token is a row of the
-    // inputs and a column of the sums.
-    Vector<float, tile::kColumns> factors;
-    if constexpr (tile::kNeedsScaling<T>) factors = tile::of_columns(tile::lift_rows(values));
-
-    Vector<tile::Right<T>, kPanelTiles> inputs;
-#pragma unroll
-    for (uint32_t t = 0; t < kPanelTiles; ++t) inputs[t] = tile::right(as_tiles<T>(values)[t]);
-#pragma unroll
-    for (uint32_t quarter = 0; quarter < kQuarters; ++quarter) {
-      const auto weights = as_tiles<T>(for_each_part([&](uint32_t r, uint32_t i, uint32_t) {
-        return codes[r][i].template decoded<T>(quarter);
-      }));
-      Tile<float> scaled = {}, &terms = tile::kNeedsScaling<T> ? scaled : sums[quarter];
-#pragma unroll
-      for (uint32_t t = 0; t < kPanelTiles; ++t)
-        tile::multiply_add(terms, tile::left(weights[t]), inputs[t]);
-      if constexpr (tile::kNeedsScaling<T>) {
-        tile::for_each([&](uint32_t r, uint32_t c) {
-          sums[quarter][r][c] = fma(scaled[r][c], factors[c], sums[quarter][r][c]);
-        });
-      }
+    if constexpr (OPKILN_HAS_MATRIX_CORES) {
+      add_with_matrix_cores<T>(sums, codes, values);
+    } else {
+      add_with_arithmetic<T>(sums, codes, values);
     }
   }
 #pragma unroll
