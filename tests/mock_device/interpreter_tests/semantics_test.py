@@ -83,10 +83,156 @@ def result_of(architecture, lines, *values, **directives):
         ("gfx942", "s_flbit_i32 s4, -16; v_mov_b32 v0, s4", [], 28),
         ("gfx942", "v_swap_b32 v1, v2; v_sub_u32 v0, v1, v2", [1, 5], 4),
         ("gfx942", "s_movk_i32 s4, 0x8000; v_mov_b32 v0, s4", [], 0xFFFF8000),
+        ("gfx942", "v_min3_f32 v0, v1, v2, v3", [3.0, QUIET, 2.0], 2.0),
+        ("gfx942", "v_bfi_b32 v0, v1, v2, v3", [0xF0, 0xAAAA, 0x5555], 0x55A5),
+        ("gfx942", "v_bfm_b32 v0, 35, 4", [], 0x70),
+        ("gfx942", "v_alignbyte_b32 v0, v1, v2, 1", [0x11223344, 0x55667788], 0x44556677),
+        ("gfx1100", "v_not_b16 v0.l, v1.l", [0xF0], 0x1234FF0F),
+        ("gfx1100", "v_and_b16 v0.l, v1.l, v2.l", [12, 10], 0x12340008),
+        ("gfx1100", "v_or_b16 v0.l, v1.l, v2.l", [12, 10], 0x1234000E),
+        ("gfx1100", "v_xor_b16 v0.l, v1.l, v2.l", [12, 10], 0x12340006),
+        ("gfx942", "v_subrev_u16 v0, 3, v1", [1], 0xFFFE),
+        ("gfx942", "v_subrev_u32 v0, 3, v1 clamp", [1], 0),
+        ("gfx1030", "v_subrev_nc_u32 v0, 3, v1 clamp", [5], 2),
+        ("gfx942", "v_add_i32 v0, v1, 5 clamp", [0x7FFFFFFE], 0x7FFFFFFF),
+        ("gfx1030", "v_sub_nc_i32 v0, v1, 5 clamp", [0x80000001], 0x80000000),
+        ("gfx942", "v_mul_hi_i32_i24 v0, v1, v2", [0x800000, 0x400000], 2**32 - 2**13),
+        ("gfx942", "v_mad_u32_u16 v0, v1, v1, 1", [0x1FFFF], 0xFFFE0002),
+        ("gfx942", "v_mad_i32_i16 v0, v1, 3, 1", [0xFFFF], 2**32 - 2),
+        ("gfx950", "v_cvt_pk_f16_f32 v0, v1, v2", [0.9999, 1e6], 0x7C003C00),
+        ("gfx942", "v_cvt_pkrtz_f16_f32 v0, v1, v2", [0.9999, -1e6], 0xFBFF3BFF),
+        ("gfx1100", "v_cvt_pk_rtz_f16_f32 v0, v1, v2", [1.0, 0x7F800000], 0x7C003C00),
+        ("gfx950", "v_cvt_f32_bf16 v0, v1", [0x1234C000], -2.0),
+        ("gfx942", "v_cvt_f16_u16 v0, v1", [0x8000], 0x7800),
+        ("gfx942", "v_cvt_f16_i16 v0, v1", [0x8000], 0xF800),
+        ("gfx942", "v_cvt_flr_i32_f32 v0, v1", [-1.5], 2**32 - 2),
+        ("gfx942", "v_frexp_mant_f32 v0, v1", [-12.0], -0.75),
+        ("gfx942", "v_frexp_exp_i32_f32 v0, v1", [-12.0], 4),
+        ("gfx942", "v_frexp_exp_i32_f32 v0, v1", [0x7F800000], 0),
+        (
+            "gfx942",
+            "v_fma_mix_f32 v0, v1, v2, 1.0 op_sel:[1,0,0] op_sel_hi:[1,0,0]",
+            [2.0, 3.0],
+            7.0,
+        ),
+        ("gfx1030", "v_cmpx_class_f32 v1, 2; v_mov_b32 v0, 1", [QUIET], 1),
+        ("gfx1030", "v_cmpx_class_f32 v1, 2; v_mov_b32 v0, 1", [1.0], 0x12345678),
+        (
+            "gfx942",
+            "v_pk_fma_f32 v[0:1], v[2:3], v[4:5], v[2:3] op_sel:[1,0,0] neg_lo:[0,0,1]",
+            *([0, 2.0, 3.0, 5.0, 7.0], 13.0),
+        ),
+        (
+            "gfx942",
+            "v_accvgpr_write_b32 a1, v1; v_accvgpr_mov_b32 a2, a1; v_accvgpr_read_b32 v0, a2",
+            *([7], 7),
+        ),
+        ("gfx942", "v_nop; s_sleep 1", [], 0x12345678),
     ],
 )
 def test_arithmetic(architecture, lines, values, expected):
     assert set(result_of(architecture, lines, *values)) == {word(expected)}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "a", "b", "expected"),
+    [
+        ("gfx942", "add_i16", 0x0001FFFF, 0x00010002, 0x00020001),
+        ("gfx942", "sub_u16", 0x00050001, 0x00010002, 0x0004FFFF),
+        ("gfx942", "sub_i16", 0x00050001, 0x00010002, 0x0004FFFF),
+        ("gfx942", "max_i16", 0x0005FFFF, 0x00010002, 0x00050002),
+        ("gfx942", "min_i16", 0x0005FFFF, 0x00010002, 0x0001FFFF),
+        ("gfx942", "lshlrev_b16", 0x00110004, 0x0001F00F, 0x000200F0),
+        ("gfx942", "lshrrev_b16", 0x00010004, 0x0003F000, 0x00010F00),
+        ("gfx942", "ashrrev_i16", 0x00010004, 0x0003F000, 0x0001FF00),
+        ("gfx942", "mad_u16", 0x00020100, 0x00030100, 0x00090100),
+        # The upper half of `a` is a signaling NaN.
+        ("gfx942", "max_f16", 0x7C013C00, 0x3C004000, 0x7E014000),
+        ("gfx942", "min_f16", 0x7C013C00, 0x3C004000, 0x7E013C00),
+        ("gfx1201", "max_num_f16", 0x7C013C00, 0x3C004000, 0x3C004000),
+        ("gfx1201", "min_num_f16", 0x7C013C00, 0x3C004000, 0x3C003C00),
+    ],
+)
+def test_packed_halves(architecture, name, a, b, expected):
+    lines = f"v_pk_{name} v0, v1, v2" + ", v2" * ("mad" in name)
+    assert set(result_of(architecture, lines, a, b)) == {expected}
+
+
+SCC = "s_cselect_b32 s4, 1, 0"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lines", "expected"),
+    [
+        ("gfx942", "s_mul_hi_u32 s4, -1, 3", 2),
+        ("gfx942", "s_mul_hi_i32 s4, -1, 3", 0xFFFFFFFF),
+        *(("gfx942", f"s_lshl{n}_add_u32 s4, 3, 1", 3 * 2**n + 1) for n in (1, 2, 3, 4)),
+        ("gfx942", f"s_lshl2_add_u32 s4, 0x40000000, 1; {SCC}", 1),
+        ("gfx942", f"s_lshl2_add_u32 s4, 0x20000000, 1; {SCC}", 0),
+        ("gfx942", "s_bfe_u64 s[4:5], -1, 0x280004; s_mov_b32 s4, s5", 0xFF),
+        ("gfx942", "s_bfe_i64 s[4:5], 8, 0x40000; s_mov_b32 s4, s5", 0xFFFFFFFF),
+        ("gfx942", "s_cmp_eq_u32 0, 0; s_cmov_b32 s4, 1; s_cmp_eq_u32 0, 1; s_cmov_b32 s4, 2", 1),
+        *(
+            (
+                gpu,
+                f"s_mov_b32 exec_lo, 12; s_{name}_saveexec_b32 s5, 10; s_mov_b32 s4, exec_lo",
+                bits,
+            )
+            for gpu, name, bits in [("gfx1030", "andn1", 4), ("gfx1100", "or_not0", 0xFFFFFFFD)]
+        ),
+        ("gfx1150", "s_mov_b32 s4, 1.0; s_fmac_f32 s4, 2.0, 4.0", 9.0),
+        ("gfx1150", f"s_cmp_nlt_f32 {QUIET}, 1.0; {SCC}", 1),
+        ("gfx1150", "s_add_f16 s4, 1.0, 2.0", 0x4200),
+        ("gfx1150", f"s_cmp_lt_f16 -2.0, 1.0; {SCC}", 1),
+        ("gfx1150", "s_cvt_hi_f32_f16 s4, 0x40003c00", 2.0),
+        ("gfx1150", "s_cvt_pk_rtz_f16_f32 s4, 0x3f7fffff, 2.0", 0x40003BFF),
+        ("gfx1201", f"s_maximum_f32 s4, 1.0, {QUIET}", QUIET),
+        ("gfx1201", "s_minimum_f32 s4, 1.0, -2.0", -2.0),
+        ("gfx1201", "v_s_log_f32 s4, 4.0", 2.0),
+    ],
+)
+def test_scalars(architecture, lines, expected):
+    everyone = "s_mov_b32 exec_lo, -1"
+    assert set(result_of(architecture, f"{lines}; {everyone}; v_mov_b32 v0, s4")) == {
+        word(expected)
+    }
+
+
+# In memory, each lane has its own v0 and then its v1. Lane 0 is at s[62:63].
+@pytest.mark.parametrize(
+    ("architecture", "load", "expected"),
+    [
+        ("gfx906", "global_load_sbyte v0, v63, s[62:63] offset:4", 0xFFFFFFF0),
+        ("gfx906", "global_load_ushort v0, v63, s[62:63] offset:6", 0x9ABC),
+        ("gfx906", "global_load_short_d16 v0, v63, s[62:63] offset:6", 0x12349ABC),
+        ("gfx1100", "global_load_d16_hi_b16 v0, v63, s[62:63] offset:4", 0xDEF05678),
+        ("gfx1100", "global_load_d16_hi_u8 v0, v63, s[62:63] offset:5", 0x00DE5678),
+        (
+            "gfx906",
+            "s_load_dwordx16 s[4:19], s[62:63], 4; s_waitcnt 0; v_mov_b32 v0, s18",
+            0x9ABCDEF0,
+        ),
+        ("gfx1201", "s_load_b96 s[4:6], s[62:63], 4; s_wait_kmcnt 0; v_mov_b32 v0, s6", 0x9ABCDEF0),
+        ("gfx1201", "s_load_i16 s4, s[62:63], 6; s_wait_kmcnt 0; v_mov_b32 v0, s4", 0xFFFF9ABC),
+    ],
+)
+def test_the_widths_of_loads(architecture, load, expected):
+    assert set(result_of(architecture, f"{load}; s_waitcnt 0", 0x9ABCDEF0)) == {expected}
+
+
+@pytest.mark.parametrize(
+    ("access", "offset"),
+    [
+        ("ds_write2_b32 v1, v2, v3 offset0:1 offset1:3; ds_read_b32 v0, v1 offset:{}", 12),
+        ("ds_write2st64_b32 v1, v2, v3 offset1:3; ds_read_b32 v0, v1 offset:{}", 768),
+        ("ds_write2st64_b64 v1, v[0:1], v[2:3] offset1:3; ds_read_b32 v0, v1 offset:{}", 1540),
+        ("ds_write_b32 v1, v3 offset:{}; ds_read2_b32 v[0:1], v1 offset0:3 offset1:3", 12),
+        ("ds_write_b32 v1, v3 offset:{}; ds_read2st64_b32 v[0:1], v1 offset0:3 offset1:3", 768),
+    ],
+)
+def test_the_offsets_of_a_pair_in_lds_count_elements(access, offset):
+    lines = f"{access.format(offset)}; s_waitcnt 0"
+    assert set(result_of("gfx942", lines, 0, 5, 7, group_segment_fixed_size=2048)) == {7}
 
 
 @pytest.mark.parametrize(

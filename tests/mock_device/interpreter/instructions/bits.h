@@ -18,8 +18,9 @@ inline Flagged<u32> subtract_with_borrow(u32 a, u32 b, bool borrow = false) {
 template <typename T>
 T bit_field(T a, u32 offset, u32 width) {
   if (width == 0) return 0;
-  const u32 unused = width < 32 ? 32 - width : 0;
-  return T(u32(a >> offset) << unused) >> unused;
+  constexpr u32 kBits = 8 * sizeof(T);
+  const u32 unused = width < kBits ? kBits - width : 0;
+  return T(BitsOf<T>(a >> offset) << unused) >> unused;
 }
 
 // These give -1 for zero.

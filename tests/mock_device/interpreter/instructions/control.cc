@@ -182,7 +182,7 @@ void add_control_instructions(Table& table) {
       {"global_inv",                      {kHint, invalidate}},
       // These keep an instruction clear of a hazard in the pipeline, or tune its scheduling.
       {"s_nop s_waitcnt_depctr s_wait_alu s_delay_alu s_clause s_setprio", {kHint, hint}},
-      {"s_inst_prefetch s_set_inst_prefetch_distance",                     {kHint, hint}},
+      {"v_nop s_sleep s_inst_prefetch s_set_inst_prefetch_distance",       {kHint, hint}},
       // These concern caches, and counters that only graphics uses.
       {"buffer_gl0_inv s_wait_expcnt s_wait_samplecnt s_wait_bvhcnt",      {kHint, hint}},
   });

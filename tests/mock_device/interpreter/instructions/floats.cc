@@ -2,6 +2,7 @@
 #include "tests/mock_device/interpreter/decoder/floats.h"
 
 #include <cmath>
+#include <utility>
 
 #include "tests/mock_device/interpreter/instructions/comparisons.h"
 #include "tests/mock_device/interpreter/instructions/division.h"
@@ -34,6 +35,18 @@ Definition dot2_of_fp16(bool is_in_place) {
             const bool flushes = syntax.target.name == "gfx90a";
             return dot_of_pairs(flushes ? flushing : keeping, is_in_place).decode(syntax);
           }};
+}
+
+// The host's conversion rounds to nearest, and this steps back where that went away from zero.
+u32 truncated_to_fp16(f32 x) {
+  const f16 nearest = f16(x);
+  return bits_of(nearest) - (std::abs(f32(nearest)) > std::abs(x));
+}
+
+// An infinity or a NaN is its own mantissa, with the exponent 0.
+std::pair<f32, i32> split(f32 x) {
+  int power = 0;
+  return {std::isfinite(x) ? std::frexp(x, &power) : x, power};
 }
 
 // `names` has a `*` where the operation goes.
@@ -72,9 +85,10 @@ void add_arithmetic(Table& table, const std::string& type) {
       {"v_minimum_*",                 valu([](T a, T b) { return minimum(a, b); })},
       {"v_maximum3_*",                valu([](T a, T b, T c) { return maximum(maximum(a, b), c); })},
       {"v_minimum3_*",                valu([](T a, T b, T c) { return minimum(minimum(a, b), c); })},
-      // It takes bits, because it sees a subnormal in every mode.
-      {"v_cmp_class_*", valu([](BitsOf<T> a, u32 mask) -> bool { return mask >> class_of(from_bits<T>(a)) & 1; })},
   });
+  // It takes bits, because it sees a subnormal in every mode.
+  const Formula is_of_class = [](BitsOf<T> a, u32 mask) -> bool { return mask >> class_of(from_bits<T>(a)) & 1; };
+  table.add(type, {{"v_cmp_class_*", valu(is_of_class)}, {"v_cmpx_class_*", valu_to_exec(is_of_class)}});
   add_vector_comparisons<T>(table, type);
   add_extrema<T, max_ieee, min_ieee>(table, "v_*_" + type);
   add_extrema<T, max_number, min_number>(table, "v_*_num_" + type);
@@ -120,10 +134,20 @@ void add_conversions(Table& table) {
   add("i32_f32",    [](f32 a) { return saturated<i32>(a); });
   add("u32_f64",    [](f64 a) { return saturated<u32>(a); });
   add("i32_f64",    [](f64 a) { return saturated<i32>(a); });
+  add("hi_f32_f16", [](u32 a) { return f32(from_bits<f16>(a >> 16)); });
+  add("f32_bf16",   [](u16 a) { return from_bits<f32>(u32{a} << 16); });
+  add("f16_u16",    [](u16 a) { return f16(a); });
+  add("f16_i16",    [](i16 a) { return f16(a); });
   add("f32_ubyte0", [](u32 a) { return f32(a & 255); });
   add("f32_ubyte1", [](u32 a) { return f32(a >> 8 & 255); });
   add("f32_ubyte2", [](u32 a) { return f32(a >> 16 & 255); });
   add("f32_ubyte3", [](u32 a) { return f32(a >> 24); });
+  add("flr_i32_f32 floor_i32_f32",    [](f32 a) { return saturated<i32>(std::floor(a)); });
+  add("pkrtz_f16_f32 pk_rtz_f16_f32", [](f32 a, f32 b) { return truncated_to_fp16(a) | truncated_to_fp16(b) << 16; });
+  table.add({
+      {"v_frexp_mant_f32",    valu([](f32 a) { return split(a).first; })},
+      {"v_frexp_exp_i32_f32", valu([](f32 a) { return split(a).second; })},
+  });
   table.add({
       {"v_pack_b32_f16",    valu([](f16 a, f16 b) { return bits_of(a) | u32{bits_of(b)} << 16; })},
       {"v_cvt_pk_f16_f32",  valu([](f32 a, f32 b) { return bits_of(f16(a)) | u32{bits_of(f16(b))} << 16; })},
@@ -140,6 +164,15 @@ void add_packed(Table& table, const std::string& type) {
   });
 }
 
+void add_packed_extrema(Table& table) {
+  table.add({
+      {"v_pk_max_f16",     packed([](f16 a, f16 b) { return max_ieee(a, b); })},
+      {"v_pk_min_f16",     packed([](f16 a, f16 b) { return min_ieee(a, b); })},
+      {"v_pk_max_num_f16", packed([](f16 a, f16 b) { return max_number(a, b); })},
+      {"v_pk_min_num_f16", packed([](f16 a, f16 b) { return min_number(a, b); })},
+  });
+}
+
 void add_multiply_adds(Table& table) {
   table.add({
       {"v_fma_mix_f32",                     mixed([](f32 a, f32 b, f32 c) { return fused(a, b, c); })},
@@ -152,23 +185,26 @@ void add_multiply_adds(Table& table) {
   });
 }
 
-void add_scalar_floats(Table& table) {
-  table.add({
-      {"s_add_f32",               salu([](f32 a, f32 b) { return a + b; })},
-      {"s_sub_f32",               salu([](f32 a, f32 b) { return a - b; })},
-      {"s_mul_f32",               salu([](f32 a, f32 b) { return a * b; })},
-      {"s_fmaak_f32 s_fmamk_f32", salu([](f32 a, f32 b, f32 c) { return fused(a, b, c); })},
-      {"s_fmac_f32",              salu_in_place([](f32 a, f32 b, f32 d) { return fused(a, b, d); })},
-      {"s_max_f32",               salu([](f32 a, f32 b) { return max_ieee(a, b); })},
-      {"s_min_f32",               salu([](f32 a, f32 b) { return min_ieee(a, b); })},
-      {"s_max_num_f32",           salu([](f32 a, f32 b) { return max_number(a, b); })},
-      {"s_min_num_f32",           salu([](f32 a, f32 b) { return min_number(a, b); })},
-      {"s_floor_f32",             salu([](f32 a) { return std::floor(a); })},
-      {"s_ceil_f32",              salu([](f32 a) { return std::ceil(a); })},
-      {"s_trunc_f32",             salu([](f32 a) { return std::trunc(a); })},
-      {"s_rndne_f32",             salu([](f32 a) { return __builtin_elementwise_roundeven(a); })},
+template <typename T>
+void add_scalar_floats(Table& table, const std::string& type) {
+  table.add(type, {
+      {"s_add_*",             salu([](T a, T b) -> T { return a + b; })},
+      {"s_sub_*",             salu([](T a, T b) -> T { return a - b; })},
+      {"s_mul_*",             salu([](T a, T b) -> T { return a * b; })},
+      {"s_fmaak_* s_fmamk_*", salu([](T a, T b, T c) { return fused(a, b, c); })},
+      {"s_fmac_*",            salu_in_place([](T a, T b, T d) { return fused(a, b, d); })},
+      {"s_max_*",             salu([](T a, T b) { return max_ieee(a, b); })},
+      {"s_min_*",             salu([](T a, T b) { return min_ieee(a, b); })},
+      {"s_max_num_*",         salu([](T a, T b) { return max_number(a, b); })},
+      {"s_min_num_*",         salu([](T a, T b) { return min_number(a, b); })},
+      {"s_maximum_*",         salu([](T a, T b) { return maximum(a, b); })},
+      {"s_minimum_*",         salu([](T a, T b) { return minimum(a, b); })},
+      {"s_floor_*",           salu([](T a) { return __builtin_elementwise_floor(a); })},
+      {"s_ceil_*",            salu([](T a) { return __builtin_elementwise_ceil(a); })},
+      {"s_trunc_*",           salu([](T a) { return __builtin_elementwise_trunc(a); })},
+      {"s_rndne_*",           salu([](T a) { return __builtin_elementwise_roundeven(a); })},
   });
-  add_comparisons<f32>(table, "s_cmp_*_f32", salu);
+  add_comparisons<T>(table, "s_cmp_*_" + type, salu);
 }
 // clang-format on
 
@@ -182,10 +218,12 @@ void add_float_instructions(Table& table) {
   add_division<f64>(table, "f64");
   add_packed<f16>(table, "f16");
   add_packed<f32>(table, "f32");
+  add_packed_extrema(table);
   add_transcendentals(table);
   add_conversions(table);
   add_multiply_adds(table);
-  add_scalar_floats(table);
+  add_scalar_floats<f16>(table, "f16");
+  add_scalar_floats<f32>(table, "f32");
 }
 
 }  // namespace opkiln::interpreter

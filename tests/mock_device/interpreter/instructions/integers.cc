@@ -10,6 +10,8 @@ namespace {
 u64 product_u24(u32 a, u32 b) { return u64{a & 0xffffff} * (b & 0xffffff); }
 i64 product_i24(i32 a, i32 b) { return i64{bit_field(a, 0, 24)} * bit_field(b, 0, 24); }
 
+i32 clamped(i64 exact) { return std::clamp<i64>(exact, INT32_MIN, INT32_MAX); }
+
 template <typename A, typename B>
 u32 dot_of_bytes(A a, B b, u32 sum) {
 #pragma unroll
@@ -85,6 +87,11 @@ void add_sums(Table& table) {
       {"v_subrev_u32 v_subrev_nc_u32",         valu([](u32 a, u32 b) { return b - a; })},
       {"v_add_u32+clamp v_add_nc_u32+clamp",   valu([](u32 a, u32 b) { return a + std::min(b, ~a); })},
       {"v_sub_u32+clamp v_sub_nc_u32+clamp",   valu([](u32 a, u32 b) { return a - std::min(a, b); })},
+      {"v_subrev_u32+clamp",                   valu([](u32 a, u32 b) { return b - std::min(a, b); })},
+      {"v_subrev_nc_u32+clamp",                valu([](u32 a, u32 b) { return b - std::min(a, b); })},
+      {"v_add_i32+clamp v_add_nc_i32+clamp",   valu([](i32 a, i32 b) { return clamped(i64{a} + b); })},
+      {"v_sub_i32+clamp v_sub_nc_i32+clamp",   valu([](i32 a, i32 b) { return clamped(i64{a} - b); })},
+      {"v_subrev_u16",                         valu([](u16 a, u16 b) -> u16 { return b - a; })},
       {"v_add_u16 v_add_nc_u16",               valu([](u16 a, u16 b) -> u16 { return a + b; })},
       {"v_sub_u16 v_sub_nc_u16",               valu([](u16 a, u16 b) -> u16 { return a - b; })},
       {"v_sub_u16+clamp v_sub_nc_u16+clamp",   valu([](u16 a, u16 b) -> u16 { return a - std::min(a, b); })},
@@ -112,6 +119,9 @@ void add_products(Table& table) {
       {"v_mul_u32_u24",    valu([](u32 a, u32 b) -> u32 { return product_u24(a, b); })},
       {"v_mul_i32_i24",    valu([](i32 a, i32 b) -> i32 { return product_i24(a, b); })},
       {"v_mul_hi_u32_u24", valu([](u32 a, u32 b) -> u32 { return product_u24(a, b) >> 32; })},
+      {"v_mul_hi_i32_i24", valu([](i32 a, i32 b) -> i32 { return product_i24(a, b) >> 32; })},
+      {"v_mad_u32_u16",    valu([](u16 a, u16 b, u32 c) { return u32{a} * b + c; })},
+      {"v_mad_i32_i16",    valu([](i16 a, i16 b, u32 c) { return a * b + c; })},
       {"v_mad_u32_u24",    valu([](u32 a, u32 b, u32 c) -> u32 { return product_u24(a, b) + c; })},
       {"v_mad_i32_i24",    valu([](i32 a, i32 b, i32 c) -> i32 { return product_i24(a, b) + c; })},
       {"v_dot4_u32_u8",    valu([](u32 a, u32 b, u32 c) { return dot_of_bytes(a, b, c); })},
@@ -157,6 +167,12 @@ void add_bitwise(Table& table) {
       {"v_bfe_u32",                valu([](u32 a, u32 b, u32 c) { return bit_field(a, b % 32, c % 32); })},
       {"v_bfe_i32",                valu([](i32 a, u32 b, u32 c) { return bit_field(a, b % 32, c % 32); })},
       {"v_alignbit_b32",           valu([](u32 a, u32 b, u32 c) -> u32 { return (u64{a} << 32 | b) >> c % 32; })},
+      {"v_alignbyte_b32",          valu([](u32 a, u32 b, u32 c) -> u32 { return (u64{a} << 32 | b) >> c % 4 * 8; })},
+      {"v_bfm_b32",                valu([](u32 a, u32 b) { return ((1u << a % 32) - 1) << b % 32; })},
+      {"v_not_b16",                valu([](u16 a) -> u16 { return ~a; })},
+      {"v_and_b16",                valu([](u16 a, u16 b) -> u16 { return a & b; })},
+      {"v_or_b16",                 valu([](u16 a, u16 b) -> u16 { return a | b; })},
+      {"v_xor_b16",                valu([](u16 a, u16 b) -> u16 { return a ^ b; })},
       {"v_perm_b32",               valu([](u32 a, u32 b, u32 c) { return permute_bytes(a, b, c); })},
       {"v_bfrev_b32",              valu([](u32 a) { return __builtin_bitreverse32(a); })},
       {"v_bcnt_u32_b32",           valu([](u32 a, u32 b) { return std::popcount(a) + b; })},
@@ -170,10 +186,17 @@ void add_bitwise(Table& table) {
 
 void add_packed(Table& table) {
   table.add({
-      {"v_pk_add_u16", packed([](u16 a, u16 b) -> u16 { return a + b; })},
-      {"v_pk_mul_lo_u16", packed([](u16 a, u16 b) -> u16 { return u32{a} * b; })},
-      {"v_pk_max_u16", packed([](u16 a, u16 b) { return std::max(a, b); })},
-      {"v_pk_min_u16", packed([](u16 a, u16 b) { return std::min(a, b); })},
+      {"v_pk_add_u16 v_pk_add_i16", packed([](u16 a, u16 b) -> u16 { return a + b; })},
+      {"v_pk_sub_u16 v_pk_sub_i16", packed([](u16 a, u16 b) -> u16 { return a - b; })},
+      {"v_pk_mul_lo_u16",           packed([](u16 a, u16 b) -> u16 { return u32{a} * b; })},
+      {"v_pk_mad_u16",              packed([](u16 a, u16 b, u16 c) -> u16 { return u32{a} * b + c; })},
+      {"v_pk_max_u16",              packed([](u16 a, u16 b) { return std::max(a, b); })},
+      {"v_pk_min_u16",              packed([](u16 a, u16 b) { return std::min(a, b); })},
+      {"v_pk_max_i16",              packed([](i16 a, i16 b) { return std::max(a, b); })},
+      {"v_pk_min_i16",              packed([](i16 a, i16 b) { return std::min(a, b); })},
+      {"v_pk_lshlrev_b16",          packed([](u16 a, u16 b) -> u16 { return b << a % 16; })},
+      {"v_pk_lshrrev_b16",          packed([](u16 a, u16 b) -> u16 { return b >> a % 16; })},
+      {"v_pk_ashrrev_i16",          packed([](u16 a, i16 b) -> i16 { return b >> a % 16; })},
   });
 }
 // clang-format on

@@ -12,6 +12,15 @@ Flagged<T> nonzero(T value) {
 
 Flagged<i32> overflowing(i64 exact) { return {i32(exact), exact != i32(exact)}; }
 
+// SCC is set if the sum needs more than 32 bits, also where the shift alone does.
+template <u32 kShift>
+Definition shift_and_add() {
+  return salu([](u32 a, u32 b) {
+    const u64 sum = (u64{a} << kShift) + b;
+    return Flagged{u32(sum), sum >> 32 != 0};
+  });
+}
+
 // clang-format off
 template <typename T>
 void add_bitwise(Table& table) {
@@ -28,7 +37,10 @@ void add_bitwise(Table& table) {
   add_logic("xnor",           [](T a, T b) { return nonzero(~(a ^ b)); });
   add_logic("andn2 and_not1", [](T a, T b) { return nonzero(a & ~b); });
   add_logic("orn2 or_not1",   [](T a, T b) { return nonzero(a | ~b); });
+  table.add("andn1 and_not0", {{"s_*_saveexec_b" + bits, save_exec([](T a, T b) { return nonzero(~a & b); })}});
+  table.add("orn1 or_not0",   {{"s_*_saveexec_b" + bits, save_exec([](T a, T b) { return nonzero(~a | b); })}});
   table.add(bits, {
+      {"s_cmov_b*",                   salu_in_place([](T a, bool scc, T d) { return scc ? a : d; })},
       {"s_mov_b*",                    salu([](T a) { return a; })},
       {"s_movrels_b*",                indexed(kSource0, salu([](T a) { return a; }))},
       {"s_movreld_b*",                indexed(kResult, salu([](T a) { return a; }))},
@@ -71,6 +83,12 @@ void add_arithmetic(Table& table) {
       {"s_pack_hl_b32_b16",          salu([](u32 a, u32 b) { return a >> 16 | b << 16; })},
       {"s_pack_hh_b32_b16",          salu([](u32 a, u32 b) { return a >> 16 | (b & 0xffff0000); })},
       {"s_flbit_i32 s_cls_i32",      salu([](i32 a) { return leading_signs(a); })},
+      {"s_bfe_u64",                  salu([](u64 a, u32 b) { return nonzero(bit_field(a, b % 64, b >> 16 & 127)); })},
+      {"s_bfe_i64",                  salu([](i64 a, u32 b) { return nonzero(bit_field(a, b % 64, b >> 16 & 127)); })},
+      {"s_lshl1_add_u32",            shift_and_add<1>()},
+      {"s_lshl2_add_u32",            shift_and_add<2>()},
+      {"s_lshl3_add_u32",            shift_and_add<3>()},
+      {"s_lshl4_add_u32",            shift_and_add<4>()},
       {"s_abs_i32",                  salu([](i32 a) { return nonzero<u32>(a < 0 ? -u32(a) : a); })},
       {"s_add_u32 s_add_co_u32",     salu([](u32 a, u32 b) { return add_with_carry(a, b); })},
       {"s_sub_u32 s_sub_co_u32",     salu([](u32 a, u32 b) { return subtract_with_borrow(a, b); })},
