@@ -50,8 +50,10 @@ _NEEDS = {
     "lion": ["multi_tensor"],
     "norm": ["column_sums"],
     "optim": ["multi_tensor"],
+    "sdpa": ["flash"],
     "self_attention": ["attention", "dropout"],
     "selftest": ["diagnosis"],
+    "transformers": ["flash"],
 }
 
 def with_needs(parts):

@@ -31,6 +31,9 @@ class _PatchingLoader(importlib.abc.Loader):
         return self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
+        # Tools that find a package's files go by the type of its loader.
+        if module.__spec__ is not None and module.__spec__.loader is self:
+            module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         _apply(self._patch, module)
 

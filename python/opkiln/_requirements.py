@@ -1,8 +1,9 @@
-"""The versions of torch, DeepSpeed and the drivers that opkiln needs, and its off switches."""
+"""The versions of torch, DeepSpeed and the drivers that opkiln needs, and its switches."""
 
 import functools
 import importlib.util
 import re
+import unicodedata
 from collections.abc import Mapping
 
 from opkiln import _catalog
@@ -15,6 +16,8 @@ TESTED_DEEPSPEED = ("0.14.5", "0.17.5", "0.20.3")
 
 OFF = "0", "false", "f", "no", "n", "off", "disable", "disabled", "none"
 ON = "1", "true", "t", "yes", "y", "on", "enable", "enabled"
+
+OPTIONAL_PARTS = "sdpa", "transformers"  # What OPKILN_ENABLE can name.
 
 _HOW_TO_INSTALL = (
     "Install the build that suits your GPU. `pip install torch` gives NVIDIA's; for AMD, choose "
@@ -72,6 +75,21 @@ def named_ops(text: str) -> tuple[tuple[str, str | None], ...]:
 def skipped_ops(variables: Mapping[str, str]) -> set[str]:
     named = named_ops(variables.get("OPKILN_DEEPSPEED_SKIP", ""))
     return with_partners({op for _, op in named if op is not None})
+
+
+def named_parts(variables: Mapping[str, str]) -> list[tuple[str, str | None]]:
+    """Returns each word of OPKILN_ENABLE, with the part that it stands for or None.
+
+    A sign stays in its word, so that `-sdpa` and `sdpa=0` switch nothing on.
+    """
+    text = unicodedata.normalize("NFKC", variables.get("OPKILN_ENABLE", ""))
+    words = re.findall(r"[!~-]*[\w*](?:[\w*.=-]*[\w*])?", text)
+    parts = {prefix + part: part for part in OPTIONAL_PARTS for prefix in ("", "opkiln.")}
+    return [(word, parts.get(word.lower())) for word in words]
+
+
+def enabled_parts(variables: Mapping[str, str]) -> set[str]:
+    return {part for _, part in named_parts(variables) if part is not None}
 
 
 def require_torch() -> None:

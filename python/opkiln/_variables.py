@@ -11,10 +11,11 @@ from opkiln import _catalog, _requirements, _spelling
 _PREFIX = "OPKILN"
 _SWITCHES = "OPKILN_DEEPSPEED", "OPKILN_IO_URING"
 _SKIP = "OPKILN_DEEPSPEED_SKIP"
+_ENABLE = "OPKILN_ENABLE"
 # The wheel does not read these, but whoever builds it or runs its tests has them set.
 _OF_THE_BUILD = [f"{_PREFIX}_{name}" for name in ("CACHE_DIR", "CONDA_CHANNEL", "DEBIAN_MIRROR")]
 _OF_THE_TESTS = rf"{_PREFIX}_(CALLER|KERNEL_FILES|MACHINE_CODE|\w+_PYTHON|(MOCK|TEST)_\w+)"
-_NAMES = [*_SWITCHES, _SKIP, *_OF_THE_BUILD]
+_NAMES = [*_SWITCHES, _SKIP, _ENABLE, *_OF_THE_BUILD]
 
 _said: set[str] = set()
 
@@ -35,7 +36,7 @@ def _unknown_name(name: str) -> str:
     meant = _SKIP if "skip" in typed else endings.get(_spelling.nearest(typed, endings) or "")
     if meant:
         return f"{name} is set, but opkiln has no such variable. Did you mean {meant}?"
-    return f"{name} is set, but opkiln reads only {', '.join(_SWITCHES)} and {_SKIP}."
+    return f"{name} is set, but opkiln reads only {', '.join(_SWITCHES)}, {_SKIP} and {_ENABLE}."
 
 
 def _unknown_op(word: str) -> str:
@@ -43,6 +44,12 @@ def _unknown_op(word: str) -> str:
     if word.lower() in ("all", "*", *_requirements.ON):
         hint = " To leave every op to DeepSpeed, set OPKILN_DEEPSPEED=0."
     return f"{_SKIP} has {word!r}, which names no op that opkiln serves.{hint}"
+
+
+def _unknown_part(word: str) -> str:
+    parts = _requirements.OPTIONAL_PARTS
+    hint = _spelling.suggestion(word, parts) if word.isalnum() else ""
+    return f"{_ENABLE} has {word!r}, but can name only {' and '.join(parts)}.{hint}"
 
 
 def mistakes(variables: Mapping[str, str]) -> Iterator[tuple[str, str]]:
@@ -60,6 +67,9 @@ def mistakes(variables: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     for word, op in _requirements.named_ops(variables.get(_SKIP, "")):
         if op is None and word.lower() not in _requirements.OFF:
             yield _SKIP, _unknown_op(word)
+    for word, part in _requirements.named_parts(variables):
+        if part is None and word.lower() not in _requirements.OFF:
+            yield _ENABLE, _unknown_part(word)
 
 
 def warn() -> None:

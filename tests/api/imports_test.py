@@ -16,7 +16,7 @@ LAYERS = [
     ["bench", "selftest"],
     ["diagnosis"],
     ["deepspeed"],
-    ["flash_attn"],
+    ["flash_attn", "sdpa", "transformers"],
     ["nn", "optim"],
     ["offload", "_all_reduce"],
     ["ops", "_multi_tensor"],

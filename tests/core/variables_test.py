@@ -57,6 +57,38 @@ def test_a_pattern_or_two_ops_in_one_word_is_named(value):
 
 
 @pytest.mark.parametrize(
+    "value",
+    [
+        "sdpa,transformers",
+        " Transformers , SDPA,\r",
+        "\ufeff'sdpa;transformers'",
+        '["sdpa", "opkiln.transformers"]',
+        "sdpa:transformers sdpa",
+        "\u201csdpa\uff0c\u00a0transformers.\u201d",
+    ],
+)
+def test_a_list_of_parts_is_read_however_it_is_separated(value):
+    assert _requirements.enabled_parts({"OPKILN_ENABLE": value}) == {"sdpa", "transformers"}
+    assert messages(OPKILN_ENABLE=value) == []
+
+
+@pytest.mark.parametrize("value", ["", "0", "None", "off"])
+def test_no_part_is_no_mistake(value):
+    assert _requirements.enabled_parts({"OPKILN_ENABLE": value}) == set()
+    assert messages(OPKILN_ENABLE=value) == []
+
+
+@pytest.mark.parametrize("word", ["spda", "1", "all", "*", "sdpa=0", "-sdpa", "!sdpa", "no-sdpa"])
+def test_a_word_that_is_no_part_is_named_and_the_others_still_count(word):
+    variables = {"OPKILN_ENABLE": f"{word},transformers"}
+    assert _requirements.enabled_parts(variables) == {"transformers"}
+    hint = " Did you mean sdpa?" * (word == "spda")
+    assert messages(**variables) == [
+        f"OPKILN_ENABLE has {word!r}, but can name only sdpa and transformers.{hint}"
+    ]
+
+
+@pytest.mark.parametrize(
     ("typed", "meant"),
     [
         ("OPKILN_DEEPSPED", "OPKILN_DEEPSPEED"),
@@ -65,6 +97,7 @@ def test_a_pattern_or_two_ops_in_one_word_is_named(value):
         ("OPKIN_DEEPSPEED_SKIP", "OPKILN_DEEPSPEED_SKIP"),
         ("OPKILN_SKIP_DEEPSPEED", "OPKILN_DEEPSPEED_SKIP"),
         ("OPKILN_SKIP", "OPKILN_DEEPSPEED_SKIP"),
+        ("OPKILN_ENABLED", "OPKILN_ENABLE"),
         ("OPKILN_IOURING", "OPKILN_IO_URING"),
         ("OPKILN_CACHEDIR", "OPKILN_CACHE_DIR"),
     ],

@@ -28,6 +28,7 @@ _TORCH: dict[str, Any] = {
     "hangs": False,
     "error": None,
     "fails_on": [],
+    "fuses_attention_on": ["gfx942", "gfx1100", "gfx1201", "sm_80", "sm_90"],
     "refuses_code": False,
     "second_runtime": None,
 }

@@ -73,4 +73,13 @@ def ones(size: int, device: str) -> SimpleNamespace:
     return SimpleNamespace(item=lambda: 1.0)
 
 
+def empty(shape: tuple[int, ...], dtype: str, device: str) -> SimpleNamespace:
+    return SimpleNamespace(chip=_machine.gpus[int(device.removeprefix("cuda:"))])
+
+
+def _fused_sdp_choice(query: SimpleNamespace, *others: object, is_causal: bool) -> int:
+    return int(query.chip in _spec["fuses_attention_on"])
+
+
+float16 = "float16"
 cuda = SimpleNamespace(init=_start)

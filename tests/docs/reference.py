@@ -151,12 +151,19 @@ def _link(heading: str) -> str:
     return f"[`{heading}`](#{anchor})"
 
 
+def _heading(package: ModuleType, entry: Entry) -> str:
+    """A name that an earlier package has too is qualified, to have an anchor of its own."""
+    earlier = packages()[: packages().index(package)]
+    is_taken = any(entry.name in each.__all__ for each in earlier)
+    return f"{package.__name__}.{entry.name}" if is_taken else entry.name
+
+
 def _contents(package: ModuleType) -> str:
     lines = [f"- {_link(package.__name__)}"]
     for entry in entries(package):
         indent = "    " if len(entry.owners) == 1 else "  "
         summary = "".join(parse(entry.value).paragraphs[:1])
-        lines.append(f"{indent}- {_link(entry.name)}: {_one_line(summary)}")
+        lines.append(f"{indent}- {_link(_heading(package, entry))}: {_one_line(summary)}")
     return "\n".join(lines)
 
 
@@ -164,7 +171,7 @@ def _section(package: ModuleType) -> Iterator[str]:
     yield f"## `{package.__name__}`"
     yield from _blocks(package)
     for entry in entries(package):
-        yield f"{'####' if len(entry.owners) == 1 else '###'} `{entry.name}`"
+        yield f"{'####' if len(entry.owners) == 1 else '###'} `{_heading(package, entry)}`"
         yield f"```py\n{_call(package, entry)}\n```"
         if len(entry.owners) > 1:
             yield f"A method of {', '.join(map(_link, entry.owners))}."

@@ -29,7 +29,9 @@ _VARIABLES = re.compile(
             *VISIBILITY,
             r"HSA_OVERRIDE_GFX_VERSION(_\d+)?",
             "OPKILN_DEEPSPEED(_SKIP)?",
+            "OPKILN_ENABLE",
             "OPKILN_IO_URING",
+            "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL",
             "DS_ACCELERATOR",
             "LD_PRELOAD",
         ]
@@ -233,6 +235,9 @@ def gather(seconds: float, *, with_deepspeed: bool = True) -> Facts:
         torch=Torch(**_fields(Torch, told)),
         runtime=Runtime(**_fields(Runtime, told | {"version": told.get("runtime_version")})),
         gpus=gpus,
-        deepspeed=DeepSpeed(**_fields(DeepSpeed, deepspeed[0] if deepspeed else {})),
+        deepspeed=DeepSpeed(
+            autoloads=native.get("autoloads", False),
+            **_fields(DeepSpeed, deepspeed[0] if deepspeed else {}),
+        ),
         files=None if native["failure"] else _files(files),
     )

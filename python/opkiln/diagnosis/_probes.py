@@ -21,6 +21,7 @@ _PREFIXES = {"rocm": "hip", "cuda": "cu"}
 
 
 def native(tell: Tell) -> None:
+    tell(autoloads="_opkiln_autoload" in sys.modules)
     from opkiln import _cpu
 
     tell(instruction_set=_cpu.BEST.instruction_set)
@@ -68,6 +69,15 @@ def _load_errors(vendor: str, index: int) -> dict[str, str]:
     return errors
 
 
+def _fuses_attention(torch: Any, index: int) -> bool | None:
+    """Asks for torch's choice of kernel, in which 0 is its math path, and launches nothing."""
+    try:
+        query = torch.empty((1, 4, 128, 64), dtype=torch.float16, device=f"cuda:{index}")
+        return bool(torch._fused_sdp_choice(query, query, query, is_causal=True) != 0)
+    except (AttributeError, RuntimeError):
+        return None
+
+
 def _probe_runtime(tell: Tell, torch: Any, vendor: str) -> None:
     tell(doing="starting the GPU runtime", libraries=_mapped(vendor))
     try:
@@ -104,6 +114,8 @@ def _probe_runtime(tell: Tell, torch: Any, vendor: str) -> None:
             gpu["torch_runs"] = torch.ones(1, device=f"cuda:{index}").item() == 1
         except RuntimeError as error:
             gpu |= {"torch_runs": False, "torch_error": _child.describe(error)}
+        else:
+            gpu["torch_fuses_attention"] = _fuses_attention(torch, index)
     tell(gpus=gpus)
 
 
@@ -138,7 +150,6 @@ def _absent_ops(builders: Path) -> list[str]:
 
 
 def deepspeed(tell: Tell) -> None:
-    tell(autoloads="_opkiln_autoload" in sys.modules)
     if importlib.util.find_spec("deepspeed") is None:
         return
     tell(installed=True)

@@ -75,10 +75,28 @@ def _ops(facts: Facts) -> dict[str, dict[str, str]]:
     }
 
 
+def _attention(facts: Facts, gpu: Gpu) -> str | None:
+    """Says whether torch has fused attention on a GPU that it runs on, and how to get opkiln's."""
+    if gpu.torch_fuses_attention is None:
+        return None
+    if gpu.torch_fuses_attention:
+        torchs, ours = "torch has fused attention", "opkiln's where torch's does not apply"
+    else:
+        torchs, ours = "torch has no fused attention", "opkiln's"
+    if obstacle := _verdict.obstacle(facts, gpu):
+        return f"{torchs}; opkiln's is not usable: {obstacle}"
+    if "sdpa" in _requirements.enabled_parts(facts.variables):
+        if facts.deepspeed.autoloads:
+            return f"{torchs}; OPKILN_ENABLE switches on {ours}"
+        return f"{torchs}; without opkiln.pth, only opkiln.sdpa.enable() switches on {ours}"
+    return f"{torchs}; OPKILN_ENABLE=sdpa or opkiln.sdpa.enable() switches on {ours}"
+
+
 def as_json(facts: Facts) -> dict[str, Any]:
     report: dict[str, Any] = {"format": 1, **dataclasses.asdict(facts)}
     for gpu, entry in zip(facts.gpus, report["gpus"], strict=True):
         entry |= {"integrated": gpu.is_integrated, "obstacle": _verdict.obstacle(facts, gpu)}
+        entry["attention"] = _attention(facts, gpu)
     return report | {"ops": _ops(facts), "findings": [*map(dataclasses.asdict, findings(facts))]}
 
 
@@ -113,6 +131,9 @@ def _summary(facts: Facts) -> Iterator[tuple[str, str]]:
         yield "GPU" + f" {gpu.index}" * (gpu.index is not None), _gpu_line(facts, gpu)
     if not facts.gpus:
         yield "GPU", "none"
+    for gpu in facts.gpus:
+        if attention := _attention(facts, gpu):
+            yield "Attention", f"{gpu.label}: {attention}"
     yield "CPU", f"{facts.processor}; {facts.instruction_set or 'no'} kernels"
     if files := facts.files:
         reason = f", as {files.why_no_io_uring}" * bool(files.why_no_io_uring)

@@ -32,6 +32,7 @@ class Gpu:
     failure: str | None = None  # How the probe of this GPU alone failed.
     torch_runs: bool | None = None
     torch_error: str | None = None
+    torch_fuses_attention: bool | None = None  # For causal float16 heads of 64.
     load_errors: dict[str, str] = dataclasses.field(default_factory=dict)  # By kernel family.
 
     @property
