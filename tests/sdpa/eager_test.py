@@ -171,7 +171,12 @@ class Layer(torch.nn.Module):
         lambda layer, tensors: torch.jit.script(layer),
         lambda layer, tensors: torch.jit.trace(layer, tensors, check_trace=False),
         lambda layer, tensors: torch.fx.symbolic_trace(layer),
-        lambda layer, tensors: torch.export.export(layer, tensors).module(),
+        pytest.param(
+            lambda layer, tensors: torch.export.export(layer, tensors).module(),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.compiler, "is_exporting"), reason="torch cannot tell an export"
+            ),
+        ),
     ],
     ids=["script", "trace", "fx", "export"],
 )

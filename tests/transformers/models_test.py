@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from opkiln import _requirements
 from tests.transformers.models import DECODERS, OPTIONS, assert_generates, padded, step, tiny
 
 each_model = pytest.mark.parametrize("kind", OPTIONS)
@@ -28,6 +29,8 @@ def test_padding_costs_a_mask_of_keys_at_most(place, calls, kind, side):
 @each_decoder
 def test_packed_rows_cost_no_mask(place, calls, kind):
     tiny(kind, place).assert_close(step(packed([6, 1, 5], [3, 9])))
+    if kind == "gpt_oss" and _requirements.release(transformers.__version__) < (5, 27):
+        return  # In 5.17 its mask ignores position_ids, under eager attention too.
     assert [each["query_offsets"].tolist() for each in calls()] == [[0, 6, 7, 12, 15, 24]] * 2
 
 
