@@ -20,7 +20,7 @@ def _family(name, deps, on_cpu, host_srcs = [], host_deps = [], uses_tiles = Fal
     )
 
 def _planned_family(name, deps, on_cpu, uses_tiles = False):
-    kernel_facts(name = "facts", src = name + ".cu", deps = ["headers"])
+    kernel_facts(name = "facts", src = name + ".cu", deps = ["headers"], uses_tiles = uses_tiles)
     _family(name, deps, on_cpu, host_deps = ["facts"], uses_tiles = uses_tiles)
 
 def optimizer_family(name, deps = [], host_deps = []):

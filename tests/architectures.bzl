@@ -19,6 +19,7 @@ REPRESENTATIVES = [
     "gfx1201",
     "sm_70",
     "sm_75",
+    "sm_86",
     "sm_90",
 ]
 

@@ -144,7 +144,7 @@ def device_test(name, uses = [], loads = [], kernels = [], data = [], mocks = US
         toolchains = ["//tests:device_python"],
     )
 
-def self_test(family, uses = None, covers = None, name = None):
+def self_test(family, uses = None, covers = None, name = None, mock = "wave64"):
     """Runs one family's row of `opkiln selftest`, on a mock GPU and on the CPU.
 
     Args:
@@ -152,13 +152,17 @@ def self_test(family, uses = None, covers = None, name = None):
       uses: The parts that the row needs. By default, the family.
       covers: The kernel families of which it must launch every kernel. By default, the family.
       name: By default, `<family>_selftest`.
+      mock: `wave32`, `wave64` or `cuda`.
     """
     host_test(
         name = name or family + "_selftest",
         src = "//tests/selftest:family_test.py",
         data = ["//tests/selftest:helpers"],
-        env = {"OPKILN_TEST_FAMILIES": " ".join([family] if covers == None else covers)},
-        gpus = [USUAL_GPUS["wave64"]],
+        env = {
+            "OPKILN_TEST_CHIP": USUAL_GPUS[mock],
+            "OPKILN_TEST_FAMILIES": " ".join([family] if covers == None else covers),
+        },
+        gpus = [USUAL_GPUS[mock]],
         uses = ["cli", "selftest/" + family] + (uses or [family]),
     )
 

@@ -23,7 +23,7 @@ _NEEDS = {
     "adagrad": ["multi_tensor"],
     "adam": ["multi_tensor"],
     "bench": ["deepspeed", "diagnosis"],
-    "decode": ["rope"],
+    "decode": ["flash", "rope"],
     "deepspeed/async_io": ["deepspeed/pin_memory"],
     "deepspeed/cpu_adagrad": ["adagrad"],
     "deepspeed/cpu_adam": ["adam"],

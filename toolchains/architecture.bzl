@@ -8,8 +8,10 @@ visibility("//...")
 TILE_CAPABILITIES = [
     "async_copy",  # cp.async copies from global to shared memory without using registers.
     "flushing_mfma",  # CDNA 2's fp16 and bf16 MFMAs take subnormal inputs and results for zero.
+    "large_shared_memory",  # A block may have 227 KiB of shared memory, and not only 99 or fewer.
     "mfma",  # CDNA has the MFMA matrix instructions.
     "mfma_bf16_1k",  # From CDNA 2 on, a bf16 MFMA has the same K as an fp16 one.
+    "mfma_k32",  # CDNA 4's MFMA has K = 32, at twice the rate.
     "mma",  # Turing's mma.sync has K = 8, and takes only fp16.
     "mma_k16",  # Ampere's mma.sync has K = 16, and also takes bf16.
     "mma_volta",  # Volta's mma.sync takes only fp16, in a fragment layout of its own.
@@ -41,6 +43,22 @@ def target_macros(wave_size, capabilities):
         "OPKILN_HAS_{}={}".format(each.upper(), int(each in capabilities))
         for each in CAPABILITIES
     ]
+
+def kinds_of(architectures, uses_tiles):
+    """Groups architectures for which the host compiles a kernel source alike.
+
+    Args:
+      architectures: Rows of the vendors' tables.
+      uses_tiles: If not, no capability tells them apart, and only the wave size does.
+
+    Returns:
+      For each pair of a wave size and capabilities, the macros to compile with.
+    """
+    kinds = {}
+    for each in architectures:
+        capabilities = tuple([name for name in each.capabilities if uses_tiles and name in TILE_CAPABILITIES])
+        kinds.setdefault((each.wave_size, capabilities), []).append(each.name)
+    return {kind: ["OPKILN_MOCK_DEVICE=" + "+".join(names)] + target_macros(*kind) for kind, names in kinds.items()}
 
 def _hints(vendor, word):
     """Returns a sentence, or none, about a word that names no architecture."""

@@ -1,54 +1,48 @@
-// Dropout of attention's weights, which comes after the softmax has summed them.
+// Dropout of the softmax's weights. The mask is a hash, which each pass computes anew.
 #pragma once
 
-#include "kernels/attention/walk.h"
+#include "kernels/attention/products.h"
 #include "kernels/dropout/mask.h"
 
 namespace opkiln::attention {
 
-// The kernels of smaller heads have no registers to spare for dropout, and leave it out.
-constexpr uint32_t kSmallestHeadWithDropout = 64;
-
-enum class Rows { kQueries, kKeys };  // What the rows of a pass's scores are.
-
-// The mask of one head, as a warp whose rows start at `top` sees it.
-template <uint32_t kDepth, Rows kRows = Rows::kQueries>
-class Dropout {
+// Which of the lane's elements of a Block are dropped, as a bit for each.
+template <typename V>
+class Dropped {
  public:
-  // opaque() moves the mask to vector registers, as gfx90a has no scalar ones left for it.
-  template <typename T>
-  OPKILN_DEVICE Dropout(const Head<T>& head, uint32_t top)
-      : randomness_(head.job.dropout),
-        mask_(randomness_, kIsCompiled ? opaque(static_cast<uint32_t>(head.index())) : 0),
-        top_(top) {}
+  Dropped() = default;
 
-  OPKILN_DEVICE bool is_on() const { return kIsCompiled && randomness_.threshold != 0; }
-
-  OPKILN_DEVICE float scale() const { return is_on() ? randomness_.scale : 1.0f; }
-
-  // Whether element [t][r][c] is dropped, in a strip whose first column is `left`.
-  OPKILN_DEVICE bool drops(uint32_t left, uint32_t t, uint32_t r, uint32_t c) const {
-    const uint32_t y = top_ + tile::row(r), x = left + t * tile::kSize + tile::column(c);
-    // Multiples of the golden ratio spread the queries evenly over the mask, so that no two of them
-    // share a position at lengths of up to 2^15, and beyond that only distant ones do.
-    return mask_.drops(kRows == Rows::kQueries ? y * kGolden + x : x * kGolden + y);
+  // The block begins at row `top` and column `left` of the scores. Unrolled, the hashes of all its
+  // tiles would be interleaved, and take registers from the calls that have no dropout.
+  OPKILN_DEVICE Dropped(const DropoutMask& mask, uint32_t top, uint32_t left) {
+    static_assert(!V::kIsGeneral || V::kStrips * V::kTiles * kInLane <= 32);
+#pragma unroll 1
+    for (uint32_t t = 0; t < V::kStrips * V::kTiles; ++t) {
+      const uint32_t first_y = opaque(top + t / V::kTiles * tile::kSize + tile::row(0));
+      const uint32_t first_x = opaque(left + t % V::kTiles * tile::kSize + tile::column(0));
+      uint32_t in_tile = 0;
+      for_each([&](uint32_t r, uint32_t c) {
+        const uint32_t y = first_y + tile::row_offset(r), x = first_x + tile::column_offset(c);
+        // Multiples of the golden ratio spread the queries evenly over the mask, so that no two of
+        // them share a position at lengths of up to 2^15, and beyond that only distant ones do.
+        const uint32_t position = V::kIsByKey ? x * kGolden + y : y * kGolden + x;
+        if (mask.drops(position)) in_tile |= bit_of({0, 0, r, c});
+      });
+      bits_ |= in_tile << t * kInLane;
+    }
   }
 
-  // Multiplies the elements that are kept by `factor`, and zeroes the others.
-  template <uint32_t kTiles>
-  OPKILN_DEVICE void apply(Strip<float, kTiles>& strip, uint32_t left, float factor) const {
-    if (!is_on()) return;
-    for_each<kTiles>([&](uint32_t t, uint32_t r, uint32_t c) {
-      strip[t][r][c] = drops(left, t, r, c) ? 0.0f : strip[t][r][c] * factor;
-    });
+  // Zeroes the elements that are dropped, and multiplies the others by `factor`.
+  OPKILN_DEVICE void apply(Block<V>& block, float factor) const {
+    update(block, [&](Element i, float x) { return bits_ & bit_of(i) ? 0.0f : x * factor; });
   }
 
  private:
-  static constexpr bool kIsCompiled = kDepth * tile::kSize >= kSmallestHeadWithDropout;
+  OPKILN_DEVICE static uint32_t bit_of(Element i) {
+    return 1u << (((i.m * V::kTiles + i.n) * tile::kRows + i.r) * tile::kColumns + i.c) % 32;
+  }
 
-  const Randomness& randomness_;
-  const DropoutMask mask_;
-  const uint32_t top_;
+  uint32_t bits_ = 0;
 };
 
 }  // namespace opkiln::attention

@@ -11,6 +11,7 @@ namespace opkiln {
 // One of the 2^32 masks that a key gives. Each has 2^32 positions.
 class DropoutMask {
  public:
+  DropoutMask() = default;
   OPKILN_DEVICE DropoutMask(const Randomness& randomness, uint32_t index)
       : threshold_(randomness.threshold) {
     const auto key = randomness.key == nullptr ? Vector<uint32_t, 2>{} : load<2>(randomness.key);

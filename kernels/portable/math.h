@@ -20,6 +20,9 @@ using vendor::quick_reciprocal;
 // quick_exp2 flushes denormal results to zero, which saves three of exp2's instructions.
 using vendor::quick_exp2;
 
+// quick_log2 is approximate too, and its argument must not be denormal.
+using vendor::quick_log2;
+
 // Given a NaN and a number, max and min return the number.
 using vendor::max;
 using vendor::min;

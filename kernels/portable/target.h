@@ -5,6 +5,10 @@
 //   OPKILN_KERNEL(name, threads, Arguments)  opens a kernel that runs in blocks of `threads`, with
 //                                            one struct by value, named `arguments`.
 //
+// OPKILN_TUNED_KERNEL(name, threads, occupancy, Memory, Arguments) opens a GPU kernel whose blocks
+// have exactly `threads`, and one `Memory` in dynamic shared memory. The compiler leaves registers
+// for `occupancy` warps on each SIMD (NVIDIA's warp scheduler).
+//
 // OPKILN_GEOMETRY(kernel, name, value) states a number that the host needs to size a kernel's grid.
 // Python reads it as `kernel.geometry[name]`.
 //

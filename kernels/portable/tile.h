@@ -30,11 +30,18 @@ namespace tile {
 // Reduces one value from each of the lanes that hold a row. All of those lanes get the same bits.
 template <typename Combine>
 OPKILN_DEVICE float reduce_row(float value, Combine combine) {
+#if defined(OPKILN_PERMUTES_QUADS)
+  value = combine(value,
+                  bit_cast<float>(vendor::permute_quad<0b10'11'00'01>(bit_cast<uint32_t>(value))));
+  return combine(value,
+                 bit_cast<float>(vendor::permute_quad<0b01'00'11'10>(bit_cast<uint32_t>(value))));
+#else
 #pragma unroll
   for (uint32_t mask = 1; mask < kLanesPerRow; mask *= 2) {
     value = combine(value, shuffle_xor(value, mask * kLaneStride));
   }
   return value;
+#endif
 }
 
 template <typename T>

@@ -11,6 +11,7 @@ namespace {
 constexpr int kAttributeProcessorCount = 16;
 constexpr int kAttributeCapabilityMajor = 75;
 constexpr int kAttributeCapabilityMinor = 76;
+constexpr int kFunctionAttributeDynamicShared = 8;
 
 class CudaDriver final : public Driver {
  public:
@@ -29,8 +30,8 @@ class CudaDriver final : public Driver {
 
   Status resolve(const MappedLibrary& library) {
     OPKILN_RETURN_IF_FAILED(resolve_common(library));
-    return library.resolve(get_error_name_, get_device_, get_attribute_, retain_context_,
-                           get_context_, push_context_, pop_context_);
+    return library.resolve(get_error_name_, get_device_, get_attribute_, set_function_attribute_,
+                           retain_context_, get_context_, push_context_, pop_context_);
   }
 
   Status get_architecture(int device, ArchitectureName* name) override {
@@ -53,6 +54,13 @@ class CudaDriver final : public Driver {
     const char* name = nullptr;
     get_error_name_.function(code, &name);
     return name != nullptr ? name : "a CUDA error";
+  }
+
+  // A launch may ask for more than 48 KiB only if its kernel has been allowed to.
+  Status reserve_shared(uint32_t bytes, Kernel* kernel) override {
+    kernel->shared_bytes = bytes;
+    return call(set_function_attribute_, kernel->handle, kFunctionAttributeDynamicShared,
+                static_cast<int>(bytes));
   }
 
   // torch works in each device's primary context, but a thread has it only after calling into the
@@ -79,6 +87,7 @@ class CudaDriver final : public Driver {
   Entry<int, const char**> get_error_name_{"cuGetErrorName"};
   Entry<int*, int> get_device_{"cuDeviceGet"};
   Entry<int*, int, int> get_attribute_{"cuDeviceGetAttribute"};
+  Entry<void*, int, int> set_function_attribute_{"cuFuncSetAttribute"};
   Entry<void**, int> retain_context_{"cuDevicePrimaryCtxRetain"};
   Entry<void**> get_context_{"cuCtxGetCurrent"};
   Entry<void*> push_context_{"cuCtxPushCurrent_v2"};

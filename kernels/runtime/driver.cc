@@ -61,11 +61,14 @@ Status Driver::load_module(int device, const void* image, Module* module) {
 }
 
 // Some HIP releases abort the process here if the current device is not the module's.
-Status Driver::find_kernel(const Module& module, const char* name, Kernel* kernel) {
+Status Driver::find_kernel(const Module& module, const char* name, uint32_t shared_bytes,
+                           Kernel* kernel) {
   *kernel = {this, module.device, nullptr};
   return on_device(module.device, [&] {
-    return ignoring_captures(
-        [&] { return call(common_.find_kernel, &kernel->handle, module.handle, name); });
+    return ignoring_captures([&] {
+      OPKILN_RETURN_IF_FAILED(call(common_.find_kernel, &kernel->handle, module.handle, name));
+      return shared_bytes == 0 ? Status{} : reserve_shared(shared_bytes, kernel);
+    });
   });
 }
 
@@ -77,8 +80,8 @@ Status Driver::launch(const Kernel& kernel, Stream stream, uint32_t blocks, uint
                     reinterpret_cast<void*>(kExtraBufferSize), &size,
                     reinterpret_cast<void*>(common_.end_of_launch_extras)};
   return on_device(kernel.device, [&] {
-    return call(common_.launch, kernel.handle, blocks, 1u, 1u, threads, 1u, 1u,
-                /*shared_bytes=*/0u, stream, /*parameters=*/nullptr, extras);
+    return call(common_.launch, kernel.handle, blocks, 1u, 1u, threads, 1u, 1u, kernel.shared_bytes,
+                stream, /*parameters=*/nullptr, extras);
   });
 }
 

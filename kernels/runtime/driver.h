@@ -26,6 +26,7 @@ struct Kernel {
   Driver* driver;
   int device;
   void* handle;
+  uint32_t shared_bytes = 0;  // The dynamic shared memory that each launch asks for.
 };
 
 // A name such as `gfx90a:sramecc+:xnack-` or `sm_90`.
@@ -44,7 +45,8 @@ class OPKILN_EXPORT Driver {
   // The runtime takes the image's length on trust and keeps pointing into it, so the caller
   // verifies it first and never frees it.
   Status load_module(int device, const void* image, Module* module);
-  Status find_kernel(const Module& module, const char* name, Kernel* kernel);
+  // `shared_bytes` is the size of the kernel's dynamic_shared(), if it has one.
+  Status find_kernel(const Module& module, const char* name, uint32_t shared_bytes, Kernel* kernel);
   Status launch(const Kernel& kernel, Stream stream, uint32_t blocks, uint32_t threads,
                 std::span<const std::byte> arguments);
 
@@ -82,6 +84,8 @@ class OPKILN_EXPORT Driver {
  private:
   // Returns the error's name, and leaves no trace of it for torch to find.
   virtual const char* take_error(int code) = 0;
+  // Has the kernel's launches ask for shared memory, unless its code declares that already.
+  virtual Status reserve_shared(uint32_t /*bytes*/, Kernel* /*kernel*/) { return {}; }
   // `previous` is whatever leave() needs to undo enter().
   virtual Status enter(int device, int* previous) = 0;
   virtual Status leave(int device, int previous) = 0;

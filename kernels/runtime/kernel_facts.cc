@@ -10,10 +10,10 @@ constinit const KernelFact* newest = nullptr;
 
 }  // namespace
 
-KernelFact::KernelFact(const char* kernel, uint32_t wave_size, const char* name, uint32_t value,
-                       LayoutGetter arguments)
+KernelFact::KernelFact(const char* kernel, const char* architectures, const char* name,
+                       uint32_t value, LayoutGetter arguments)
     : kernel(kernel),
-      wave_size(wave_size),
+      architectures(architectures),
       name(name),
       value(value),
       arguments(arguments),

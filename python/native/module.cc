@@ -56,10 +56,11 @@ void bind_driver(py::module_& module) {
   py::class_<Module>(module, "Module")
       .def(
           "kernel",
-          [](const Module& self, const std::string& name) {
-            return result_of<Kernel>(&Driver::find_kernel, self.driver, self, name.c_str());
+          [](const Module& self, const std::string& name, uint32_t shared_bytes) {
+            return result_of<Kernel>(&Driver::find_kernel, self.driver, self, name.c_str(),
+                                     shared_bytes);
           },
-          ReleaseGil());
+          "name"_a, "shared_bytes"_a = 0, ReleaseGil());
 
   py::class_<Driver, std::unique_ptr<Driver, py::nodelete>>(module, "Driver")
       .def_static("hip", [] { return result_of<Driver*>(open_hip); })
@@ -144,11 +145,14 @@ void bind_layouts(py::module_& module) {
     if (layout == nullptr) throw py::key_error(name);
     return as_python(*layout);
   });
-  module.def("kernel_facts", [](std::string_view kernel, uint32_t wave_size) {
+  module.def("kernel_facts", [](std::string_view kernel, const std::string& architecture) {
+    const std::string wanted = '+' + architecture + '+';
     py::object arguments = py::none();
     py::dict geometry;
     for (const KernelFact* fact = KernelFact::first(); fact != nullptr; fact = fact->next) {
-      if (fact->kernel != kernel || fact->wave_size != wave_size) continue;
+      if (fact->kernel != kernel) continue;
+      if (('+' + std::string(fact->architectures) + '+').find(wanted) == std::string::npos)
+        continue;
       geometry[fact->name] = fact->value;
       if (fact->arguments != nullptr) arguments = as_python(fact->arguments());
     }

@@ -83,11 +83,17 @@ def build_command(gpus: Sequence[str]) -> str:
 
 def select(family: str, gpu: str) -> CodeObject:
     """Returns the family's best code object for the GPU, or raises NoCodeError with the fix."""
+    architecture = best_built(family, gpu)
+    return manifest().families[family][architecture]
+
+
+def best_built(family: str, gpu: str) -> str:
+    """Returns the architecture of the code object that `select` gives."""
     built = manifest().families.get(family, {})
     candidates = runnable_on(gpu)
     for name in candidates:
         if name in built:
-            return built[name]
+            return name
 
     problem = f"opkiln {manifest().version} has no {family} kernels for {gpu}"
     if not candidates:

@@ -32,12 +32,12 @@ class Device:
         """The number of multiprocessors (AMD's compute units, which RDNA has in pairs)."""
         return self.driver.processor_count(self.index)
 
-    def kernel(self, family: str, name: str) -> _native.Kernel:
+    def kernel(self, family: str, name: str, shared_bytes: int = 0) -> _native.Kernel:
         """Returns the kernel, and loads its family's code object on first use."""
         if (family, name) not in self._kernels:
             try:
                 with self._loading:
-                    self._kernels[family, name] = self.module(family).kernel(name)
+                    self._kernels[family, name] = self.module(family).kernel(name, shared_bytes)
             except _native.DriverError as error:
                 raise _code_objects.NoCodeError(
                     f"GPU {self.index} ({self.architecture}) did not load opkiln's {family} "

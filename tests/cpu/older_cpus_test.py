@@ -41,7 +41,7 @@ print(_cpu.BEST.instruction_set, *{round(value, 6) for value in columns[0][0]})
 values, codes = array.array("f", [-128, 1, 2, 3] * 4), array.array("b", [0] * 16)
 scale = array.array("f", [0])
 arguments = pack(
-    _native.kernel_facts("encode_int8_streamed", 32)[0],
+    _native.kernel_facts("encode_int8_streamed", "gfx1100")[0],
     width=16, segment_width=16, segments=1, rows=1, lanes=1, groups_in_block=1, groups=1,
     address=values.buffer_info()[0], codes=codes.buffer_info()[0], scales=scale.buffer_info()[0])
 kernel = _cpu.BEST.kernel("quantize", "encode_int8_streamed")

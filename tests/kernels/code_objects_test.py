@@ -21,13 +21,15 @@ def image(family, architecture):
 
 
 @functools.cache
-def kernels(family):
-    """Returns the names that every architecture must have.
+def kernels(family, architecture):
+    """Returns the names that an architecture must have.
 
-    They are those of gfx942, where tests/selftest/family_test.py holds them to be exactly the
-    kernels that opkiln's Python launches.
+    They are those of gfx942 or, from Ampere on, of sm_90. For those two,
+    tests/selftest/family_test.py holds them to be exactly the kernels that Python launches.
     """
-    return code_object.parse(image(family, "gfx942")).kernels.keys()
+    is_like_ampere = architecture.startswith("sm_") and int(architecture[3:]) >= 80
+    model = "sm_90" if is_like_ampere and family == "attention" else "gfx942"
+    return code_object.parse(image(family, model)).kernels.keys()
 
 
 def test_the_table():
@@ -47,13 +49,15 @@ def test_every_family_is_built_for_the_same_architectures():
 def test_every_kernel_is_there_and_only_known_ones_spill(family, architecture):
     code = code_object.parse(image(family, architecture))
     assert code.architecture == architecture  # With no xnack or sramecc setting, too.
-    assert code.kernels.keys() == kernels(family)
+    assert code.kernels.keys() == kernels(family, architecture)
     assert code.kernels
     spilling = {
         name for name, each in code.kernels.items() if each.scratch_bytes or each.spilled_registers
     }
     spills.check(family, architecture, code.kernels, spilling)
     for kernel in code.kernels.values():
+        if architecture not in ("sm_70", "sm_75"):
+            assert kernel.scratch_bytes <= spills.MOST_BYTES_FROM_AMPERE_ON
         assert kernel.wave_size == MANIFEST.architectures[architecture].wave_size
         assert kernel.argument_bytes <= 4096 - 256
 
@@ -70,8 +74,8 @@ def test_nvidia_code_uses_the_tensor_cores(architecture, family):
     """The toolchain has no disassembler, but an instruction's low 12 bits are its opcode."""
     hmma = 0x236 if architecture == "sm_70" else 0x23C
     elf = ELFFile(io.BytesIO(image(family, architecture)))
-    multiplying = spills.multiplying(family, kernels(family))
-    for kernel in kernels(family):
+    multiplying = spills.multiplying(family, kernels(family, architecture))
+    for kernel in kernels(family, architecture):
         code = elf.get_section_by_name(f".text.{kernel}").data()
         opcodes = {word & 0xFFF for (word,) in struct.iter_unpack("<H14x", code)}
         lacks_dtype = architecture in ("sm_70", "sm_75") and "bfloat16" in kernel

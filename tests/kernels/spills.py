@@ -4,11 +4,13 @@ import re
 from collections.abc import Collection
 
 # By family, the kernels that multiply tiles.
-_MULTIPLYING = {"attention": r"attention_(forward|\w+_grads)_", "fp6": "fp6_linear_"}
+_MULTIPLYING = {"attention": r"attention_\w*(forward|grads)_", "fp6": "fp6_linear_"}
 TILE_FAMILIES = list(_MULTIPLYING)
 
-# These architectures call a function for some products, around which registers are saved.
-_SPILLING_ON = {"attention": ("gfx10", "sm_70", "sm_75"), "fp6": ("sm_70", "sm_75")}
+# Volta and Turing multiply bfloat16 with plain FMAs, whose operands take twice the registers. From
+# Ampere on, attention's tiles fill the registers, and a few words of addresses may not fit.
+MOST_BYTES_FROM_AMPERE_ON = 64
+_SPILLING_ON = {"attention": ("sm_",), "fp6": ("sm_70", "sm_75")}
 
 
 def multiplying(family: str, kernels: Collection[str]) -> set[str]:

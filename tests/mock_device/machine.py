@@ -27,7 +27,9 @@ CAPTURE_UNSUPPORTED = 900
 
 RELAXED_CAPTURE = 2
 _MAX_ARGUMENT_BYTES = 4096 - 256
-_MAX_SHARED_BYTES = 48 << 10
+# The KiB of shared memory that an NVIDIA block may be allowed, by the CUDA programming guide.
+_DYNAMIC_SHARED_KIB = {"sm_70": 96, "sm_75": 64, "sm_80": 163, "sm_90": 227, "sm_100": 227}
+_USUAL_DYNAMIC_SHARED_KIB = 99
 
 
 class Refusal(Exception):
@@ -116,6 +118,7 @@ class Machine:
         self._seeds = itertools.count(seed)
         self._handles = itertools.count(0x1000)
         self._kernels: dict[int, tuple[Module, str]] = {}
+        self._dynamic_shared: dict[int, int] = {}
         self._stream_devices: dict[int, int] = {}
         self._captures: dict[int, list[Launch]] = {}
         self._waiting: list[Launch] | None = None
@@ -203,6 +206,17 @@ class Machine:
         self._kernels[handle] = module, name
         return handle
 
+    def allow_dynamic_shared(self, kernel: int, size: int) -> None:
+        module, name = self._kernels[kernel]
+        kib = _DYNAMIC_SHARED_KIB.get(module.code.architecture, _USUAL_DYNAMIC_SHARED_KIB)
+        if size > kib << 10:
+            raise Refusal(INVALID_VALUE, f"{name} cannot have {size} bytes of shared memory")
+        self._dynamic_shared[kernel] = size
+
+    def check_dynamic_shared(self, kernel: int, size: int) -> None:
+        if size != self._dynamic_shared.get(kernel, 0):
+            raise Refusal(INVALID_VALUE, "a launch must have the shared memory that was allowed")
+
     def launch(
         self, device: int, kernel: int, stream: int, blocks: int, threads: int, arguments: bytes
     ) -> None:
@@ -210,12 +224,13 @@ class Machine:
         info = module.code.kernels[name]
         if device != module.device or device != self._stream_devices.get(stream, device):
             raise Refusal(INVALID_HANDLE, f"{name} or its stream is not of the current GPU")
+        static_kib = 48 if module.code.architecture.startswith("sm_") else 64
         limits = {
             f"takes {info.argument_bytes} bytes of arguments, not {len(arguments)}": (
                 len(arguments) == info.argument_bytes
             ),
             "has too many bytes of arguments": len(arguments) <= _MAX_ARGUMENT_BYTES,
-            "has too much shared memory": info.shared_bytes <= _MAX_SHARED_BYTES,
+            "has too much shared memory": info.shared_bytes <= static_kib << 10,
             f"takes 1 to {info.max_threads} threads, not {threads}": 0
             < threads
             <= info.max_threads,

@@ -106,9 +106,9 @@ class Runtime:
         parameters: int,
         extras: int,
     ) -> None:
-        shape = [_int(each) for each in (blocks_y, blocks_z, threads_y, threads_z, shared_bytes)]
-        if shape != [1, 1, 1, 1, 0]:
-            raise Refusal(INVALID_VALUE, "the mock has one dimension, and static shared memory")
+        if [_int(each) for each in (blocks_y, blocks_z, threads_y, threads_z)] != [1, 1, 1, 1]:
+            raise Refusal(INVALID_VALUE, "the mock has one dimension")
+        self._machine.check_dynamic_shared(kernel, _int(shared_bytes))
         buffer_tag, buffer, size_tag, size, end = (ctypes.c_size_t * 5).from_address(extras)
         if parameters or (buffer_tag, size_tag, end) != (1, 2, self._end_of_extras):
             raise Refusal(INVALID_VALUE, "`extra` is malformed")
@@ -217,6 +217,9 @@ class Cuda(Runtime):
     def cuDeviceGetAttribute(self, value: int, attribute: int, device: int) -> None:
         major, minor = divmod(int(self._machine.gpu(_int(device)).removeprefix("sm_")), 10)
         _put_int(value, {16: PROCESSORS, 75: major, 76: minor}[_int(attribute)])
+
+    def cuFuncSetAttribute(self, kernel: int, attribute: int, value: int) -> None:
+        {8: self._machine.allow_dynamic_shared}[_int(attribute)](kernel, _int(value))
 
     def cuDevicePrimaryCtxRetain(self, context: int, device: int) -> None:
         _put_pointer(context, _CONTEXT_OF_DEVICE_0 + _int(device))

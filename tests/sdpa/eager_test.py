@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend
 import opkiln.sdpa
 from opkiln import _code_objects
 from opkiln.ops import _flash
+from opkiln.sdpa._call import Call
 from tests.sdpa.problems import TORCHS, assert_right, inputs
 
 pytestmark = pytest.mark.usefixtures("enabled")
@@ -114,6 +115,17 @@ def test_the_cpu_is_left_to_torch_in_silence(gpu, ours, capsys):
     tensors = inputs(gpu.on_host)
     assert torch.equal(attend(*tensors), TORCHS(*tensors))
     assert (ours.call_count, capsys.readouterr().err) == (0, "")
+
+
+@leaves_it
+def test_autocast_does_not_write_out_an_expanded_mask(gpu):
+    query, key, value = inputs(gpu.on_gpu)
+    row = gpu.on_gpu(torch.zeros(key.size(-2)))
+    mask = row.expand(*query.shape[:-1], -1)
+    with torch.autocast(query.device.type, torch.bfloat16):
+        narrowed = Call(query, key, value, mask).after_autocast().attn_mask
+    assert (narrowed.shape, narrowed.dtype) == (mask.shape, torch.bfloat16)
+    assert narrowed.untyped_storage().nbytes() == 2 * len(row)
 
 
 class Tagged(torch.Tensor):

@@ -11,17 +11,20 @@ from opkiln.diagnosis._system import Gpu
 from opkiln.selftest import _rows
 from tests.mock_device import code_object
 
+CHIP = os.environ.get("OPKILN_TEST_CHIP", "gfx942")
+
 
 def kernels_of(families):
     manifest = _code_objects.manifest().families
-    images = [_code_objects.read(manifest[family]["gfx942"]) for family in families]
+    images = [_code_objects.read(manifest[family][CHIP]) for family in families]
     return {name for image in images for name in code_object.parse(image).kernels}
 
 
 def test_every_op_and_every_kernel_is_run(mock_children, command):
-    log, rows = mock_children("gfx942"), _rows.families()
+    log, rows = mock_children(CHIP), _rows.families()
     log.touch()  # A family that runs on the host launches nothing.
-    status, results, table = command([Gpu("rocm", index=0, chip="gfx942")])
+    vendor = _code_objects.manifest().architectures[CHIP].vendor
+    status, results, table = command([Gpu(vendor, index=0, chip=CHIP)])
     assert (status, results["passed"]) == (0, True), table
     assert rows
     assert f"{2 * len(rows)} passed, 0 failed." in table
@@ -36,4 +39,4 @@ def test_every_op_and_every_kernel_is_run(mock_children, command):
             for row in results["rows"]
             if any(check.startswith(op.deepspeed_name) for check in row["errors"])
         }
-        assert devices == ({"CPU", "GPU 0 (gfx942)"} if op.gpu_families else {"CPU"})
+        assert devices == ({"CPU", f"GPU 0 ({CHIP})"} if op.gpu_families else {"CPU"})

@@ -20,8 +20,8 @@ def test_it_has_one_family_for_one_architecture():
 
 
 def test_the_host_code_of_other_families_is_not_linked():
-    assert _native.kernel_facts("softmax_streamed", 32)[0]
-    assert not _native.kernel_facts("norm_streamed", 32)[0]
+    assert _native.kernel_facts("softmax_streamed", "gfx1100")[0]
+    assert not _native.kernel_facts("norm_streamed", "gfx1100")[0]
     with pytest.raises(RuntimeError):
         _native.cpu_kernel("baseline", "adam_float32")
 

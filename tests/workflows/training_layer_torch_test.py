@@ -182,7 +182,7 @@ def test_hooks_get_all_that_is_saved(gpu, kind, savings, is_fused):
         torch.manual_seed(3)
         with saved_tensors_hooks(pack, lambda copy: copy):
             output = layer(x.requires_grad_(), mask)
-        inputs = {StorageWeakRef(each.untyped_storage()) for each in (x, *layer.parameters())}
+        inputs = {StorageWeakRef(each.untyped_storage()) for each in (x, mask, *layer.parameters())}
         assert all(each.expired() for each in set(originals) - inputs)
         assert_close(torch.autograd.grad(output, [x, *layer.parameters()], grad), expected[1:])
         with save_on_cpu():
@@ -273,7 +273,7 @@ def test_nothing_waits_for_the_garbage_collector(gpu, kind, runs_backward, dropo
             output.backward(grad)
         else:
             del output
-        inputs = {StorageWeakRef(each.untyped_storage()) for each in layer.parameters()}
+        inputs = {StorageWeakRef(each.untyped_storage()) for each in (mask, *layer.parameters())}
         assert all(each.expired() for each in set(saved) - inputs)
     finally:
         gc.enable()

@@ -12,8 +12,8 @@ _ARCHITECTURES = [
     architecture("sm_80", 32, _AMPERE, "A100, A30"),
     architecture("sm_86", 32, _AMPERE, "A10, A40, RTX 30 series"),
     architecture("sm_89", 32, _AMPERE, "L4, L40S, RTX 40 series"),
-    architecture("sm_90", 32, _AMPERE, "H100, H200"),
-    architecture("sm_100", 32, _AMPERE, "B200, B300"),
+    architecture("sm_90", 32, _AMPERE + ["large_shared_memory"], "H100, H200"),
+    architecture("sm_100", 32, _AMPERE + ["large_shared_memory"], "B200, B300"),
     architecture("sm_120", 32, _AMPERE, "RTX 50 series, RTX PRO 6000"),
 ]
 

@@ -2,7 +2,7 @@
 
 load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
-load("//toolchains:architecture.bzl", "TILE_CAPABILITIES", "target_macros")
+load("//toolchains:architecture.bzl", "TILE_CAPABILITIES", "kinds_of")
 load("//toolchains:private_target.bzl", "private_target_rule")
 load("//toolchains/cuda:architectures.bzl", "CUDA")
 load("//toolchains/rocm:architectures.bzl", "ROCM")
@@ -16,6 +16,9 @@ _COPTS = KERNEL_COPTS + [
     "-mfma",
 ]
 
+# A GPU needs a tile's loops unrolled to keep it in registers. Here that would only slow the build.
+_TILE_COPTS = ["-O2", "-fno-unroll-loops", "-mllvm=-pragma-unroll-threshold=0", "-Wno-pass-failed"]
+
 _SANITIZERS = {
     # The executor supplies the handler, and turns it into an error from the launch.
     "plain": ["-fsanitize=alignment", "-fsanitize-minimal-runtime"],
@@ -24,14 +27,6 @@ _SANITIZERS = {
 }
 
 _executor = private_target_rule(Label("//tests/mock_device/executor"), CcInfo)
-
-def _builds(modelled):
-    """Groups the architectures that differ in no capability of `modelled`, nor in wave size."""
-    builds = {}
-    for each in ROCM.architectures + CUDA.architectures:
-        capabilities = tuple([name for name in each.capabilities if name in modelled])
-        builds.setdefault((each.wave_size, capabilities), []).append(each.name)
-    return builds
 
 def _file_name(family, wave_size, capabilities, variant):
     return ".".join([family, "wave{}".format(wave_size)] + list(capabilities[-1:]) + [variant, "so"])
@@ -68,17 +63,17 @@ def mock_libraries(name, src, family, library, uses_tiles, visibility):
     _executor(name = name + ".executor", **private)
 
     libraries = []
-    for (wave_size, capabilities), architectures in _builds(TILE_CAPABILITIES if uses_tiles else []).items():
+    for (wave_size, capabilities), macros in kinds_of(ROCM.architectures + CUDA.architectures, uses_tiles).items():
         for variant, sanitizer in _SANITIZERS.items():
-            if uses_tiles and variant == "asan" and "gfx942" not in architectures:
+            if uses_tiles and variant == "asan" and "gfx942" not in macros[0]:
                 continue  # Sanitized tile kernels are slow to compile, and tests run only gfx942's.
             libraries.append(_file_name(family, wave_size, capabilities, variant))
             cc_binary(
                 name = libraries[-1],
                 srcs = [name + ".cc"],
-                copts = _COPTS + sanitizer,
+                copts = _COPTS + sanitizer + (_TILE_COPTS if uses_tiles else []),
                 linkshared = True,
-                local_defines = ["OPKILN_MOCK_DEVICE=" + "+".join(architectures)] + target_macros(wave_size, capabilities),
+                local_defines = macros,
                 deps = [name + ".source", name + ".executor"],
                 **private
             )

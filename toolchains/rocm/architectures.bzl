@@ -24,7 +24,7 @@ ROCM = struct(
         architecture("gfx90a", 64, ["mfma", "mfma_bf16_1k", "flushing_mfma"], "MI210, MI250, MI250X"),
         architecture("gfx90c", 64, [], "Ryzen 4000 and 5000 graphics"),
         architecture("gfx942", 64, ["mfma", "mfma_bf16_1k"], "MI300A, MI300X, MI325X"),
-        architecture("gfx950", 64, ["mfma", "mfma_bf16_1k", "bf16_rounding"], "MI350X, MI355X"),
+        architecture("gfx950", 64, ["mfma", "mfma_bf16_1k", "mfma_k32", "bf16_rounding"], "MI350X, MI355X"),
         architecture("gfx1010", 32, [], "RX 5600 XT, RX 5700, RX 5700 XT"),
         architecture("gfx1011", 32, [], "PRO V520"),
         architecture("gfx1012", 32, [], "RX 5500, RX 5500 XT"),

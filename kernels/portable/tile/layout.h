@@ -1,7 +1,8 @@
 // The fragment layout: which lane of a warp holds which element of a 16x16 tile.
 //
 // It is the layout of the MMA instruction's accumulator, so the result of one MMA, once rounded to
-// 16 bits, is an operand of the next. A GPU without matrix cores uses the layout of its successors.
+// 16 bits, is an operand of the next. Without matrix cores, a row belongs to four neighbouring
+// lanes, which AMD's GPUs shuffle among for free.
 #pragma once
 
 #include "kernels/portable/lanes.h"
@@ -13,13 +14,16 @@ constexpr uint32_t kSize = 16;
 
 // A lane holds the same kColumns columns of each of kRows rows. Those columns come in runs of kRun
 // contiguous elements.
-constexpr uint32_t kRows = OPKILN_HAS_MMA || OPKILN_HAS_MMA_VOLTA ? 2 : 1;
+constexpr uint32_t kRows =
+    kWaveSize == 64 || OPKILN_HAS_WMMA_GFX11 || OPKILN_HAS_WMMA_GFX12 ? 1 : 2;
 constexpr uint32_t kColumns = kSize * kSize / kWaveSize / kRows;
 constexpr uint32_t kRun = kColumns / kRows;
 
 // kLanesPerRow lanes share each row. Their indices in the warp are kLaneStride apart.
 constexpr uint32_t kLanesPerRow = kSize / kColumns;
-constexpr uint32_t kLaneStride = OPKILN_HAS_MMA ? 1 : OPKILN_HAS_MMA_VOLTA ? 2 : kSize;
+constexpr uint32_t kLaneStride = OPKILN_HAS_MMA || !OPKILN_HAS_MATRIX_CORES ? 1
+                                 : OPKILN_HAS_MMA_VOLTA                     ? 2
+                                                                            : kSize;
 
 // This lane's position among the lanes that share its rows.
 OPKILN_DEVICE uint32_t lane_in_row() { return lane_index() / kLaneStride % kLanesPerRow; }
@@ -38,6 +42,12 @@ OPKILN_DEVICE uint32_t row(uint32_t r) {
 // The tile column of this lane's c-th column.
 OPKILN_DEVICE uint32_t column(uint32_t c) {
   return (c / kRun * kLanesPerRow + lane_in_row()) * kRun + c % kRun;
+}
+
+// row(r) - row(0) and column(c) - column(0), which the compiler does not always see are constants.
+OPKILN_DEVICE uint32_t row_offset(uint32_t r) { return r * kSize / kRows; }
+OPKILN_DEVICE uint32_t column_offset(uint32_t c) {
+  return c / kRun * kLanesPerRow * kRun + c % kRun;
 }
 
 // Calls `function(r, c)` for each of the lane's elements.

@@ -15,6 +15,10 @@
 #endif
 
 namespace opkiln::tile {
+
+// A Tile of 16-bit elements, as the registers hold it.
+using PackedTile = Vector<uint32_t, kRows * kColumns / 2>;
+
 namespace detail {
 
 template <typename T>
@@ -36,8 +40,7 @@ struct Operand {
     return kIsLeft ? row(lane_in_row() % 2) : lane_index() / 16 * 8 + lane_index() % 8;
   }
 
-  OPKILN_DEVICE static Operand from(const Tile<T>& tile) {
-    const auto own = bit_cast<Vector<uint32_t, kRows * kColumns / 2>>(tile);
+  OPKILN_DEVICE static Operand from(const PackedTile& own) {
     Operand result;
     if constexpr (kUsesVolta<T>) {
 #pragma unroll
@@ -73,12 +76,12 @@ using Right = detail::Operand<T, false>;
 
 template <typename T>
 OPKILN_DEVICE Left<T> left(const Tile<T>& tile) {
-  return Left<T>::from(tile);
+  return Left<T>::from(bit_cast<PackedTile>(tile));
 }
 
 template <typename T>
 OPKILN_DEVICE Right<T> right(const Tile<T>& tile) {
-  return Right<T>::from(tile);
+  return Right<T>::from(bit_cast<PackedTile>(tile));
 }
 
 // Loads the tile at `corner` in shared memory, whose rows are aligned to 16 bytes. If `stride` is

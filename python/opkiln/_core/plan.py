@@ -190,6 +190,10 @@ class Plan:
             )
         return kernels.load(self.gpu or _cpu.BEST, family, name)
 
+    def has_kernel(self, family: str, name: str) -> bool:
+        """Whether the arguments' GPU has a kernel that only some architectures do."""
+        return self.gpu is not None and kernels.is_built_for(self.gpu, family, name)
+
     def launch(
         self, kernel: Kernel, blocks: int, threads: int | None = None, /, **fields: Any
     ) -> None:

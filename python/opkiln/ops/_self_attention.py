@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from opkiln._core import checks, custom_op
+from opkiln._core.dtypes import DTYPES
 from opkiln._core.plan import Plan
 from opkiln._core.tensor_spec import AnyTensor, Shape, TensorSpec
 from opkiln.ops import _attention, _dropout
-from opkiln.ops._attention import AttentionArgs
 
 
 def suits(dtype: torch.dtype, head_size: int) -> bool:
@@ -25,7 +25,7 @@ class SelfAttention(NamedTuple):
     """The arguments of `torch.ops.opkiln.self_attention`, in the order of its schema."""
 
     packed: Any  # [batch, tokens, 3 * heads * head size]
-    mask: Any  # It is None, or is added to the scores and broadcasts to their four dimensions.
+    mask: Any  # It is None, or is boolean or additive, with the four dimensions of the scores.
     key: Any  # That of the dropout.
     heads: int
     ratio: float
@@ -38,29 +38,18 @@ class SelfAttention(NamedTuple):
     @property
     def statistics_shape(self) -> Shape:
         batch, tokens, _ = self.packed.shape
-        return batch, self.heads, 2, _attention.padded(tokens)
-
-    @property
-    def masks_only_keys(self) -> bool:
-        return bool(self.mask.size(1) == 1 and self.mask.size(2) == 1)
-
-    @property
-    def outer_shape(self) -> Shape:
-        """The kernels' batches each have a pair bias, and their sequences share one."""
-        is_shared = self.mask is None or self.masks_only_keys or self.mask.size(0) == 1
-        return (1, self.packed.size(0)) if is_shared else (self.packed.size(0), 1)
+        return batch, self.heads, 2, tokens
 
     @property
     def mask_grad_shape(self) -> Shape:
-        batch, tokens, _ = self.packed.shape
-        if self.masks_only_keys:
-            return batch, 1, 1, tokens
-        return self.outer_shape[0], self.heads, tokens, tokens
+        """Autograd sums a gradient of the keys' mask over whatever sequences share it."""
+        (batch, tokens, _), (masks, heads, rows, _) = self.packed.shape, self.mask.shape
+        return (batch, heads, 1, tokens) if rows == 1 else (masks, heads, tokens, tokens)
 
     def split(self, tensor: TensorSpec, parts: int) -> list[TensorSpec]:
         """Views a contiguous tensor as so many tensors with the kernels' axes."""
-        _, tokens, width = self.context_shape
-        whole = tensor.view(*self.outer_shape, tokens, parts, self.heads, width // self.heads)
+        batch, tokens, width = self.context_shape
+        whole = tensor.view(1, batch, tokens, parts, self.heads, width // self.heads)
         return [whole.select(3, part) for part in range(parts)]
 
     def check(self, plan: Plan) -> None:
@@ -73,29 +62,31 @@ class SelfAttention(NamedTuple):
             raise ValueError("packed must be on a GPU, with heads of 8, 16 and so on to 128.")
         checks.check("packed", packed, (torch.float16, torch.bfloat16))
         if mask is not None:
-            checks.check("mask", mask)
-            if mask.dim() != 4:
-                raise ValueError(f"mask must have four dimensions, not the shape {mask.shape}.")
+            checks.check("mask", mask, (*DTYPES, torch.bool))
+            scores = packed.size(0), heads, packed.size(1), packed.size(1)
+            if not _attention.fits(mask.shape, scores):
+                raise ValueError(
+                    f"mask must have four dimensions that broadcast to {scores}, not {mask.shape}."
+                )
 
-    def for_kernels(self, plan: Plan) -> tuple[AttentionArgs, dict[str, Any] | None]:
-        """Returns the kernels' arguments, and their dropout."""
+    def problem(self, plan: Plan) -> _attention.Problem:
         query, key, value = self.split(plan.aligned(plan.dense(self.packed)), 3)
-        mask_bias = pair_bias = None
-        if self.mask and self.masks_only_keys:
-            mask_bias = self.mask.unsqueeze(0)
-        elif self.mask:
-            pair_bias = self.mask.unsqueeze(1)
-        scale = int(query.size(4)) ** -0.5
-        args = AttentionArgs(query, key, value, mask_bias, pair_bias, None, 0, scale)
-        _attention.check(args)
-        return args, _dropout.randomness(plan, self.key, self.ratio) if self.ratio else None
+        return _attention.Problem(
+            query,
+            key,
+            value,
+            int(query.size(4)) ** -0.5,
+            rounds_pair_bias=True,
+            lowest_bias=_attention.MASKED_SCORE,
+            dropout=_dropout.randomness(plan, self.key, self.ratio) if self.ratio else None,
+        ).masked(self.mask)
 
 
 def attend(plan: Plan, given: SelfAttention, context: TensorSpec) -> TensorSpec:
     """Writes a contiguous `context`, and returns the softmax's statistics."""
-    args, dropout = given.for_kernels(plan)
     statistics = plan.new(given.statistics_shape, torch.float32)
-    _attention.forward(plan, args, context, statistics, dropout)
+    if context.numel():
+        _attention.forward(plan, given.problem(plan), given.split(context, 1)[0], statistics)
     return statistics
 
 
@@ -109,16 +100,24 @@ def attend_backward(
     packed_grad: TensorSpec,
 ) -> TensorSpec | None:
     """Writes a contiguous `packed_grad`. Returns the mask's, which autograd sums to its shape."""
-    args, dropout = given.for_kernels(plan)
     (output,), (output_grad,) = (given.split(plan.dense(x), 1) for x in (context, context_grad))
-    statistics = plan.dense(statistics).view(*args.statistics_shape)
-    _attention.check_saved(args, output, statistics, output_grad)
+    checks.check("context", output, (given.packed.dtype,))
+    checks.check("context_grad", output_grad, (given.packed.dtype,))
+    checks.check("statistics", statistics, (torch.float32,))
+    checks.check_shape("statistics", statistics, given.statistics_shape, "as they were saved")
     mask_grad = plan.new(given.mask_grad_shape, torch.float32) if wants_mask_grad else None
+    if not context.numel():
+        _attention.zero(plan, mask_grad)
+        return mask_grad
     query, key, value = given.split(packed_grad, 3)
-    biases = args.mask_bias and mask_grad, args.pair_bias and mask_grad
-    grads = _attention.Grads(query, key, value, *biases)
-    _attention.backward(plan, args, output, statistics, output_grad, grads, dropout)
-    return mask_grad
+    grads, by_head = _attention.Grads(query, key, value), None
+    if mask_grad and mask_grad.size(2) != 1:
+        grads = grads._replace(pair_bias=mask_grad.unsqueeze(0))
+    elif mask_grad:
+        by_head = plan.new_like(mask_grad.transpose(0, 1)) if mask_grad.size(1) != 1 else None
+        grads = grads._replace(key_bias=by_head or mask_grad)
+    _attention.backward(plan, given.problem(plan), output, statistics, output_grad, grads)
+    return plan.copy(mask_grad, by_head.transpose(0, 1)) if mask_grad and by_head else mask_grad
 
 
 def _forward(plan: Plan, *arguments: Any) -> tuple[TensorSpec, TensorSpec]:

@@ -8,6 +8,7 @@ import torch
 from opkiln._core import custom_op
 from opkiln._core.dtypes import DTYPES
 from opkiln._core.routing import PLAIN_TYPES
+from opkiln.ops import _flash
 
 # torch's own tracers make these, which stand for plain tensors.
 _STAND_INS = ("FakeTensor", "FunctionalTensor")
@@ -51,7 +52,10 @@ class Call(NamedTuple):
         """torch chooses its kernel for the tensors as autocast has converted them."""
         if custom_op.autocast_dtype(self.query) is None:
             return self
-        query, key, value, mask = (_narrowed(each) for each in self[:4])
+        query, key, value = (_narrowed(each) for each in self[:3])
+        mask = self.attn_mask
+        if mask is not None:
+            mask = _narrowed(_flash.unexpanded(mask)).expand(mask.shape)
         return Call(query, key, value, mask, *self[4:])
 
     def passed_to(self, function: Callable[..., Any]) -> Any:

@@ -39,14 +39,14 @@ def _attention(direction: str, dtype: str, head_size: str) -> Workload:
     size = int(head_size)
 
     def run() -> None:
-        inputs = (_random(dtype, 1, 1, _LENGTH, 1, size) for _ in "qkv")
-        bias = _random(dtype, 1, 1, 1, _LENGTH, _LENGTH) if direction == "pair_grads" else None
-        output = ops.evoformer_attention(*inputs, pair_bias=bias)
+        query, key, value = (_random(dtype, 1, 1, _LENGTH, size) for _ in "qkv")
+        bias = _random(dtype, _LENGTH, _LENGTH) if direction == "pair_grads" else None
+        output = ops.scaled_dot_product_attention(query, key, value, bias)
         if direction != "forward":
             output.backward(torch.randn_like(output))
 
-    # The two blocks that share a head of 128 in `key_grads` both compute the scores.
-    gemms = {"forward": 2, "query_grads": 3, "key_grads": 6 if size > 64 else 4, "pair_grads": 2}
+    # Blocks that share a head of 256 each compute its scores, which count once here.
+    gemms = {"forward": 2, "query_grads": 3, "key_grads": 4, "pair_grads": 2}
     products = gemms[direction] * _LENGTH**2 * size // 16**3
     return Workload(f"one head, {_LENGTH:,} queries and keys", run, products)
 
@@ -94,7 +94,7 @@ def _step(name: str, dtype: str) -> Workload:
 
 _DTYPE = r"(b?float\d\d)"
 _BY_KERNEL: dict[str, Callable[..., Workload]] = {
-    rf"attention_(\w+)_{_DTYPE}_(\d+)": _attention,
+    rf"attention_(forward|\w+_grads)_{_DTYPE}_(\d+)": _attention,
     rf"fp6_linear_{_DTYPE}": _fp6,
     rf"decode_{_DTYPE}": _one_token,
     rf"(norm|rms_norm|layer_norm|softmax)(?:_backward)?_{_DTYPE}": _on_rows,

@@ -55,6 +55,8 @@ constexpr Layout layout_of(vendor::MatrixInstruction instruction) {
       return {64, 16, 8, mfma_input<2>, mfma_input<2>, mfma_d};
     case kMfma16x16x16:
       return {64, 16, 16, mfma_input<4>, mfma_input<4>, mfma_d};
+    case kMfma16x16x32:
+      return {64, 16, 32, mfma_input<8>, mfma_input<8>, mfma_d};
     case kWmmaGfx11:
       return {32, 16, 16, gfx11_input, gfx11_input, gfx11_d};
     case kWmmaGfx12:
@@ -173,6 +175,8 @@ void multiply_add(vendor::MatrixInstruction instruction, bool is_bfloat16, bool 
       return run_with_wave(multiply<kMfma16x16x8>, &product);
     case kMfma16x16x16:
       return run_with_wave(multiply<kMfma16x16x16>, &product);
+    case kMfma16x16x32:
+      return run_with_wave(multiply<kMfma16x16x32>, &product);
     case kWmmaGfx11:
       return run_with_wave(multiply<kWmmaGfx11>, &product);
     case kWmmaGfx12:

@@ -66,6 +66,38 @@ def test_a_batch_with_one_pair_bias_or_its_own(put, pair_shape):
     )
 
 
+@pytest.mark.parametrize("pair_shape", [(2, 3, 2, 70, 70), (1, 3, 1, 70, 70), (3, 2, 1, 70)])
+def test_a_pair_bias_may_differ_by_row_of_the_alignment(put, pair_shape):
+    shapes = [(2, 3, 70, 2, 16)] * 3 + [(2, 3, 1, 1, 70), pair_shape]
+    given = [torch.randn(shape).half() for shape in shapes]
+    attention.check(put, evoformer, attention.plain_evoformer, given)
+
+
+@pytest.mark.parametrize("block_size", [16, 64])
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_layout_without_biases(put, size, block_size):
+    """From Ampere on, NVIDIA's GPUs have kernels of their own for it."""
+    layout = torch.rand(2, -(-100 // block_size), -(-200 // block_size)) < 0.4
+    attention.check(
+        put,
+        lambda *x: ops.block_sparse_attention(*x, put(layout), block_size),
+        functools.partial(attention.plain, allowed=attention.spread(layout, block_size, 100, 200)),
+        [torch.randn(1, 2, length, size).bfloat16() for length in (100, 200, 200)],
+    )
+
+
+@pytest.mark.parametrize("rise", [2.0, 30.0, 3000.0])
+def test_scores_that_rise_from_block_to_block(put, rise):
+    """In half of the rows, the softmax must move a peak after it has guessed otherwise."""
+    query, key, value = (torch.randn(1, 1, length, 64).half() for length in (64, 256, 256))
+    query[..., 0] = torch.arange(64) % 2 * 8
+    key[..., 0] = torch.arange(256) // 64 * rise
+    layout = torch.ones(1, 4, dtype=torch.bool)
+    output = ops.block_sparse_attention(*map(put, (query, key, value, layout)), 64)
+    exact = attention.plain(query.double(), key.double(), value.double())
+    torch.testing.assert_close(output.cpu().double(), exact, rtol=0, atol=3e-3)
+
+
 def test_a_row_of_more_panels_than_a_wave_has_lanes(put):
     layout = torch.zeros(1, 70, dtype=torch.bool)
     layout[0, [1, 31, 32, 63, 64, 69]] = True
@@ -232,7 +264,7 @@ def test_meta_tensors(gpu):
         (lambda x: [*x[:2], x[2][:, :, 1:]], ValueError, r"value must have the shape \(1, 2, 20"),
         (lambda x: [*x[:3], x[4]], ValueError, r"mask_bias must broadcast to \(1, 2, 1, 1, 20\)"),
         (lambda x: [*x[:3], x[3] > 0], TypeError, "mask_bias must be float32"),
-        (lambda x: [*x[:4], x[3]], ValueError, "pair_bias must broadcast to"),
+        (lambda x: [*x[:4], x[4][..., 1:]], ValueError, "pair_bias must broadcast to"),
         (lambda x: [each.float() for each in x], TypeError, "On a GPU, query must be float16"),
         (lambda x: [x[0].repeat(1, 1, 1, 1, 17)] * 3, ValueError, "from 1 to 128, not 136"),
         (lambda x: [x[0][:, :, :1].expand(1, 2, 2**22 + 1, 2, 8)] * 3, ValueError, r"of 2\^22"),

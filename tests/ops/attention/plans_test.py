@@ -40,7 +40,7 @@ def both_passes(function, leaves, layout=None):
 
 def launched(machine):
     names = [each.kernel.removeprefix("attention_") for each in machine.launches]
-    return [name.removesuffix("_float16_16") for name in names]
+    return [name.partition("_float16")[0] for name in names]
 
 
 def test_with_no_bias_only_the_passes_are_launched(machine):
@@ -63,15 +63,15 @@ def test_one_node_leads_straight_to_the_inputs(machine, function):
     assert [id(node.variable) for node, _ in nodes if node] == [*map(id, leaves)]
 
 
-@pytest.mark.parametrize(("function", "others"), [(evoformer, []), (sparse, ["zero_"])])
-def test_torch_only_allocates(machine, function, others):
+@pytest.mark.parametrize("function", [evoformer, sparse])
+def test_torch_only_allocates(machine, function):
     leaves, layout = problem(function)
     with profile(activities=[ProfilerActivity.CPU]) as record:
         both_passes(function, leaves, layout)
     names = {each.name for each in record.events()}
     work = {name for name in names if name.startswith("aten::") and "empty" not in name}
     assert any("empty" in name for name in names)
-    assert work - {"aten::to", "aten::fill_"} == {f"aten::{name}" for name in others}
+    assert work <= {"aten::to", "aten::fill_"}
 
 
 @pytest.mark.parametrize("function", [evoformer, sparse])
@@ -92,4 +92,4 @@ def test_an_expanded_pair_bias_is_arranged_once(machine):
     ]
     torch.testing.assert_close(*results, rtol=0, atol=0)
     blocks = [each.blocks for each in machine.launches if each.kernel == "attention_arrange"]
-    assert blocks == [1, 2, 2, 4]
+    assert blocks == [4, 8, 8, 16]

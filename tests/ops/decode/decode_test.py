@@ -92,6 +92,13 @@ def test_a_prompt_and_then_tokens(gpu, size, dtype, heads, rotary, mask_dtype, p
     assert_launched(gpu, f"decode_{str(dtype).removeprefix('torch.')}")
 
 
+def test_a_prompt_in_16_bits_runs_the_kernels_of_attention(gpu):
+    heads, packed = AttentionConfig(4, 2, 0.25, True, 9), torch.randn(2, 40, 8 * 16).half()
+    context, _ = step(gpu.on_gpu(packed), heads, None)
+    assert_close(context, formula(packed, heads, 0.0)[0])
+    assert_launched(gpu, "attention_forward_float16_16")
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_long_past_with_large_scores(put, dtype):
     heads, past = AttentionConfig(1, 1, 3.0, True), torch.randn(2, 1, 1, 5000, 16).to(dtype)

@@ -118,6 +118,22 @@ def test_any_layout_may_be_read(put, layout):
     flash.check_cache(place, queries_of(2), *caches, [20, 9], 16, slopes=torch.rand(2, 2))
 
 
+@pytest.mark.parametrize("page_size", [16, 64])
+def test_pages_behind_the_window_may_have_been_freed(gpu, page_size):
+    query, cache = queries_of(1), torch.randn(1, 192, 1, 16).half()
+    pool, table = flash.paged(cache, page_size)
+    freed = table.clone()
+    freed[0, : 160 // page_size] = -1
+    given = [gpu.on_gpu(each) for each in (query[:, :1], pool, pool)]
+    options = {"lengths": gpu.on_gpu(integers(180)), "window": (15, 0)}
+    results = [
+        _flash.attend_to_cache(*given, block_table=gpu.on_gpu(each), **options)
+        for each in (freed, table)
+    ]
+    assert results[0][0].isfinite().all()
+    assert_same(*results)
+
+
 def test_lengths_and_pages_out_of_range_are_clamped(put):
     query, pool = put(queries_of(2)), put(torch.randn(3, 16, 1, 16).half())
     results = [

@@ -56,9 +56,69 @@ def test_any_head_sizes(put, size, value_size):
 
 
 @each_main_loop
-@pytest.mark.parametrize("scale", [-0.2, 0.0, 1.5])
+@pytest.mark.parametrize("scale", [-0.2, 0.0, 1e-50, 1.5])
 def test_any_scale(put, size, scale):
     flash.check(put, *flash.random(HALF, 20, 70, size), scale=scale, window=CAUSAL)
+
+
+@each_main_loop
+@pytest.mark.parametrize("scale", [3.0, 1e3, 1e9])
+def test_huge_scores_pick_one_value(put, size, scale):
+    """Each query has one key that is its own direction, and every other row stays ordinary."""
+    _, key, value = flash.random(BRAIN, 0, 200, size)
+    key = torch.nn.functional.normalize(key.float(), dim=-1).to(BRAIN)
+    picks = torch.randperm(200)[:70]
+    query, grad = key[:, picks] * 100, torch.randn(1, 70, 1, size).to(BRAIN)
+    query[:, ::2] /= 100 * scale
+    leaves = [put(each).requires_grad_() for each in (query, key, value)]
+    output, _ = _flash.attention(*leaves, scale=scale)
+    exact = value.double().requires_grad_()
+    weights = (query[0, :, 0].double() @ key[0, :, 0].double().T * scale).softmax(-1)
+    expected = (weights @ exact[0, :, 0])[None, :, None]
+    results = [
+        [each, *torch.autograd.grad(each, leaf, grad.to(each))]
+        for each, leaf in ((output, leaves[2]), (expected, exact))
+    ]
+    torch.testing.assert_close(
+        *results, rtol=0.02, atol=0.02, check_dtype=False, check_device=False
+    )
+
+
+@each_main_loop
+@pytest.mark.parametrize("queries", [4, 16])
+def test_huge_scores_that_tie_share_their_weight(gpu, size, queries):
+    query, key, value = flash.random(HALF, queries, 20, size)
+    query, key, value = map(gpu.on_gpu, (query.fill_(30_000), key.fill_(30_000), value))
+    output, _ = _flash.attention(query, key, value.requires_grad_())
+    (grad,) = torch.autograd.grad(output, value, torch.ones_like(output))
+    torch.testing.assert_close(grad, torch.full_like(grad, queries / 20), rtol=2e-3, atol=0)
+
+
+def test_a_huge_sink_takes_everything(gpu):
+    given = [gpu.on_gpu(each) for each in flash.random(HALF, 20, 20)]
+    sinks = gpu.on_gpu(torch.tensor([3e38])).requires_grad_()
+    output, _ = _flash.attention(*given, sinks=sinks)
+    assert not output.any()
+    assert not torch.autograd.grad(output, sinks, torch.ones_like(output))[0].any()
+
+
+def test_determinism_may_be_switched_on_between_the_passes(gpu):
+    leaves = [gpu.on_gpu(each).requires_grad_() for each in flash.random(BRAIN, 70, 600, 64)]
+    late, early = (_flash.attention(*leaves, deterministic=each)[0] for each in (False, True))
+    expected = torch.autograd.grad(early, leaves, leaves[0])
+    torch.use_deterministic_algorithms(True)
+    try:
+        actual = torch.autograd.grad(late, leaves, leaves[0])
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@each_main_loop
+def test_packed_sequences_with_long_and_short_panels(put, size):
+    offsets = integers(0, 700, 705, 705, 850, 900)
+    given = flash.random(HALF, 900, 900, size)
+    flash.check(put, *given, window=CAUSAL, query_offsets=offsets, key_offsets=offsets)
 
 
 @each_main_loop

@@ -69,7 +69,7 @@ def test_what_the_kernels_cannot_take_is_refused(gpu):
         attend(packed, None, key)
     with pytest.raises(ValueError, match="only a ratio of 0 needs none"):
         attend(packed.half(), None, None)
-    with pytest.raises(ValueError, match="tensors that agree"):
+    with pytest.raises(ValueError, match=r"broadcast to \(2, 2, 5, 5\)"):
         attend(packed.half(), packed.new_zeros(2, 1, 1, 4), key)
     with pytest.raises(ValueError, match="mask must have four dimensions"):
         attend(packed.half(), packed.new_zeros(2, 5), key)

@@ -1,29 +1,31 @@
-"""FlashAttention-2 with the Evoformer's additive biases, dense or block-sparse."""
+"""The planners of kernels/attention, and on them the Evoformer's and block-sparse attention."""
 
 from opkiln.ops._attention.api import block_sparse_attention, evoformer_attention
-from opkiln.ops._attention.args import (
-    MAX_HEAD_SIZE,
-    MAX_LENGTH,
-    AttentionArgs,
-    check,
-    check_saved,
-    padded,
-)
-from opkiln.ops._attention.kernels import Grads, backward, forward
+from opkiln.ops._attention.args import MAX_HEAD_SIZE, MAX_LENGTH, AttentionArgs, fits
+from opkiln.ops._attention.cached import Cache, Rotation, append, attend_in_splits
+from opkiln.ops._attention.kernels import zero
 from opkiln.ops._attention.op import BACKWARD, FORWARD
+from opkiln.ops._attention.passes import Grads, backward, forward
+from opkiln.ops._attention.problem import MASKED_SCORE, UNBOUNDED, Problem
 
 __all__ = [
     "BACKWARD",
     "FORWARD",
+    "MASKED_SCORE",
     "MAX_HEAD_SIZE",
     "MAX_LENGTH",
+    "UNBOUNDED",
     "AttentionArgs",
+    "Cache",
     "Grads",
+    "Problem",
+    "Rotation",
+    "append",
+    "attend_in_splits",
     "backward",
     "block_sparse_attention",
-    "check",
-    "check_saved",
     "evoformer_attention",
+    "fits",
     "forward",
-    "padded",
+    "zero",
 ]

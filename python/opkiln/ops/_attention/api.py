@@ -80,7 +80,7 @@ def _check_evoformer(
     _check_heads(query, key, value, ["batch", "sequences", "length", "heads", "head_size"])
     (batch, sequences, queries, heads, _), keys = query.shape, key.shape[2]
     _check_bias("mask_bias", mask_bias, (batch, sequences, 1, 1, keys))
-    _check_bias("pair_bias", pair_bias, (batch, 1, heads, queries, keys))
+    _check_bias("pair_bias", pair_bias, (batch, sequences, heads, queries, keys))
     return _size_and_scale(query, scale)
 
 
@@ -111,8 +111,8 @@ def evoformer_attention(
         value: A tensor with the shape and dtype of `key`.
         mask_bias: A float tensor that broadcasts to `[batch, sequences, 1, 1, keys]`, or None. An
             element of -inf hides its key.
-        pair_bias: A float tensor that broadcasts to `[batch, 1, heads, queries, keys]`, or None. It
-            is rounded to `query`'s dtype, with finite values kept finite.
+        pair_bias: A float tensor that broadcasts to `[batch, sequences, heads, queries, keys]`, or
+            None. It is rounded to `query`'s dtype, with finite values kept finite.
         scale: A number that multiplies the dot products. None stands for `1 / sqrt(head_size)`.
 
     Returns:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opkiln._core import checks, kernel
+from opkiln._core import checks
 from opkiln._core.tensor_spec import Shape, TensorSpec
 
-# A block of threads takes a panel of this many queries or keys.
-PANEL = kernel.geometry("attention_arrange")["panel"]
-MAX_LENGTH = 2**16 * PANEL  # The index of active blocks numbers a panel in 16 bits.
+_PADDING = 64  # The op's statistics have a multiple of so many queries.
+# These are the limits of Evoformer and block-sparse attention. The kernels' own are wider.
+MAX_LENGTH = 2**22
 MAX_HEAD_SIZE = 128
 
 
@@ -25,7 +25,7 @@ class AttentionArgs(NamedTuple):
     value: Any
     # The biases and the layout may be None, and a dimension of size 1 in them is broadcast.
     mask_bias: Any  # [batches, sequences, 1, 1, keys]
-    pair_bias: Any  # [batches, 1, heads, queries, keys]
+    pair_bias: Any  # [batches, sequences, heads, queries, keys]
     layout: Any  # bool [heads, blocks of queries, blocks of keys]
     block_size: int
     scale: float
@@ -44,12 +44,14 @@ class AttentionArgs(NamedTuple):
 
     @property
     def pair_shape(self) -> Shape:
-        batches, _, queries, heads, _ = self.query.shape
-        return batches, 1, heads, queries, self.key.shape[2]
+        """The pair bias's gradient sums over the sequences, unless each has a bias of its own."""
+        batches, sequences, queries, heads, _ = self.query.shape
+        is_shared = self.pair_bias is None or self.pair_bias.shape[1] == 1
+        return batches, 1 if is_shared else sequences, heads, queries, self.key.shape[2]
 
     @property
     def statistics_shape(self) -> Shape:
-        """Each query, padded to a whole panel, saves its softmax's maximum and 1 / sum."""
+        """Each query saves its softmax's peak, which is near the maximum, and 1 / sum."""
         batches, sequences, queries, heads, _ = self.query.shape
         return batches, sequences, heads, 2, padded(queries)
 
@@ -65,7 +67,7 @@ def blocks_of(length: int, block_size: int) -> int:
 
 
 def padded(length: int) -> int:
-    return blocks_of(length, PANEL) * PANEL
+    return blocks_of(length, _PADDING) * _PADDING
 
 
 def is_block_size(size: int) -> bool:

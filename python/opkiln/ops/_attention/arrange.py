@@ -1,140 +1,123 @@
-"""Plans the launch that repacks the biases and indexes the layout: kernels/attention/arrange.h."""
+"""Plans the launch that repacks a pair bias and indexes a layout: kernels/attention/arrange.h."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from opkiln._core.dtypes import DTYPE_CODES, ceil_div
+from opkiln._core import kernel as kernels
+from opkiln._core.dtypes import ceil_div
+from opkiln._core.kernel import Kernel
 from opkiln._core.plan import WIDEST_ACCESS, Plan
 from opkiln._core.symbols import larger
 from opkiln._core.tensor_spec import TensorSpec
-from opkiln.ops._attention.args import PANEL, AttentionArgs
+from opkiln.ops._attention.problem import CODES, Problem, divisor_struct, eager, strides_of
+
+_GEOMETRY = kernels.geometry("attention_arrange")
+# A layout is indexed, and a pair bias is padded, in stretches of this many rows and columns.
+STRETCH = _GEOMETRY["stretch"]
+_TILE = 16
 
 # The jobs of the `Arrange` struct. Those by key are for scores that have a row for each key.
-_JOBS = "mask", "pairs", "pairs_by_key", "visits", "visits_by_key"
+_JOBS = "pairs", "pairs_by_key", "visits", "visits_by_key"
 
 
 class _Job(NamedTuple):
-    """A job's fields, but for the address to which it writes, and the shape of what it writes."""
+    """A job's fields, and those of the struct that describes its result, but for the address."""
 
     fields: dict[str, Any]
-    batches: int
-    heads: int
-    size: int  # The elements for each batch and head.
-    dtype: torch.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return self.batches * self.heads * self.size * self.dtype.itemsize
-
-    def result(self, address: TensorSpec) -> dict[str, Any]:
-        """Returns an `Arranged` struct."""
-        return {
-            "address": address,
-            "batch_stride": self.heads * self.size * (self.batches != 1),
-            "head_stride": self.size * (self.heads != 1),
-        }
+    result: dict[str, Any]
+    nbytes: int
 
 
-def _distinct(bias: TensorSpec, dim: int) -> int:
-    """Returns a dimension's size, or 1 if it is expanded."""
-    return larger(bias.size(dim) * (bias.stride(dim) != 0), 1)
-
-
-def _bias_fields(
-    bias: TensorSpec, blocks: int, inner: int, rows: int, columns: int, dtype: torch.dtype
-) -> dict[str, Any]:
-    """Returns an `ArrangeBias` struct for a bias that broadcasts to four dimensions."""
-    names = "outer_stride", "inner_stride", "row_stride", "column_stride"
-    strides = (step * (size != 1) for size, step in zip(bias.shape, bias.strides, strict=True))
-    return {
-        "blocks": blocks,
-        "source": bias,
-        **dict(zip(names, strides, strict=True)),
-        "inner": inner,
-        "rows": rows,
-        "columns": columns,
-        "source_dtype": DTYPE_CODES[bias.dtype],
-        "dtype": DTYPE_CODES[dtype],
-    }
-
-
-def _mask_job(bias: TensorSpec, shape: Sequence[int], threads: int) -> _Job:
-    batches, sequences, *_, keys = shape
-    blocks = batches * sequences * ceil_div(keys, threads)
-    fields = _bias_fields(bias, blocks, sequences, 1, keys, torch.float32)
-    return _Job(fields, batches, 1, sequences * ceil_div(keys, PANEL) * PANEL, torch.float32)
-
-
-def _pairs_job(bias: TensorSpec, rows: int, columns: int, dtype: torch.dtype) -> _Job:
-    batches, heads = _distinct(bias, 0), _distinct(bias, 1)
-    panels = ceil_div(rows, PANEL) * ceil_div(columns, PANEL)
-    fields = _bias_fields(bias, batches * heads * panels, heads, rows, columns, dtype)
-    return _Job(fields, batches, heads, panels * PANEL**2, dtype)
-
-
-def _visits_job(layout: TensorSpec, rows: int, columns: int, block_size: int) -> _Job:
-    """Each panel of rows gets a list of the panels that it attends to, after their count."""
-    heads, lists = layout.size(0), ceil_div(rows, PANEL)
+def _pairs_job(problem: Problem, bias: TensorSpec) -> _Job:
+    # What is expanded counts as one.
+    shape = [
+        larger(size * (step != 0), 1) for size, step in zip(bias.shape, bias.strides, strict=True)
+    ]
+    batches, sequences, heads, rows, columns = shape
+    dtype = problem.query.dtype
+    if not problem.rounds_pair_bias and bias.dtype not in (dtype, torch.bool):
+        dtype = torch.float32
+    width = ceil_div(columns, STRETCH) * STRETCH
+    size = ceil_div(rows, STRETCH) * STRETCH * width
+    count = batches * sequences * heads * size
     fields = {
-        "blocks": heads * lists,
-        "layout": layout,
-        **dict(zip(("head_stride", "row_stride", "column_stride"), layout.strides, strict=True)),
+        "blocks": count // (STRETCH * _TILE),
+        "source": bias,
+        **strides_of(bias, "batch_", "sequence_", "head_", "row_", "column_"),
+        "sequences": sequences,
+        "heads": heads,
         "rows": rows,
         "columns": columns,
-        "block_size": block_size,
+        "source_dtype": CODES[bias.dtype],
+        "dtype": CODES[dtype],
+        "lowest": problem.lowest_bias,
     }
-    return _Job(fields, 1, heads, lists * (1 + ceil_div(columns, PANEL)), torch.int32)
+    result = {
+        "batch_stride": sequences * heads * size * (batches != 1),
+        "sequence_stride": heads * size * (sequences != 1),
+        "head_stride": size * (heads != 1),
+        "tile_row_stride": _TILE * width * (rows != 1),
+        "tile_stride": _TILE**2 * (columns != 1),
+        "is_float32": dtype == torch.float32,
+    }
+    return _Job(fields, result, count * dtype.itemsize)
 
 
-def _jobs(plan: Plan, args: AttentionArgs, by_key: bool, threads: int) -> dict[str, _Job]:
-    mask_bias, pair_bias = (
-        plan.dense(bias) if bias and bias.is_lazy else bias
-        for bias in (args.mask_bias, args.pair_bias)
-    )
-    jobs, (queries, keys), dtype = {}, args.pair_shape[-2:], args.query.dtype
-    if mask_bias:
-        jobs["mask"] = _mask_job(mask_bias.select(2, 0), args.mask_shape, threads)
-    if pair_bias:
-        pairs = pair_bias.select(1, 0)
-        jobs["pairs"] = _pairs_job(pairs, queries, keys, dtype)
+def layout_struct(layout: TensorSpec, block_size: int) -> dict[str, Any]:
+    strides = strides_of(layout, "head_", "row_", "column_")
+    return {"address": layout, **strides, "block_size": divisor_struct(block_size)}
+
+
+def _visits_job(layout: TensorSpec, block_size: int, rows: int, columns: int, panel: int) -> _Job:
+    heads, lists = layout.size(0), ceil_div(rows, panel)
+    words = lists * (1 + 2 * ceil_div(columns, STRETCH))
+    fields = {
+        "blocks": ceil_div(heads * lists, _GEOMETRY["lists_in_block"]),
+        "heads": heads,
+        "layout": layout_struct(layout, block_size),
+        "rows": rows,
+        "columns": columns,
+        "panel": panel,
+    }
+    return _Job(fields, {"head_stride": words * (heads != 1)}, 4 * heads * words)
+
+
+def _jobs(plan: Plan, problem: Problem, by_query: Kernel, by_key: Kernel | None) -> dict[str, _Job]:
+    jobs, queries, keys = {}, problem.query.size(2), problem.key.size(2)
+    if problem.pair_bias:
+        jobs["pairs"] = _pairs_job(problem, bias := eager(plan, problem.pair_bias))
         if by_key:
-            jobs["pairs_by_key"] = _pairs_job(pairs.transpose(2, 3), keys, queries, dtype)
-    if layout := args.layout:
-        jobs["visits"] = _visits_job(layout, queries, keys, args.block_size)
+            jobs["pairs_by_key"] = _pairs_job(problem, bias.transpose(3, 4))
+    if layout := problem.layout:
+        size = problem.block_size
+        jobs["visits"] = _visits_job(layout, size, queries, keys, by_query.geometry["panel"])
         if by_key:
-            transposed = layout.transpose(1, 2)
-            jobs["visits_by_key"] = _visits_job(transposed, keys, queries, args.block_size)
+            transposed, panel = layout.transpose(1, 2), by_key.geometry["panel"]
+            jobs["visits_by_key"] = _visits_job(transposed, size, keys, queries, panel)
     return jobs
 
 
-class Arranged(NamedTuple):
-    """The fields of the `Attention` struct that one pass takes from here."""
+def arrange(
+    plan: Plan, problem: Problem, by_query: Kernel, by_key: Kernel | None = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns fields of the `Attention` struct for a kernel whose rows are queries, and keys.
 
-    mask_bias: TensorSpec | None = None
-    pair_bias: dict[str, Any] | None = None
-    visits: dict[str, Any] | None = None
-
-
-def arrange(plan: Plan, args: AttentionArgs, *, by_key: bool) -> tuple[Arranged, Arranged]:
-    """Returns the fields for scores with a row for each query, and if `by_key`, for each key.
-
-    It takes one allocation and one launch, or neither if there is no bias and no layout.
+    It takes one allocation and one launch, or neither if there is no pair bias and no layout.
     """
-    kernel = plan.kernel("attention", "attention_arrange")
-    if not (jobs := _jobs(plan, args, by_key, kernel.threads)):
-        return Arranged(), Arranged()
+    if not (jobs := _jobs(plan, problem, by_query, by_key)):
+        return {}, {}
     sizes = [ceil_div(job.nbytes, WIDEST_ACCESS) * WIDEST_ACCESS for job in jobs.values()]
     memory, starts = plan.new((sum(sizes),), torch.uint8), itertools.accumulate(sizes, initial=0)
     parts = {name: memory.select(0, start) for name, start in zip(jobs, starts, strict=False)}
     fields = {name: {**job.fields, "arranged": parts[name]} for name, job in jobs.items()}
     blocks = sum(each["blocks"] for each in fields.values())
+    kernel = plan.kernel("attention", "attention_arrange")
     plan.launch(kernel, blocks, **{name: fields.get(name) for name in _JOBS})
 
-    results = {name: job.result(parts[name]) for name, job in jobs.items()}
+    results = {name: {**job.result, "address": parts[name]} for name, job in jobs.items()}
     return (
-        Arranged(parts.get("mask"), results.get("pairs"), results.get("visits")),
-        Arranged(parts.get("mask"), results.get("pairs_by_key"), results.get("visits_by_key")),
+        {"pair_bias": results.get("pairs"), "visits": results.get("visits")},
+        {"pair_bias": results.get("pairs_by_key"), "visits": results.get("visits_by_key")},
     )

@@ -68,6 +68,6 @@ def backward(
     query_grad.transpose(2, 3).copy_(_matmul(score_grads, key) * args.scale)
     key_grad.transpose(2, 3).copy_(_matmul(score_grads.mT, query) * args.scale)
     value_grad.transpose(2, 3).copy_(_matmul(weights.mT, grad))
-    for total, dims in (mask_grad, (2, 3)), (pair_grad, (1,)):
+    for total, shape in (mask_grad, args.mask_shape), (pair_grad, args.pair_shape):
         if total is not None:
-            total.copy_(score_grads.sum(dims).reshape(total.shape))
+            total.copy_(score_grads.sum_to_size(shape).reshape(total.shape))

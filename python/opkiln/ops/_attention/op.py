@@ -10,6 +10,7 @@ from opkiln._core.plan import Plan
 from opkiln._core.tensor_spec import TensorSpec
 from opkiln.ops._attention import kernels
 from opkiln.ops._attention.args import AttentionArgs, check, check_saved
+from opkiln.ops._attention.passes import Grads
 
 
 def _forward(plan: Plan, *arguments: Any) -> tuple[TensorSpec, TensorSpec]:
@@ -32,7 +33,7 @@ def _gradients(plan: Plan, *arguments: Any) -> tuple[TensorSpec | None, ...]:
     output, statistics, output_grad, wants_mask_grad, wants_pair_grad = arguments[-5:]
     plan.rename(**args.tensors, output=output, statistics=statistics, output_grad=output_grad)
     check_saved(args, output, statistics, output_grad)
-    grads = kernels.Grads(
+    grads = Grads(
         plan.new_like(args.query),
         plan.new_like(args.key),
         plan.new_like(args.value),

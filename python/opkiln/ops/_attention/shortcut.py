@@ -19,6 +19,7 @@ from opkiln._core.planning import planned
 from opkiln._core.tensor_spec import Shape, TensorSpec, contiguous_strides
 from opkiln.ops._attention import kernels, op
 from opkiln.ops._attention.args import AttentionArgs, check, check_saved
+from opkiln.ops._attention.passes import Grads
 
 
 def _with_dims(tensor: Any, dims: int) -> Any:
@@ -111,7 +112,7 @@ def _backward(
     mask = axes.new_bias_grad(plan, given.mask_bias, args.mask_shape) if wants_mask else None
     pair = axes.new_bias_grad(plan, given.pair_bias, args.pair_shape) if wants_pair else None
     query, key, value = map(axes.heads, grads)
-    kernels.backward(plan, args, *saved, kernels.Grads(query, key, value, mask, pair))
+    kernels.backward(plan, args, *saved, Grads(query, key, value, mask, pair))
     return *grads, mask, pair, None, None, None
 
 

@@ -1,7 +1,7 @@
 """Self-attention over packed queries, keys and values (QKV), with or without a KV cache.
 
-Decoding one token on a GPU runs kernels/decode. All else goes to torch's
-`scaled_dot_product_attention`.
+On a GPU, one new token runs kernels/decode, and several in float16 or bfloat16 run
+kernels/attention. All else goes to torch's `scaled_dot_product_attention`.
 """
 
 from collections.abc import Sequence
@@ -11,19 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opkiln._core import checks
+from opkiln._core import checks, custom_op
 from opkiln._core.dtypes import DTYPES
 from opkiln._core.plan import Plan
 from opkiln._core.planning import planned
 from opkiln._core.tensor_spec import AnyTensor, TensorSpec
-from opkiln.ops import _rope
+from opkiln.ops import _flash, _rope
+from opkiln.ops._attention import MASKED_SCORE
 from opkiln.ops._decode import kernels
 from opkiln.ops._decode.kv_cache import KVCache
 from opkiln.ops._rope import RopeTables
 
-# A mask adds this to a hidden score. A padding token may see only hidden keys, and with -inf or
-# the dtype's least number, torch's fused kernels would give its row NaNs that spread.
-_MASKED_SCORE = -30_000.0
 _MASK_DTYPES = frozenset([*DTYPES, torch.bool])
 
 _Mask = TypeVar("_Mask", Tensor, TensorSpec)
@@ -93,10 +91,14 @@ def checked_mask(mask: Tensor | None, scores: tuple[int, int, int, int]) -> Tens
 
 
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns a mask as finite numbers to add to the scores."""
+    """Returns a mask as finite numbers to add to the scores.
+
+    A padding token may see only hidden keys, and with -inf or the dtype's least number, torch's
+    fused kernels would give its row NaNs that spread.
+    """
     if mask.dtype == torch.bool:
-        return torch.full_like(mask, _MASKED_SCORE, dtype=dtype).masked_fill_(mask, 0.0)
-    return mask.clamp(min=_MASKED_SCORE).to(dtype)
+        return torch.full_like(mask, MASKED_SCORE, dtype=dtype).masked_fill_(mask, 0.0)
+    return mask.clamp(min=MASKED_SCORE).to(dtype)
 
 
 def masked_positions(
@@ -136,7 +138,20 @@ def _scaled_dot_product(
     )
 
 
-def _with_torch(
+def _flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, heads: AttentionConfig, mask: Tensor | None
+) -> Tensor:
+    """Takes the heads first, as `_scaled_dot_product` does, but returns the tokens first."""
+    return _flash.attention(
+        *(each.transpose(1, 2) for each in (query, key, value)),
+        scale=heads.scale,
+        window=(heads.window and heads.window - 1, 0 if heads.is_causal else None),
+        mask=None if mask is None else additive(_flash.unexpanded(mask), query.dtype),
+        deterministic=True,
+    )[0]
+
+
+def _op_by_op(
     packed: Tensor,
     heads: AttentionConfig,
     mask: Tensor | None,
@@ -156,11 +171,14 @@ def _with_torch(
         cache.keys[:, :, length - tokens :] = key
         cache.values[:, :, length - tokens :] = value
         key, value = cache
+    has_kernel = query.dtype.itemsize == 2 and head_size <= _flash.MAX_HEAD_SIZE
+    if has_kernel and custom_op.is_on_gpu(packed):
+        return _flash_attention(query, key, value, heads, mask).flatten(2)
     return _scaled_dot_product(query, key, value, heads, mask).transpose(1, 2).flatten(2)
 
 
-def _rows_with_torch(*arguments: Any) -> Tensor:
-    return _with_torch(*arguments).flatten(0, 1).contiguous()
+def _rows_op_by_op(*arguments: Any) -> Tensor:
+    return _op_by_op(*arguments).flatten(0, 1).contiguous()
 
 
 def plan_attention(
@@ -179,7 +197,7 @@ def plan_attention(
     shape = sequences * tokens, heads.queries * head_size
     if kernel is None or cache is None:
         given = packed, heads, attention_mask, rotation, cache
-        rows = plan.computed(shape, packed.dtype, _rows_with_torch, *given)
+        rows = plan.computed(shape, packed.dtype, _rows_op_by_op, *given)
         return rows if output is None else plan.copy(output.view(*shape), rows)
 
     length, mask = cache.keys.size(2), attention_mask
@@ -231,6 +249,6 @@ def attend(
         cache: A KV cache from `extend_cache`, whose last positions receive these tokens.
     """
     if cache is None or packed.shape[1:-1] != (1,):
-        return _with_torch(packed, heads, mask, rotation, cache)
+        return _op_by_op(packed, heads, mask, rotation, cache)
     rows: Tensor = _attend_once(packed, heads, mask, rotation, cache)
     return rows.unsqueeze(1)

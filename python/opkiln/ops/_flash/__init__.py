@@ -2,6 +2,7 @@
 
 from opkiln.ops._flash.api import attend_to_cache, attention, attention_backward
 from opkiln.ops._flash.dropped import dropout_mask
+from opkiln.ops._flash.folding import unexpanded
 from opkiln.ops._flash.operands import MAX_HEAD_SIZE
 from opkiln.ops._flash.sdpa import scaled_dot_product_attention
 from opkiln.ops._flash.sdpa_checks import why_not_sdpa
@@ -13,5 +14,6 @@ __all__ = [
     "attention_backward",
     "dropout_mask",
     "scaled_dot_product_attention",
+    "unexpanded",
     "why_not_sdpa",
 ]

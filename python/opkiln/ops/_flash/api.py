@@ -31,18 +31,9 @@ def _options(
     """Returns the fields of `Call` that follow its tensors."""
     left, right = window
     is_repeatable = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
-    return (
-        scale,
-        left,
-        right,
-        bool(is_top_left),
-        softcap,
-        dropout,
-        is_repeatable,
-        False,
-        False,
-        True,
-    )
+    has_heads_first, stores_heads_first, wants_lse = False, False, True
+    options = scale, left, right, bool(is_top_left), softcap, dropout, is_repeatable
+    return *options, has_heads_first, stores_heads_first, wants_lse
 
 
 def attention(

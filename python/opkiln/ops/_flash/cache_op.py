@@ -8,10 +8,10 @@ from torch import Tensor
 from opkiln._core import custom_op, in_place
 from opkiln._core.plan import WIDEST_ACCESS, Plan
 from opkiln._core.tensor_spec import TensorSpec
+from opkiln.ops._attention import UNBOUNDED, Rotation
 from opkiln.ops._flash import cache_fallback, kernels, padding, passes
 from opkiln.ops._flash.cache_args import CacheCall, schema
 from opkiln.ops._flash.kernels import CacheArgs
-from opkiln.ops._flash.operands import UNBOUNDED
 
 
 def _check_writable(plan: Plan, name: str, cache: TensorSpec) -> None:
@@ -61,10 +61,10 @@ def _append(plan: Plan, call: CacheCall, args: CacheArgs) -> CacheArgs:
         padding.padded(plan, _apart_from_caches(plan, call, each))
         for each in (call.key, call.value)
     )
-    caches = args.key_cache, args.value_cache
-    places = args.lengths, args.cache_index, args.block_table
-    rotation = call.cosines, call.sines, call.is_interleaved, advances
-    kernels.append(plan, query, rotated, key, value, *caches, *places, *rotation)
+    rotation = rotated and Rotation(
+        call.cosines, call.sines, call.is_interleaved, advances, rotated.unsqueeze(0)
+    )
+    kernels.append(plan, args._replace(query=query), key, value, rotation)
     padding.copy_back(plan, call.key_cache, args.key_cache)
     padding.copy_back(plan, call.value_cache, args.value_cache)
     plan.mark_written(call.key_cache, call.value_cache)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opkiln.ops._attention import UNBOUNDED
 from opkiln.ops._flash import dropped
 from opkiln.ops._flash.kernels import FlashArgs
-from opkiln.ops._flash.operands import UNBOUNDED
 
 
 def spans(offsets: Tensor, length: int) -> list[slice]:

@@ -14,9 +14,9 @@ from opkiln.ops._flash.sdpa_checks import size_at
 
 
 def unexpanded(mask: Tensor) -> Tensor:
-    """Undoes `expand` in the leading dimensions, which `reshape` would copy."""
+    """Undoes `expand`, which a conversion or a `reshape` would write out."""
     if not mask.requires_grad:
-        for at in range(mask.dim() - 2):
+        for at in range(mask.dim()):
             if mask.shape[at] > 1 and mask.stride(at) == 0:
                 mask = mask.narrow(at, 0, 1)
     return mask

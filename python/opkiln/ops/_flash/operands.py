@@ -13,11 +13,11 @@ from torch import Tensor
 from opkiln._core import checks, scalars
 from opkiln._core.dtypes import DTYPES
 from opkiln._core.tensor_spec import AnyTensor, Shape, TensorSpec
+from opkiln.ops._attention import UNBOUNDED
 
 MAX_HEAD_SIZE = 256
 MAX_LENGTH = 2**28  # Sums of a few positions and windows then fit in 32 bits.
 MASK_DTYPES = (torch.bool, *DTYPES)
-UNBOUNDED = -1  # How the kernels spell an open side of a window.
 
 
 def check_axes(

@@ -9,6 +9,7 @@ from torch import Tensor
 from opkiln._core import checks
 from opkiln._core.plan import Plan
 from opkiln._core.tensor_spec import TensorSpec
+from opkiln.ops._attention import zero
 from opkiln.ops._flash import fallback, kernels, padding
 from opkiln.ops._flash.kernels import FlashArgs
 
@@ -19,11 +20,6 @@ def is_empty(plan: Plan, query: TensorSpec, key: TensorSpec, query_offsets: Any)
         checks.dtype_name("query", query)
     has_no_sequence = query_offsets is not None and query_offsets.numel() == 1
     return bool((query.numel() == 0) | (key.numel() == 0) | has_no_sequence)
-
-
-def zero(plan: Plan, *tensors: TensorSpec | None) -> None:
-    for tensor in filter(None, tensors):
-        plan.call(Tensor.zero_, tensor)
 
 
 def see_nothing(
@@ -97,8 +93,6 @@ def backward(
             plan.call(fallback.backward, args, *given, *grads, mask_grad, sink_grad)
         return mask_grad, sink_grad
     output, output_grad = (padding.padded(plan, each) for each in (saved[0], output_grad))
-    given = output, _statistics(plan, saved[1]), output_grad
-    with padding.writing(plan, *grads) as (query_grad, key_grad, value_grad):
-        return kernels.backward(
-            plan, _padded(plan, args), *given, query_grad, key_grad, value_grad, *wanted
-        )
+    saved = output, _statistics(plan, saved[1])
+    with padding.writing(plan, *grads) as targets:
+        return kernels.backward(plan, _padded(plan, args), saved, output_grad, targets, wanted)

@@ -83,7 +83,7 @@ def scaled_dot_product_attention(
             256.
         attn_mask: A tensor that broadcasts to `[..., heads, queries, keys]`, or None. A bool one is
             true where a key is seen, and a float one is added to the scores. It is never expanded
-            in memory.
+            in memory, but its gradient has its shape.
         dropout_p: The share of the probabilities that are dropped, from 0 to 1. The draw follows
             torch's generator, but differs from that of torch's own attention.
         is_causal: Whether query `i` sees only the keys up to `i`. `attn_mask` applies as well.

@@ -74,7 +74,7 @@ def run(
     settings = _settings(input, weights, options, is_training, narrow, is_on_gpu, are_trained)
     options, (batch, tokens, _) = settings.options, input.shape
     mask = _decode.checked_mask(mask, (batch, options.heads, tokens, tokens))
-    if mask is not None:
+    if mask is not None and not settings.has_own_attention:
         mask = _decode.additive(mask, settings.dtype)
     if narrow is not None:  # The residuals get the dtype that they would from torch's own ops.
         is_widened = not options.pre_layer_norm and custom_op.is_widened_by_autocast(input)
