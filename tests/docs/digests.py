@@ -58,6 +58,30 @@ def times(comparisons: Sequence[Comparison], field: str, unit: str) -> str:
     return _table([unit, *names], rows)
 
 
+def rates(results: Results) -> str:
+    """The TFLOP/s of dense attention, which its notes hold."""
+    pattern = r"((?:full|causal)\S* .*), TFLOP/s on the GPU: (.*)\."
+    found = [match.groups() for note in results.notes if (match := re.fullmatch(pattern, note))]
+    works = {work: dict(x.rsplit(" ", 1) for x in listed.split(", ")) for work, listed in found}
+    head = ["TFLOP/s on the GPU", *next(iter(works.values()))]
+    return _table(head, [[work, *cells.values()] for work, cells in works.items()])
+
+
+def shares_of_causal(results: Results) -> str:
+    pattern = r"(.*): (\d+%) of the causal rate, and (\d+%) with backward, .*"
+    rows = [[*match.groups()] for note in results.notes if (match := re.fullmatch(pattern, note))]
+    return _table(["Of the causal rate", "Forward", "With backward"], rows)
+
+
+def shares_of_limit(comparisons: Sequence[Comparison]) -> str:
+    """One row for each contender, from its replayed time."""
+    rows = [
+        [timing.contender, *(f"{x.limit / x.timings[at].replayed:.1%}" for x in comparisons)]
+        for at, timing in enumerate(comparisons[0].timings)
+    ]
+    return _table(["Of limit", *(each.work for each in comparisons)], rows)
+
+
 def race(comparisons: Sequence[Comparison], unit: str, *, in_parts: bool = False) -> str:
     """Each contender's time, the floor if there is one, and opkiln's speedup.
 
