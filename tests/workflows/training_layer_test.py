@@ -94,6 +94,10 @@ def test_zero_3_trains_as_torch_does(gpu, pre_layer_norm, is_narrowed):
         engine.backward((output := engine(x)).square().mean())
         engine.step()
         torch.testing.assert_close(output, expected, rtol=1e-4, atol=1e-4)
+        with deepspeed.zero.GatheredParameters([*sharded.parameters()]), torch.no_grad():
+            for own, theirs in zip(plain.parameters(), sharded.parameters(), strict=True):
+                torch.testing.assert_close(theirs, own, rtol=1e-4, atol=1e-4)
+                own.copy_(theirs)  # A last bit could round the other way in bfloat16, and grow.
     assert not any(each.numel() for each in sharded.parameters())
 
 

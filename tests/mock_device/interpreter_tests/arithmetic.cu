@@ -64,7 +64,7 @@ OPKILN_DEVICE uint32_t dot_of_bytes(uint32_t a, uint32_t b) {
 // No test launches this, and it must not keep the others from running.
 OPKILN_KERNEL(unknown, kThreads, Buffers) {
 #if defined(__AMDGCN__)
-  asm volatile("s_sleep 1");
+  asm volatile("s_sethalt 1");
 #endif
   store(static_cast<float*>(arguments.output), Vector<float, 1>{});
 }

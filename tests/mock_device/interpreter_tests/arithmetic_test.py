@@ -92,7 +92,7 @@ def expected_of(operation, a, b):
 @pytest.mark.parametrize("architecture", os.environ["OPKILN_TEST_ARCHITECTURES"].split())
 def test_every_kernel(architecture):
     image = (Path(__file__).parent / architecture / "arithmetic.hsaco").read_bytes()
-    with pytest.raises(interpreter.KernelFault, match="unknown instruction `s_sleep`"):
+    with pytest.raises(interpreter.KernelFault, match="unknown instruction `s_sethalt`"):
         interpreter.run(image, "unknown", bytes(24), 1, THREADS)
     kernels, wrong = sorted(code_object.parse(image).kernels.keys() - {"unknown"}), {}
     for kernel in kernels:

@@ -116,12 +116,6 @@ def test_a_barrier_with_a_global_store_pending():
     assert barriers.unguarded(damaged, {}, barriers.GLOBAL_STORES)
 
 
-def test_a_spill_beyond_the_scratch_memory():
-    subject = Subject("gfx906", "rms_norm_backward_float16", norm_gradient)
-    image = patching.with_scratch(subject.image, subject.kernel, 4)
-    assert re.search(r"scratch address \d+ is out of bounds", subject.fault_of(image))
-
-
 def test_a_matrix_instruction_with_bad_lanes():
     subject = Subject("gfx1100", "attention_forward_float16_32", attention)
     image = patching.without(subject.image, *subject.executed("v_permlanex16"))

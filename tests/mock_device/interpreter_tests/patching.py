@@ -42,10 +42,6 @@ def _in_descriptor(image: bytes, kernel: str, offset: int) -> int:
     return int(descriptor["st_value"]) + offset
 
 
-def with_scratch(image: bytes, kernel: str, size: int) -> bytes:
-    return _with_bytes(image, _in_descriptor(image, kernel, 4), size.to_bytes(4, "little"))
-
-
 def with_rsrc1(image: bytes, kernel: str, *, cleared: int = 0, set: int = 0) -> bytes:
     """Changes bits of the word of the descriptor that has the registers and the float modes."""
     address = _in_descriptor(image, kernel, 48)

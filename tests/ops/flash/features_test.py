@@ -102,18 +102,6 @@ def test_a_huge_sink_takes_everything(gpu):
     assert not torch.autograd.grad(output, sinks, torch.ones_like(output))[0].any()
 
 
-def test_determinism_may_be_switched_on_between_the_passes(gpu):
-    leaves = [gpu.on_gpu(each).requires_grad_() for each in flash.random(BRAIN, 70, 600, 64)]
-    late, early = (_flash.attention(*leaves, deterministic=each)[0] for each in (False, True))
-    expected = torch.autograd.grad(early, leaves, leaves[0])
-    torch.use_deterministic_algorithms(True)
-    try:
-        actual = torch.autograd.grad(late, leaves, leaves[0])
-    finally:
-        torch.use_deterministic_algorithms(False)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
 @each_main_loop
 def test_packed_sequences_with_long_and_short_panels(put, size):
     offsets = integers(0, 700, 705, 705, 850, 900)

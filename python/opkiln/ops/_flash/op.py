@@ -91,10 +91,7 @@ def _backward(ctx: Any, output_grad: Tensor | None, *_: object) -> tuple[Tensor 
     grads: list[Tensor | None] = [None] * _FIELDS
     if output_grad is not None:
         saved, is_needed = ctx.saved_tensors, ctx.needs_input_grad
-        call = Call(*saved[:TENSORS], *ctx.options)
-        if torch.are_deterministic_algorithms_enabled():  # It may have been off until now.
-            call = call._replace(deterministic=True)
-        given = *call, *saved[TENSORS:], output_grad
+        given = *saved[:TENSORS], *ctx.options, *saved[TENSORS:], output_grad
         results = BACKWARD(*given, is_needed[_MASK], is_needed[_SINKS])
         for index, at in enumerate((0, 1, 2, _MASK, _SINKS)):
             grads[at] = results[index] if is_needed[at] else None
