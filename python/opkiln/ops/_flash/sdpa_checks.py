@@ -98,7 +98,10 @@ def check(
     if not query.dim() == key.dim() == value.dim() == 4:
         return dropout, False
     has_one_batch = query.shape[0] == key.shape[0] and key.shape[:2] == value.shape[:2]
-    return dropout, bool(has_one_batch and key.shape[1] <= query.shape[1])
+    # The compiler of torch 2.4 can branch on a symbolic size, but cannot make a bool of one.
+    if has_one_batch and key.shape[1] <= query.shape[1]:
+        return dropout, True
+    return dropout, False
 
 
 def _is_plain(tensor: object) -> bool:
