@@ -8,7 +8,7 @@ load("//toolchains/host:kernel_facts.bzl", "kernel_facts")
 visibility("//kernels/...")
 
 def _family(name, deps, on_cpu, host_srcs = [], host_deps = [], uses_tiles = False):
-    cc_library(name = "headers", hdrs = native.glob(["*.h"]), deps = deps)
+    cc_library(name = "headers", hdrs = native.glob(["**/*.h"]), deps = deps)
     gpu_kernel(name = name, src = name + ".cu", deps = ["headers"], uses_tiles = uses_tiles)
     if on_cpu:
         cpu_kernel(name = "cpu", src = name + ".cu", deps = ["headers"])

@@ -167,6 +167,15 @@ struct AddUp {
   PartialSums mask, pair;
 };
 
+// The arguments of `combine`. It is as slow as its cache misses, so they fill few lines.
+struct Combine {
+  Splits splits;
+  Divisor chunks, queries, heads;  // A row has so many chunks of 8 columns.
+  uint32_t rows, padded_queries;
+  Heads output;
+  float *lse, *statistics;
+};
+
 // The arguments of `append`, which rotates new tokens and writes their keys and values to a cache.
 struct Append {
   uint32_t sequences, queries, heads, key_heads, capacity;

@@ -10,14 +10,15 @@
 //   walk.h       the main loop               band.h      causal masks and windows
 //   streams.h    what the loop stages        tensors.h   rows in global memory
 //   products.h   the two GEMMs               scores.h    soft caps, biases, masks and dropout
+//   cache.h      KV caches                   backward/   the gradients
 //
 // The general passes have every feature, each behind a branch. From Ampere on, NVIDIA's GPUs also
 // have plain passes for the commonest heads, whose registers hold larger tiles instead.
-#include "kernels/attention/add_up.h"
+#include "kernels/attention/backward/add_up.h"
+#include "kernels/attention/backward/pair_grads.h"
 #include "kernels/attention/cache.h"
-#include "kernels/attention/pair_grads.h"
 #if OPKILN_HAS_ASYNC_COPY
-#include "kernels/attention/fused.h"
+#include "kernels/attention/backward/fused.h"
 #endif
 
 namespace opkiln::attention {
@@ -64,25 +65,25 @@ namespace opkiln::attention {
 #define OPKILN_SPARSE_GRADS(dtype, T, size)
 #endif
 
-#define OPKILN_DTYPE(dtype, T)                                                                  \
-  OPKILN_GENERAL(dtype, T, 16)                                                                  \
-  OPKILN_GENERAL(dtype, T, 32)                                                                  \
-  OPKILN_GENERAL(dtype, T, 64)                                                                  \
-  OPKILN_GENERAL(dtype, T, 128)                                                                 \
-  OPKILN_GENERAL(dtype, T, 256)                                                                 \
-  OPKILN_CACHED(dtype, T, 64)                                                                   \
-  OPKILN_CACHED(dtype, T, 128)                                                                  \
-  OPKILN_CACHED(dtype, T, 256)                                                                  \
-  OPKILN_PLAIN(dtype, T, 64)                                                                    \
-  OPKILN_PLAIN(dtype, T, 128)                                                                   \
-  OPKILN_SPARSE_GRADS(dtype, T, 64)                                                             \
-  OPKILN_PASS(attention_pair_grads_##dtype##_16, PairGrads, kPairGrads, T, 16)                  \
-  OPKILN_PASS(attention_pair_grads_##dtype##_32, PairGrads, kPairGrads, T, 32)                  \
-  OPKILN_PASS(attention_pair_grads_##dtype##_64, PairGrads, kPairGrads, T, 64)                  \
-  OPKILN_GEOMETRY(attention_combine_##dtype, columns_in_block,                                  \
-                  kCacheThreads / kCombiners * tile::kChunk)                                    \
-  OPKILN_KERNEL(attention_combine_##dtype, kCacheThreads, Attention) { combine<T>(arguments); } \
-  OPKILN_GEOMETRY(attention_append_##dtype, heads_in_block, kCacheThreads / kWaveSize)          \
+#define OPKILN_DTYPE(dtype, T)                                                                \
+  OPKILN_GENERAL(dtype, T, 16)                                                                \
+  OPKILN_GENERAL(dtype, T, 32)                                                                \
+  OPKILN_GENERAL(dtype, T, 64)                                                                \
+  OPKILN_GENERAL(dtype, T, 128)                                                               \
+  OPKILN_GENERAL(dtype, T, 256)                                                               \
+  OPKILN_CACHED(dtype, T, 64)                                                                 \
+  OPKILN_CACHED(dtype, T, 128)                                                                \
+  OPKILN_CACHED(dtype, T, 256)                                                                \
+  OPKILN_PLAIN(dtype, T, 64)                                                                  \
+  OPKILN_PLAIN(dtype, T, 128)                                                                 \
+  OPKILN_SPARSE_GRADS(dtype, T, 64)                                                           \
+  OPKILN_PASS(attention_pair_grads_##dtype##_16, PairGrads, kPairGrads, T, 16)                \
+  OPKILN_PASS(attention_pair_grads_##dtype##_32, PairGrads, kPairGrads, T, 32)                \
+  OPKILN_PASS(attention_pair_grads_##dtype##_64, PairGrads, kPairGrads, T, 64)                \
+  OPKILN_GEOMETRY(attention_combine_##dtype, columns_in_block,                                \
+                  kCacheThreads / kCombiners * tile::kChunk)                                  \
+  OPKILN_KERNEL(attention_combine_##dtype, kCacheThreads, Combine) { combine<T>(arguments); } \
+  OPKILN_GEOMETRY(attention_append_##dtype, heads_in_block, kCacheThreads / kWaveSize)        \
   OPKILN_KERNEL(attention_append_##dtype, kCacheThreads, Append) { append<T>(arguments); }
 
 OPKILN_DTYPE(float16, Half)

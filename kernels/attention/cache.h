@@ -27,12 +27,11 @@ struct Partial {
 };
 
 template <typename T>
-OPKILN_DEVICE void combine(const Attention& job) {
+OPKILN_DEVICE void combine(const Combine& job) {
   // No launch has 2^32 threads, so these indices do not overflow.
-  const uint32_t chunks = job.output.size / tile::kChunk,
-                 index = (block_index() * kCacheThreads + thread_index()) / kCombiners;
-  const uint32_t rows = (job.query_offsets ? 1 : job.sequences) * job.heads * job.queries;
-  const uint32_t row = smaller(index / chunks, rows - 1), x = index % chunks * tile::kChunk;
+  uint32_t index = (block_index() * kCacheThreads + thread_index()) / kCombiners;
+  const uint32_t x = split_off(index, job.chunks) * tile::kChunk;
+  const uint32_t row = smaller(index, job.rows - 1);
   Partial sum = {-kLargest, 0.0f, {}};
 #pragma unroll 1
   for (uint32_t first = thread_index() % kCombiners; first < job.splits.count;
@@ -52,11 +51,12 @@ OPKILN_DEVICE void combine(const Attention& job) {
   }
 #pragma unroll
   for (uint32_t mask = 1; mask < kCombiners; mask *= 2) sum.add(shuffle_xor(sum, mask));
-  if (thread_index() % kCombiners != 0 || index / chunks >= rows) return;
+  if (thread_index() % kCombiners != 0 || index >= job.rows) return;
 
   const Heads& to = job.output;
-  const uint32_t query = row % job.queries, head = row / job.queries % job.heads,
-                 sequence = row / job.queries / job.heads;
+  const uint32_t query = split_off(index, job.queries);
+  uint32_t sequence = index;
+  const uint32_t head = split_off(sequence, job.heads);
   const uint64_t first =
       sequence * to.sequence_stride + head * to.head_stride + uint64_t{query} * to.row_stride;
   const float normalizer = normalizer_of(sum.total);
@@ -64,9 +64,8 @@ OPKILN_DEVICE void combine(const Attention& job) {
         round_to<T>(map([&](float each) { return each * normalizer; }, sum.output)));
   if (x != 0) return;
   if (job.statistics) {
-    store_statistics(job,
-                     job.statistics + uint64_t{row / job.queries} * 2 * job.padded_queries + query,
-                     sum.peak, normalizer);
+    store_statistics(job.statistics + uint64_t{index} * 2 * job.padded_queries + query,
+                     job.padded_queries, sum.peak, normalizer);
   }
   if (job.lse) store(job.lse + row, Vector<float, 1>{log_sum_exp(sum.peak, sum.total)});
 }

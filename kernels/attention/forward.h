@@ -12,9 +12,9 @@ OPKILN_DEVICE float log_sum_exp(float peak, float total) {
 }
 OPKILN_DEVICE float normalizer_of(float total) { return total == 0.0f ? 0.0f : 1.0f / total; }
 
-OPKILN_DEVICE void store_statistics(const Attention& job, float* to, float peak, float normalizer) {
+OPKILN_DEVICE void store_statistics(float* to, uint32_t stride, float peak, float normalizer) {
   store(to, Vector<float, 1>{peak});
-  store(to + job.padded_queries, Vector<float, 1>{normalizer});
+  store(to + stride, Vector<float, 1>{normalizer});
 }
 
 template <typename V>
@@ -37,7 +37,7 @@ OPKILN_DEVICE void store_results(const Attention& job, const Place& place,
     const bool is_split = V::kIsCached && job.splits.count > 1;
     if (job.statistics && leads_row && !is_split &&
         query < (job.query_offsets ? place.queries.count : job.padded_queries)) {
-      store_statistics(job, own.peaks(job) + query, peak, normalizer);
+      store_statistics(own.peaks(job) + query, job.padded_queries, peak, normalizer);
     }
     if (y >= output.count) return;
     const uint64_t row = own.head_index(job) * job.queries + place.queries.first + query;

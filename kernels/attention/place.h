@@ -152,7 +152,8 @@ OPKILN_DEVICE bool has_rows(const Attention& job, const Place& place) {
 // one in each block, as the same one would always be on the same SIMD.
 template <typename V>
 OPKILN_DEVICE uint32_t top_in_panel() {
-  return (uniform_wave_index() + (V::kIsCached ? block_index() : 0)) % V::kWarps * V::kRowsInWarp;
+  const uint32_t warp = uniform_wave_index() + (V::kIsCached ? block_index() : 0);
+  return warp % (V::kPanel / V::kRowsInWarp) * V::kRowsInWarp;
 }
 
 template <typename V>

@@ -155,6 +155,13 @@ class StagedSoftmax {
     return vendor::ballot(is_any_huge);
   }
 
+  // Returns a function from an element of the scores to its Softmax, where the rows are keys.
+  OPKILN_DEVICE auto columns_from(uint32_t first) const {
+    return [this, first](Element i) {
+      return get([&](const float* all) { return of_column(all + first, i.n, i.c); });
+    };
+  }
+
   // `read(floats)` picks the query from an array of them all.
   template <typename Read>
   OPKILN_DEVICE Softmax get(Read read) const {

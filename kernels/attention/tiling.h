@@ -52,7 +52,7 @@ constexpr Tiling kTilings[][5] = {
   /* kSparseKeyGrads   */ {{},                     {},                     {2, 2, 64, 2, 1, 2, 2}},
 #if OPKILN_HAS_LARGE_SHARED_MEMORY
   /* kPlainForward     */ {{},                     {},                     {4, 2, 64, 4, 1, 0, 2}, {4, 2, 64, 2, 1, 1, 2}},
-  /* kPlainGrads       */ {{},                     {},                     {4, 2, 64, 2, 1, 2, 2}, {8, 1, 64, 4, 1, 2, 2}},
+  /* kPlainGrads       */ {{},                     {},                     {4, 2, 64, 2, 1, 2, 2}, {8, 2, 64, 4, 1, 2, 2}},
 #else
   /* kPlainForward     */ {{},                     {},                     {4, 2, 64, 4, 1, 0, 2}, {4, 2, 32, 2, 1, 1, 2}},
   /* kPlainGrads       */ {{},                     {},                     {4, 2, 32, 2, 1, 2, 2}, {8, 1, 32, 2, 1, 1, 2}},
@@ -111,11 +111,15 @@ struct Variant {
                             kTiles = kTiling.tiles, kParts = kTiling.parts,
                             kInShared = kTiling.in_shared, kOccupancy = kTiling.occupancy;
 
+  // Where a warp's registers cannot hold both sums, two warps share its rows and take one each.
+  static constexpr bool kIsPaired = kIsFused && kStrips * kDepth > 8;
+
   // Whether the softmax guesses. The edges of a band allow no guess, and it slows them down.
   static constexpr bool kGuesses = kPass == kSparseForward && kTiles == 4;
 
   static constexpr uint32_t kThreads = kWarps * kWaveSize;
-  static constexpr uint32_t kRowsInWarp = kStrips * tile::kSize, kPanel = kWarps * kRowsInWarp;
+  static constexpr uint32_t kRowsInWarp = kStrips * tile::kSize;
+  static constexpr uint32_t kPanel = (kIsPaired ? kWarps / 2 : kWarps) * kRowsInWarp;
   static constexpr uint32_t kSums = kDepth / kParts;  // A block's tiles of columns of the sums.
 
   // On RDNA, clang hoists a GEMM's reads until registers spill. The other warps hide their latency.

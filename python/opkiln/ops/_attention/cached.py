@@ -17,6 +17,7 @@ _BLOCKS_PER_PROCESSOR = 2
 # A grid that the GPU cannot hold at once is cut into so many rounds, to make the last one short.
 _ROUNDS = 4
 _FEWEST_KEYS_IN_SPLIT = 256
+_CHUNK = 8
 
 
 class Cache(NamedTuple):
@@ -50,6 +51,20 @@ def _count_splits(blocks: int, keys: int, processors: int) -> int:
     return larger(smaller(wanted, keys // _FEWEST_KEYS_IN_SPLIT), 1)
 
 
+def _combine(launches: Launches, output: TensorSpec) -> None:
+    kernel, (_, _, queries, heads, size) = launches.kernel_for_any_size("combine"), output.shape
+    shared = "splits", "padded_queries", "output", "lse", "statistics"
+    launches.plan.launch(
+        kernel,
+        ceil_div(output.numel(), kernel.geometry["columns_in_block"]),
+        chunks=divisor_struct(size // _CHUNK),
+        queries=divisor_struct(queries),
+        heads=divisor_struct(heads),
+        rows=output.numel() // size,
+        **{name: launches.fields[name] for name in shared},
+    )
+
+
 def attend_in_splits(
     plan: Plan,
     problem: Problem,
@@ -66,10 +81,10 @@ def attend_in_splits(
     launches, keys = Launches(plan, problem, output, statistics), cache.capacity(problem.key)
     kernel, heads = launches.kernel("cached_forward"), launches.count_heads(True)
     panels = launches.count_panels(kernel, problem.query.size(2) * problem.group)
-    if splits:
-        splits = smaller(splits, ceil_div(keys, kernel.geometry["step"]))
-    else:
-        splits = _count_splits(heads * panels, keys, plan.gpu.processors)
+    splits = splits or _count_splits(heads * panels, keys, plan.gpu.processors)
+    # The splits take equal numbers of whole steps, which may leave nothing for the last ones.
+    steps = ceil_div(keys, kernel.geometry["step"])
+    splits = ceil_div(steps, ceil_div(steps, splits))
     rows = output.numel() // output.size(4)
     parts: dict[str, Any] = {"count": splits, "outputs": None, "statistics": None}
     if is_split := bool(splits > 1):
@@ -83,9 +98,7 @@ def attend_in_splits(
     }
     launches.launch(kernel, panels, True, splits)
     if is_split:
-        combine = launches.kernel_for_any_size("combine")
-        blocks = ceil_div(output.numel(), combine.geometry["columns_in_block"])
-        plan.launch(combine, blocks, **launches.fields)
+        _combine(launches, output)
 
 
 class Rotation(NamedTuple):

@@ -38,6 +38,21 @@ OPKILN_DEVICE OfRows<V> store_deltas(const Attention& job, const Place& place) {
   return deltas;
 }
 
+// Returns the factor that the dot products still lack.
+template <typename V, typename SoftmaxOf>
+OPKILN_DEVICE float subtract_huge_peaks(Block<V>& dots, const Scores<V>& scores, bool has_huge_peak,
+                                        SoftmaxOf softmax_of) {
+  if (has_huge_peak) {
+    update(dots,
+           [&](Element i, float dot) { return dot * scores.scale() - softmax_of(i).huge_peak; });
+  }
+  return has_huge_peak ? 1.0f : scores.scale();
+}
+
+// With no dropout in between, a GEMM's sums can start from -delta, which saves a subtraction.
+template <typename V>
+constexpr bool kStartsFromDelta = V::kIsPlain && V::kIsByKey;
+
 // Takes query . key in `weights`, and output_grad . value in `grads`. It leaves the scores'
 // gradient in `grads` and, if the rows are keys, the normalized weights, less the dropped ones, in
 // `weights`. For a pair bias, it leaves the last multiply, of `grads` by `weights`, to the sum's
@@ -53,16 +68,13 @@ OPKILN_DEVICE void differentiate(Block<V>& weights, Block<V>& grads, const Score
     dropped.apply(grads, scores.dropout_scale());
   }
   update(grads, [&](Element i, float grad) {
+    if (kStartsFromDelta<V>) return grad;
     const Softmax row = softmax_of(i);
     return V::kIsByKey ? grad - row.delta
                        : fma(grad, row.normalizer, -(row.delta * row.normalizer));
   });
   scores.finish(weights, step, pairs, key_bias, [&](Element i, float slope) { grads[i] *= slope; });
-  const float factor = has_huge_peak ? 1.0f : scores.scale();
-  if (has_huge_peak) {
-    update(weights,
-           [&](Element i, float dot) { return dot * scores.scale() - softmax_of(i).huge_peak; });
-  }
+  const float factor = subtract_huge_peaks<V>(weights, scores, has_huge_peak, softmax_of);
   for_each<V::kStrips, V::kTiles>([&](Element i) {
     const Softmax row = softmax_of(i);
     float& weight = weights[i];
@@ -135,15 +147,14 @@ struct KeyRows {
   // Adds the stage's queries from `first` on, and returns the gradient of their scores.
   OPKILN_DEVICE Block<V> add(const Scores<V>& scores, const typename QueryStream<V>::Stage& stage,
                              Step step, uint32_t first, uint32_t first_sum) {
+    const auto softmax_of = stage.softmax.columns_from(first);
     Block<V> weights = {}, grads = {};
     const auto pairs =
         scores.load_pairs_during(step, [&] { add_dots<V>(weights, key, stage.query, first); });
+    if (kStartsFromDelta<V>) update(grads, [&](Element i, float) { return -softmax_of(i).delta; });
     add_dots<V>(grads, value, stage.output_grad, first);
     differentiate(weights, grads, scores, step, pairs, nullptr, stage.softmax.has_huge_peak(),
-                  [&](Element i) {
-                    return stage.softmax.get(
-                        [&](const float* all) { return of_column(all + first, i.n, i.c); });
-                  });
+                  softmax_of);
     add_weighted<V>(value_grad, weights, stage.output_grad, first, first_sum);
     add_weighted<V>(key_grad, grads, stage.query, first, first_sum);
     return grads;

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "kernels/attention/arrange.h"
-#include "kernels/attention/backward.h"
-#include "kernels/attention/square_stream.h"
+#include "kernels/attention/backward/square_stream.h"
+#include "kernels/attention/backward/two_passes.h"
 
 namespace opkiln::attention {
 

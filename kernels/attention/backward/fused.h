@@ -7,7 +7,7 @@
 // before the loop zeroes them, and one after it rounds them.
 #pragma once
 
-#include "kernels/attention/backward.h"
+#include "kernels/attention/backward/warp_pairs.h"
 
 namespace opkiln::attention {
 
@@ -79,13 +79,12 @@ template <typename V>
 struct FusedGrads {
   using T = typename V::T;
   using Stage = typename QueryStream<V>::Stage;
-  using ScoreGrads = tile::Swizzled<V::kPanel, V::kStep>;
 
   Stages<Stage> stages;
-  Optional<true, StagedPanel<V>> keys;
+  Optional<true, StagedPanel<V>> keys;  // The queries' gradient needs them all.
   // A step multiplies the gradient that the step before it left, so one barrier serves both that
   // and the pipeline.
-  Vector<ScoreGrads, 2> score_grads;
+  Vector<SharedScores<V>, 2> score_grads;
   Optional<(V::kInShared > 1), StagedPanel<V>> values;
   Parked<Place> parked;
 
@@ -93,12 +92,10 @@ struct FusedGrads {
     Place place = find_place<V>(job);
     if (!has_rows<V>(job, place)) return;
     parked.park(place);
-    auto rows = key_rows_of<V>(hold_keys(key_rows<V>(job.key, place), place),
-                               hold<V>(values, key_rows<V>(job.value, place), place));
+    auto rows = hold_rows(job, place);
     const Scores<V> scores(job, place);
-    // Two warps that share a scheduler take their GEMMs in different orders, so that one has work
-    // for the tensor core while the other computes exponentials.
-    const bool is_early = V::kWarps <= 4 || uniform_wave_index() < 4;
+    // Two warps that share a scheduler take their GEMMs in different orders.
+    const bool is_early = !is_second_on_scheduler<V>();
 #pragma unroll 1
     for (uint32_t member = 0; member < job.group; ++member) {
       place.head += member;
@@ -112,8 +109,12 @@ struct FusedGrads {
             if (done > 0 && is_early) add_to_queries(sums, last_top, score_grads[(done - 1) % 2]);
 #pragma unroll 1
             for (uint32_t first = 0; first < V::kStep; first += V::kTiles * tile::kSize) {
-              share(score_grads[done % 2], first,
-                    rows.add(scores, stage, step.from(first), first, 0));
+              SharedScores<V>& shared = score_grads[done % 2];
+              if constexpr (V::kIsPaired) {
+                rows.add(scores, stage, step.from(first), first, shared);
+              } else {
+                shared.store(first, rows.add(scores, stage, step.from(first), first, 0));
+              }
             }
             if (done > 0 && !is_early) add_to_queries(sums, last_top, score_grads[(done - 1) % 2]);
             ++done;
@@ -125,38 +126,27 @@ struct FusedGrads {
     rows.store(job, place);
   }
 
-  // The queries' gradient needs the keys in shared memory, wherever else they are.
-  OPKILN_DEVICE auto hold_keys(const Rows<T>& source, const Place& place) {
-    if constexpr (V::kInShared > 0) {
-      return hold<V>(keys, source, place);
+  OPKILN_DEVICE auto hold_rows(const Attention& job, const Place& place) {
+    const auto key = hold<V>(keys, key_rows<V>(job.key, place), place);
+    const auto value = hold<V>(values, key_rows<V>(job.value, place), place);
+    if constexpr (V::kIsPaired) {
+      return PairedRows<V>{{PairedRows<V>::weighs() ? keys : values, key.top}};
     } else {
-      stage_panel<V>(keys, source, place);
-      return load_rows<V>(source, top_of<V>(place));
+      return key_rows_of<V>(key, value);
     }
-  }
-
-  OPKILN_DEVICE static void share(ScoreGrads& shared, uint32_t first, const Block<V>& grads) {
-    const auto operand = rounded<V>(grads);
-    for_each<V::kStrips, V::kTiles>([&](Element i) {
-      if (i.c % tile::kRun != 0) return;
-      uint32_t* to = shared.at({i.m * tile::kSize + i.r * tile::kChunk,
-                                i.n * tile::kSize + i.c / tile::kRun * tile::kChunk},
-                               {tile::row(0), tile::column(0)}, {top_in_panel<V>(), first});
-      store_shared(to, tile::Words<2>{operand.tiles[i.m][i.n][(i.r * tile::kColumns + i.c) / 2]});
-    });
   }
 
   // Each warp takes two tiles of the step's queries, and a share of their columns.
   OPKILN_DEVICE void add_to_queries(const QuerySums<V>& sums, uint32_t top,
-                                    const ScoreGrads& grads) const {
+                                    const SharedScores<V>& grads) const {
     constexpr uint32_t kM = 2, kWarpsDown = V::kStep / tile::kSize / kM,
                        kN = V::kDepth * kWarpsDown / V::kWarps;
     const uint32_t warp = uniform_wave_index(), y = warp % kWarpsDown * kM * tile::kSize,
                    d = warp / kWarpsDown * kN;
     Tiles<float, kM, kN> terms = {};
-    tile::gemm<T, V::kPanel / tile::kSize>(terms,
-                                           tile::TransposedInShared<T, ScoreGrads>{grads, {0, y}},
-                                           keys.down(0, d * tile::kSize));
+    tile::gemm<T, V::kPanel / tile::kSize>(
+        terms, tile::TransposedInShared<T, decltype(grads.matrix)>{grads.matrix, {0, y}},
+        keys.down(0, d * tile::kSize));
     sums.visit(terms, top + y, d,
                [](float* to, auto... four) { vendor::add_atomically(to, {four...}); });
   }
