@@ -30,6 +30,7 @@ def dense(
     window=(None, None),
     is_top_left=False,
     mask=None,
+    key_mask=None,
     slopes=None,
     sinks=None,
     softcap=0,
@@ -51,6 +52,8 @@ def dense(
         scores = torch.where(mask, scores, -torch.inf)
     elif mask is not None:
         scores = scores + mask.to(query.dtype)
+    if key_mask is not None:
+        scores = torch.where(key_mask.view(batch, 1, 1, keys), scores, -torch.inf)
     left, right = (2**40 if side is None else side for side in window)
     scores = torch.where((own - left <= other) & (other <= own + right), scores, -torch.inf)
     if sinks is not None:

@@ -85,11 +85,14 @@ def test_a_window_to_both_sides(place, calls, side):
     assert [each["window"] for each in calls()] == [(None, None), (3, 3)]
 
 
-def test_a_position_bias_and_cross_attention(place):
+def test_a_position_bias_and_cross_attention(place, calls):
     sizes = {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 1, "decoder_start_token_id": 1}
     trio = tiny("t5", place, transformers.AutoModelForSeq2SeqLM, **sizes)
     inputs = padded("right")
     trio.assert_close(step(inputs | {"decoder_input_ids": inputs["input_ids"]}))
+    encoders = calls()[0]
+    assert encoders["mask"].size(0) == 1  # The padding is not multiplied by the bias's heads.
+    assert torch.equal(encoders["key_mask"].cpu(), inputs["attention_mask"].bool())
 
 
 def test_chunks_are_not_taken_for_a_window(place):

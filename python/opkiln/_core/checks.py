@@ -79,3 +79,10 @@ def dense(tensor: Tensor) -> Tensor:
 
 def new_like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+def broadcasts(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    """Whether a tensor of `shape` can be expanded to `whole`."""
+    return len(shape) <= len(whole) and all(
+        shape[-at] == whole[-at] or shape[-at] == 1 for at in range(1, len(shape) + 1)
+    )

@@ -53,6 +53,10 @@ def _read(
     return Pattern(queries, keys, keys, (None, 0 if is_causal and mask is None else None)), mask
 
 
+def _is_padding(mask: Tensor) -> bool:
+    return mask.dtype == torch.bool and mask.shape[1] == mask.shape[2] == 1
+
+
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
     if mask is None:
         return bias
@@ -93,6 +97,9 @@ def attend(
         mask = mask.to(query.device)  # A device map spreads the layers over several.
     if pattern.used_keys != pattern.keys:
         key, value = key[:, : pattern.used_keys], value[:, : pattern.used_keys]
+    key_mask = None
+    if bias is not None and queries > 1 and mask is not None and _is_padding(mask):
+        key_mask, mask = mask[:, 0, 0].expand(batch, pattern.used_keys), None
     if bias is not None:
         mask = _with_bias(mask, bias[..., : pattern.used_keys])
 
@@ -112,8 +119,6 @@ def attend(
     elif queries == 1 and mask is None and not dropout and not torch.is_grad_enabled():
         # One query would leave most of the GPU idle, so the kernel for decoding splits the keys.
         return _flash.attend_to_cache(query, key, value, **shared)[0], None
-    is_repeatable = bool(options.get("deterministic"))
-    output, _ = _flash.attention(
-        query, key, value, mask=mask, dropout=dropout, deterministic=is_repeatable, **shared
-    )
+    shared |= {"dropout": dropout, "deterministic": bool(options.get("deterministic"))}
+    output, _ = _flash.attention(query, key, value, mask=mask, key_mask=key_mask, **shared)
     return output.view(batch, queries, heads, value.shape[3]), None

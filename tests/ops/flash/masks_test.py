@@ -53,6 +53,15 @@ def test_every_dtype_over_several_tiles(put, dtype, mask_dtype):
     flash.check(put, *flash.random(dtype, 66, 131), mask=mask_of((66, 131), mask_dtype))
 
 
+@pytest.mark.parametrize("shape", [(2, 9, 21), (2, 1, 21), (2, 2, 9, 21), None], ids=str)
+def test_a_key_mask_applies_beside_a_bias(put, shape):
+    masks = {"key_mask": mask_of((2, 21), torch.bool)}
+    if shape:
+        masks["mask"] = mask_of(shape, HALF)
+    actual = flash.check(put, *problem(), **masks)
+    assert not actual["value"].cpu()[~masks["key_mask"]].any()
+
+
 @pytest.mark.parametrize("shape", [(130, 130), (130,)], ids=str)
 def test_a_bias_has_no_gradient_outside_the_window(put, shape):
     given = flash.random(BRAIN, 130, 130, 64)

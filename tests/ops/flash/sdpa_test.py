@@ -163,14 +163,15 @@ def test_opcheck(put):
     given = [put(torch.randn(1, 6, 2, 8).half()).requires_grad_() for _ in range(3)]
     mask, sinks = (put(torch.randn(shape)).requires_grad_() for shape in ((6, 6), (2,)))
     offsets, seed = put(torch.tensor([0, 2, 6]).int()), put(torch.tensor([3]))
-    plain = None, None, 0, False, 0.0, 0.0, True
+    is_seen = put(torch.arange(6)[None] != 1)
+    plain, unusual = (None, None, 0, False, 0.0, 0.0, True), (0.3, 2, 1, True, 5.0, 0.25, True)
     for others in [
-        (mask, None, None, None, sinks, seed, 0.3, 2, 1, True, 5.0, 0.25, True, False, False, True),
-        (None, offsets, offsets, None, None, None, *plain, False, False, True),
-        (*[None] * 6, *plain, True, False, False),
+        (mask, is_seen, None, None, None, sinks, seed, *unusual, False, False, True),
+        (None, None, offsets, offsets, None, None, None, *plain, False, False, True),
+        (*[None] * 7, *plain, True, False, False),
     ]:
         torch.library.opcheck(torch.ops.opkiln.flash_attention.default, (*given, *others))
-    problem = *(x.detach() for x in (*given, mask)), None, None, None, sinks.detach(), None
+    problem = *(x.detach() for x in (*given, mask)), *[None] * 4, sinks.detach(), None
     problem = *problem, *plain, False, False, True
     output, _, statistics = torch.ops.opkiln.flash_attention(*problem)
     arguments = *problem, output, statistics, output, True, True

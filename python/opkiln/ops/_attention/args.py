@@ -58,8 +58,7 @@ class AttentionArgs(NamedTuple):
 
 def fits(shape: Sequence[int], whole: Sequence[int]) -> bool:
     """Whether `shape` broadcasts to `whole` and has as many dimensions."""
-    pairs = zip(shape, whole, strict=False)
-    return len(shape) == len(whole) and all(size == full or size == 1 for size, full in pairs)
+    return len(shape) == len(whole) and checks.broadcasts(shape, whole)
 
 
 def blocks_of(length: int, block_size: int) -> int:

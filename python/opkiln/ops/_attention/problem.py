@@ -61,7 +61,7 @@ class Problem(NamedTuple):
         """Adds a mask of [sequences, heads, queries, keys]. One row of it needs no repacking."""
         if mask is None:
             return self
-        if (mask.size(2) == 1) | (mask.stride(2) == 0):
+        if not self.key_bias and (mask.size(2) == 1) | (mask.stride(2) == 0):
             return self._replace(key_bias=mask.select(2, 0).unsqueeze(0))
         return self._replace(pair_bias=mask.unsqueeze(0))
 

@@ -45,6 +45,7 @@ def attention(
     window: Window = (None, None),
     is_top_left: bool = False,
     mask: Tensor | None = None,
+    key_mask: Tensor | None = None,
     query_offsets: Tensor | None = None,
     key_offsets: Tensor | None = None,
     slopes: Tensor | None = None,
@@ -69,6 +70,8 @@ def attention(
         is_top_left: Makes p = i, as torch's `is_causal` does.
         mask: Broadcasts to `[batch, heads, queries, keys]`. It is true where a key is seen, or is
             added to the scores.
+        key_mask: bool `[batch, keys]`, which applies as well. A batch's padding and the heads'
+            bias would take far more memory as one mask.
         query_offsets: int32 `[sequences + 1]`: where each of the sequences packed in a batch of 1
             begins, and the last one ends. Rows outside all of them get zeros.
         key_offsets: The same for the keys.
@@ -81,7 +84,7 @@ def attention(
     """
     if seed is None and dropout:
         seed = draw_seed(query)
-    tensors = query, key, value, mask, query_offsets, key_offsets, slopes, sinks, seed
+    tensors = query, key, value, mask, key_mask, query_offsets, key_offsets, slopes, sinks, seed
     options = _options(scale, window, is_top_left, softcap, dropout, deterministic)
     output, lse, _ = op.FORWARD(*tensors, *options)
     return output, lse
@@ -112,7 +115,7 @@ def attention_backward(
 
     If `output` and `lse` are those of more keys, the results are these keys' part of the gradients.
     """
-    tensors = query, key, value, mask, query_offsets, key_offsets, slopes, sinks, seed
+    tensors = query, key, value, mask, None, query_offsets, key_offsets, slopes, sinks, seed
     options = _options(scale, window, is_top_left, softcap, dropout, deterministic)
     grads = op.BACKWARD(*tensors, *options, output, lse, output_grad, False, False)
     return grads[0], grads[1], grads[2]

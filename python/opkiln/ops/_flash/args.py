@@ -9,13 +9,13 @@ from opkiln._core.tensor_spec import Shape, contiguous_strides
 from opkiln.ops._flash import operands
 from opkiln.ops._flash.kernels import FlashArgs
 
-TENSORS = 9  # So many of the fields, from the first on, are tensors or None.
+TENSORS = 10  # So many of the fields, from the first on, are tensors or None.
 
 SCHEMA = (
-    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? query_offsets, "
-    "Tensor? key_offsets, Tensor? slopes, Tensor? sinks, Tensor? seed, float? scale, SymInt? left, "
-    "SymInt? right, bool is_top_left, float softcap, float dropout, bool deterministic, "
-    "bool has_heads_first, bool stores_heads_first, bool wants_lse"
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? key_mask, "
+    "Tensor? query_offsets, Tensor? key_offsets, Tensor? slopes, Tensor? sinks, Tensor? seed, "
+    "float? scale, SymInt? left, SymInt? right, bool is_top_left, float softcap, float dropout, "
+    "bool deterministic, bool has_heads_first, bool stores_heads_first, bool wants_lse"
 )
 
 
@@ -29,6 +29,7 @@ class Call(NamedTuple):
     key: Any
     value: Any
     mask: Any  # It may have fewer than four dimensions.
+    key_mask: Any
     query_offsets: Any
     key_offsets: Any
     slopes: Any
@@ -85,18 +86,21 @@ class Call(NamedTuple):
             )
         sequences = operands.count_sequences(query, self.query_offsets, self.key_offsets)
         operands.check_slopes_and_sinks(self.slopes, self.sinks, sequences, query.shape[2])
-        if self.mask is not None:
-            self._check_mask((*self.lse_shape, key.shape[1]))
+        self._check_masks((*self.lse_shape, key.shape[1]))
         if self.seed is not None:
             checks.check("seed", self.seed, (torch.int64,))
             if self.seed.numel() != 1:
                 raise ValueError(f"seed must be one int64, not {tuple(self.seed.shape)} of them.")
 
-    def _check_mask(self, scores: Shape) -> None:
-        checks.check("mask", self.mask, operands.MASK_DTYPES)
-        if self.query_offsets is not None:
+    def _check_masks(self, scores: Shape) -> None:
+        if self.query_offsets is not None and not (self.mask is None and self.key_mask is None):
             raise ValueError("Packed sequences take no mask; pass either it or the offsets.")
-        if not operands.broadcasts(self.mask.shape, scores):
+        shape, why = (scores[0], scores[3]), "which is [batch, keys]"
+        operands.check_exactly("key_mask", self.key_mask, shape, (torch.bool,), why)
+        if self.mask is None:
+            return
+        checks.check("mask", self.mask, operands.MASK_DTYPES)
+        if not checks.broadcasts(self.mask.shape, scores):
             raise ValueError(
                 f"mask must broadcast to [batch, heads, queries, keys], which is {scores}, and "
                 f"{tuple(self.mask.shape)} does not."
@@ -125,6 +129,7 @@ class Call(NamedTuple):
             key=self.rows_first(self.key),
             value=self.rows_first(self.value),
             mask=mask,
+            key_mask=self.key_mask,
             query_offsets=self.query_offsets,
             key_offsets=self.key_offsets,
             slopes=self.slopes,

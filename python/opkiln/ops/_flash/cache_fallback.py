@@ -66,6 +66,7 @@ def attend(args: CacheArgs, output: Tensor, lse: Tensor) -> None:
             key=args.key_cache[places][None],
             value=args.value_cache[places][None],
             mask=None,
+            key_mask=None,
             query_offsets=None,
             key_offsets=None,
             slopes=fallback.slopes_of(args.slopes, sequence),

@@ -72,6 +72,8 @@ def _scores(args: FlashArgs, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor
         scores.masked_fill_(~args.mask, -torch.inf)
     elif args.mask is not None:
         scores += args.mask
+    if args.key_mask is not None:
+        scores.masked_fill_(~args.key_mask[:, None, None], -torch.inf)
     if args.left != UNBOUNDED:
         scores.masked_fill_(ahead < -args.left, -torch.inf)
     if args.right != UNBOUNDED:

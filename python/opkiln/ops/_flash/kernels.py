@@ -25,6 +25,7 @@ class FlashArgs(NamedTuple):
     key: Any
     value: Any
     mask: Any
+    key_mask: Any
     query_offsets: Any
     key_offsets: Any
     slopes: Any
@@ -83,6 +84,7 @@ def _masked_problem(plan: Plan, args: FlashArgs) -> Problem:
     return (
         _problem(args)
         ._replace(
+            key_bias=args.key_mask and args.key_mask.unsqueeze(1).unsqueeze(0),
             is_top_left=args.is_top_left,
             dropout=_dropout.randomness(plan, args.seed, args.dropout) if args.dropout else None,
             deterministic=args.deterministic,

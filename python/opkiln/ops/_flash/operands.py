@@ -18,6 +18,7 @@ from opkiln.ops._attention import UNBOUNDED
 MAX_HEAD_SIZE = 256
 MAX_LENGTH = 2**28  # Sums of a few positions and windows then fit in 32 bits.
 MASK_DTYPES = (torch.bool, *DTYPES)
+_SMALLEST_SOFTCAP = 1e-30  # The kernels divide the scale by it, in float32.
 
 
 def check_axes(
@@ -108,6 +109,8 @@ def scale_for(query: AnyTensor, scale: float | None) -> float:
 def checked_softcap(softcap: float) -> float:
     if (softcap := number("softcap", softcap)) < 0:
         raise ValueError(f"softcap must be positive, or 0 for no cap, not {softcap}.")
+    if 0 < softcap < _SMALLEST_SOFTCAP:
+        raise ValueError(f"softcap must be at least 1e-30, or 0 for no cap, not {softcap}.")
     return softcap
 
 
@@ -124,10 +127,3 @@ def reach(side: int | None) -> int:
     if (side := scalars.count("A side of window", side)) < 0:
         raise ValueError(f"A side of window must be at least 0, or None for no bound, not {side}.")
     return side if side < MAX_LENGTH else UNBOUNDED
-
-
-def broadcasts(shape: Shape, whole: Shape) -> bool:
-    """Whether a tensor of `shape` can be expanded to `whole`."""
-    return len(shape) <= len(whole) and all(
-        shape[-at] == whole[-at] or shape[-at] == 1 for at in range(1, len(shape) + 1)
-    )

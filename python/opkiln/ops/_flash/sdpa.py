@@ -40,7 +40,7 @@ def _attend(
     # Most models transpose the query, and then transpose the output back.
     is_transposed = query.dim() == 4 and query.stride(1) < query.stride(2)
     stores_heads_first = not is_transposed
-    others = None, None, None, None, seed, *options, True, stores_heads_first, False
+    others = None, None, None, None, None, seed, *options, True, stores_heads_first, False
     if is_folded:
         output: Tensor = op.FORWARD(query, key, value, attn_mask, *others)[0]
         return output

@@ -58,13 +58,13 @@ def _why_not_shapes(given: Operands, enable_gqa: bool) -> str | None:
         return "the lengths of query and key must be at most 2^28"
     leading = leading_shape(query, key, value, enable_gqa)
     for each in (key, value):
-        if not operands.broadcasts(each.shape[:-3], leading[:-1]):
+        if not checks.broadcasts(each.shape[:-3], leading[:-1]):
             return "the batch dimensions of query, key and value must broadcast"
         heads, own = leading[-1] if leading else 1, size_at(each, -3)
         if own != heads and own != 1 and not (enable_gqa and own != 0 and heads % own == 0):
             return "the heads of key and value must match query's, or with enable_gqa divide them"
     scores = (*leading, query.shape[-2], key.shape[-2])
-    if mask is not None and not operands.broadcasts(mask.shape, scores):
+    if mask is not None and not checks.broadcasts(mask.shape, scores):
         return "attn_mask must broadcast to [..., heads, queries, keys]"
     return None
 
