@@ -29,9 +29,9 @@ struct Partial {
 template <typename T>
 OPKILN_DEVICE void combine(const Combine& job) {
   // No launch has 2^32 threads, so these indices do not overflow.
-  uint32_t index = (block_index() * kCacheThreads + thread_index()) / kCombiners;
-  const uint32_t x = split_off(index, job.chunks) * tile::kChunk;
-  const uint32_t row = smaller(index, job.rows - 1);
+  uint32_t own_row = (block_index() * kCacheThreads + thread_index()) / kCombiners;
+  const uint32_t x = split_off(own_row, job.chunks) * tile::kChunk;
+  const uint32_t row = smaller(own_row, job.rows - 1);
   Partial sum = {-kLargest, 0.0f, {}};
 #pragma unroll 1
   for (uint32_t first = thread_index() % kCombiners; first < job.splits.count;
@@ -51,11 +51,12 @@ OPKILN_DEVICE void combine(const Combine& job) {
   }
 #pragma unroll
   for (uint32_t mask = 1; mask < kCombiners; mask *= 2) sum.add(shuffle_xor(sum, mask));
-  if (thread_index() % kCombiners != 0 || index >= job.rows) return;
+  if (thread_index() % kCombiners != 0 || own_row >= job.rows) return;
 
   const Heads& to = job.output;
-  const uint32_t query = split_off(index, job.queries);
-  uint32_t sequence = index;
+  const uint32_t head_index = divide(row, job.queries),
+                 query = row - head_index * job.queries.value;
+  uint32_t sequence = head_index;
   const uint32_t head = split_off(sequence, job.heads);
   const uint64_t first =
       sequence * to.sequence_stride + head * to.head_stride + uint64_t{query} * to.row_stride;
@@ -64,7 +65,7 @@ OPKILN_DEVICE void combine(const Combine& job) {
         round_to<T>(map([&](float each) { return each * normalizer; }, sum.output)));
   if (x != 0) return;
   if (job.statistics) {
-    store_statistics(job.statistics + uint64_t{index} * 2 * job.padded_queries + query,
+    store_statistics(job.statistics + uint64_t{head_index} * 2 * job.padded_queries + query,
                      job.padded_queries, sum.peak, normalizer);
   }
   if (job.lse) store(job.lse + row, Vector<float, 1>{log_sum_exp(sum.peak, sum.total)});

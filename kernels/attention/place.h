@@ -149,7 +149,7 @@ OPKILN_DEVICE bool has_rows(const Attention& job, const Place& place) {
 }
 
 // The warp's first row, within its panel. In decoding, only one warp has rows. It is a different
-// one in each block, as the same one would always be on the same SIMD.
+// one in each block, as the same one would always be on the same SIMD. Paired warps go round twice.
 template <typename V>
 OPKILN_DEVICE uint32_t top_in_panel() {
   const uint32_t warp = uniform_wave_index() + (V::kIsCached ? block_index() : 0);

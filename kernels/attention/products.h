@@ -205,11 +205,30 @@ OPKILN_DEVICE void store_row(T* row, uint32_t size, uint32_t left, const Sums<V>
   }
 }
 
+// On NVIDIA, a row's four lanes have two columns each in either half of a tile, which fill only
+// half a sector. So neighbours trade halves, and one store writes it all. The whole warp must call.
+template <typename V, typename T>
+OPKILN_DEVICE void store_row_in_sectors(T* row, bool exists, const Sums<V>& sums, Element first,
+                                        float factor) {
+  const bool is_odd = tile::lane_in_row() % 2;
+  row += is_odd * tile::kChunk + tile::lane_in_row() / 2 * 4;
+#pragma unroll
+  for (uint32_t d = 0; d < V::kSums; ++d) {
+    const auto four = map([&](float sum) { return sum * factor; }, sums[first.m][d][first.r]);
+    auto halves = bit_cast<tile::Words<4>>(round_to<T>(four));
+    const uint32_t theirs = shuffle_xor(is_odd ? halves[0] : halves[1], 1);
+    halves = {is_odd ? theirs : halves[0], is_odd ? halves[1] : theirs};
+    if (exists) store(reinterpret_cast<uint32_t*>(row + d * tile::kSize), halves);
+  }
+}
+
 template <typename V>
 OPKILN_DEVICE void store_sums(const Rows<typename V::T>& rows, const Place& place,
                               const Sums<V>& sums, float factor) {
   for_each_row<V>(top_of<V>(place), [&](Element i, uint32_t y) {
-    if (y < rows.count) {
+    if constexpr (V::kIsPlain) {
+      store_row_in_sectors<V>(rows.nearest(y, 0), y < rows.count, sums, i, factor);
+    } else if (y < rows.count) {
       store_row<V>(rows.nearest(y, 0), rows.size, first_sum<V>(place), sums, i, factor);
     }
   });

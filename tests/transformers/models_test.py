@@ -90,6 +90,8 @@ def test_a_position_bias_and_cross_attention(place, calls):
     trio = tiny("t5", place, transformers.AutoModelForSeq2SeqLM, **sizes)
     inputs = padded("right")
     trio.assert_close(step(inputs | {"decoder_input_ids": inputs["input_ids"]}))
+    if _requirements.release(transformers.__version__) < (5, 27):
+        return  # In 5.17 it keeps its own attention.
     encoders = calls()[0]
     assert encoders["mask"].size(0) == 1  # The padding is not multiplied by the bias's heads.
     assert torch.equal(encoders["key_mask"].cpu(), inputs["attention_mask"].bool())

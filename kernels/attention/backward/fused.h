@@ -94,8 +94,9 @@ struct FusedGrads {
     parked.park(place);
     auto rows = hold_rows(job, place);
     const Scores<V> scores(job, place);
-    // Two warps that share a scheduler take their GEMMs in different orders.
-    const bool is_early = !is_second_on_scheduler<V>();
+    // Two warps that share a scheduler take their GEMMs in different orders, so that one has work
+    // for the tensor core while the other computes exponentials.
+    const bool is_early = V::kWarps <= 4 || uniform_wave_index() < 4;
 #pragma unroll 1
     for (uint32_t member = 0; member < job.group; ++member) {
       place.head += member;
@@ -130,7 +131,7 @@ struct FusedGrads {
     const auto key = hold<V>(keys, key_rows<V>(job.key, place), place);
     const auto value = hold<V>(values, key_rows<V>(job.value, place), place);
     if constexpr (V::kIsPaired) {
-      return PairedRows<V>{{PairedRows<V>::weighs() ? keys : values, key.top}};
+      return PairedRows<V>(key, value);
     } else {
       return key_rows_of<V>(key, value);
     }

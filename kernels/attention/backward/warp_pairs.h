@@ -4,6 +4,7 @@
 // fragment that it reads then feeds a single MMA, and shared memory cannot keep up. So two warps
 // may take two strips together. One computes the weights and sums the values' gradient, and the
 // other computes the scores' gradient and sums the keys'. That takes a third fewer reads.
+// The price is a barrier, and that the weights are rounded before they multiply their gradient.
 #pragma once
 
 #include "kernels/attention/backward/two_passes.h"
@@ -25,7 +26,7 @@ struct SharedScores {
     });
   }
 
-  OPKILN_DEVICE float get(uint32_t first, Element i) {
+  OPKILN_DEVICE float load(uint32_t first, Element i) {
     return widen(bit_cast<Vector<typename V::T, 2>>(load_shared<1>(word_of(first, i))))[i.c % 2];
   }
 
@@ -37,52 +38,62 @@ struct SharedScores {
   }
 };
 
-// Warps four apart share a scheduler, which finds MMAs in one while the other is at exponentials.
+// One warp's half of a KeyRows. Warps w and w + 4 have the same rows, and the same scheduler, which
+// finds MMAs in one while the other is at its exponentials.
 template <typename V>
-OPKILN_DEVICE bool is_second_on_scheduler() {
-  return V::kWarps > 4 && uniform_wave_index() >= 4;
-}
-
-// One warp's half of a KeyRows.
-template <typename V>
-struct PairedRows {
+class PairedRows {
   static_assert(V::kWarps == 8 && V::kInShared == 2);
 
-  HeldInShared<V> held;  // The keys in the warp that weighs, and the values in the other.
-  Sums<V> sums = {};
-
-  OPKILN_DEVICE static bool weighs() { return is_second_on_scheduler<V>(); }
+ public:
+  OPKILN_DEVICE PairedRows(const HeldInShared<V>& key, const HeldInShared<V>& value)
+      : held_{is_weigher() ? key.panel : value.panel, key.top} {}
 
   // Adds the stage's queries from `first` on, and leaves the gradient of their scores in `shared`.
   // The weights pass through the same words on their way. The whole block must call it.
   OPKILN_DEVICE void add(const Scores<V>& scores, const typename QueryStream<V>::Stage& stage,
                          Step step, uint32_t first, SharedScores<V>& shared) {
     const auto softmax_of = stage.softmax.columns_from(first);
-    const bool weighs = this->weighs();
-    Block<V> block = {};
-    if (!weighs) update(block, [&](Element i, float) { return -softmax_of(i).delta; });
-    add_dots<V>(block, held, weighs ? stage.query : stage.output_grad, first);
-    if (weighs) {
-      const bool has_huge_peak = stage.softmax.has_huge_peak();
-      scores.finish(block, step, {}, nullptr, [](auto...) {});
-      const float factor = subtract_huge_peaks<V>(block, scores, has_huge_peak, softmax_of);
-      update(block, [&](Element i, float dot) {
-        return quick_exp2(fma(dot, factor, -softmax_of(i).peak));
-      });
-      shared.store(first, block);
+    const bool weighs = is_weigher(), sees_any = scores.has_any(step);
+    Block<V> block = {};  // The weigher's weights, or the other's gradients.
+    if (sees_any) {
+      if (!weighs) update(block, [&](Element i, float) { return -softmax_of(i).delta; });
+      add_dots<V>(block, held_, weighs ? stage.query : stage.output_grad, first);
+      if (weighs) weigh(block, scores, step, stage.softmax.has_huge_peak(), softmax_of);
     }
-    block_barrier();
+    if (weighs) shared.store(first, block);
+    block_barrier();  // The weights have arrived.
+    if (!sees_any) return;
     if (!weighs) {
-      update(block, [&](Element i, float grad) { return grad * shared.get(first, i); });
+      update(block, [&](Element i, float grad) { return grad * kDrop * shared.load(first, i); });
       shared.store(first, block);
     }
-    add_weighted<V>(sums, block, weighs ? stage.output_grad : stage.query, first, 0);
+    add_weighted<V>(sums_, block, weighs ? stage.output_grad : stage.query, first, 0);
   }
 
   OPKILN_DEVICE void store(const Attention& job, const Place& place) const {
-    store_sums<V>(key_rows<V>(weighs() ? job.value_grad : job.key_grad, place), place, sums,
-                  weighs() ? 1.0f : job.scale);
+    store_sums<V>(key_rows<V>(is_weigher() ? job.value_grad : job.key_grad, place), place, sums_,
+                  is_weigher() ? kDrop : job.scale);
   }
+
+ private:
+  // Small weights would be subnormal in fp16, so they travel times 2^kLift.
+  static constexpr uint32_t kLift = kIsSame<typename V::T, Half> ? 14 : 0;
+  static constexpr float kDrop = 1.0f / (1 << kLift);
+
+  OPKILN_DEVICE static bool is_weigher() { return uniform_wave_index() >= V::kWarps / 2; }
+
+  template <typename SoftmaxOf>
+  OPKILN_DEVICE static void weigh(Block<V>& dots, const Scores<V>& scores, Step step,
+                                  bool has_huge_peak, SoftmaxOf softmax_of) {
+    scores.finish(dots, step, {}, nullptr, [](auto...) {});
+    const float factor = subtract_huge_peaks<V>(dots, scores, has_huge_peak, softmax_of);
+    update(dots, [&](Element i, float dot) {
+      return quick_exp2(fma(dot, factor, -(softmax_of(i).peak - kLift)));
+    });
+  }
+
+  const HeldInShared<V> held_;  // The keys in the weigher, and the values in the other.
+  Sums<V> sums_ = {};
 };
 
 }  // namespace opkiln::attention

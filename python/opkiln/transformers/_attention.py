@@ -97,7 +97,7 @@ def attend(
         mask = mask.to(query.device)  # A device map spreads the layers over several.
     if pattern.used_keys != pattern.keys:
         key, value = key[:, : pattern.used_keys], value[:, : pattern.used_keys]
-    key_mask = None
+    key_mask = None  # For one query, the sum of the masks is small, and lets the keys be split.
     if bias is not None and queries > 1 and mask is not None and _is_padding(mask):
         key_mask, mask = mask[:, 0, 0].expand(batch, pattern.used_keys), None
     if bias is not None:

@@ -11,7 +11,7 @@ from tests.support.flash import CAUSAL, HALVES, integers
 
 HALF, BRAIN = HALVES
 # On some GPUs, heads of 64 have kernels of their own for the calls that use few options.
-each_main_loop = pytest.mark.parametrize("size", [16, 64])
+each_main_loop = pytest.mark.parametrize("size", [16, 64, 128])
 
 
 @each_main_loop
@@ -107,6 +107,17 @@ def test_packed_sequences_with_long_and_short_panels(put, size):
     offsets = integers(0, 700, 705, 705, 850, 900)
     given = flash.random(HALF, 900, 900, size)
     flash.check(put, *given, window=CAUSAL, query_offsets=offsets, key_offsets=offsets)
+
+
+@each_main_loop
+def test_tiny_weights_keep_their_keys_gradient_in_float16(gpu, size):
+    """One key leads by 16, so the others' weights are subnormal. Only the loss scale lifts them."""
+    query, key, value = flash.random(HALF, 40, 70, size)
+    query[..., 0], key[..., 0], key[:, 0, :, 0] = 4 * size**0.5, 0, 4
+    given, grad = {"query": query, "key": key, "value": value}, 256 * torch.randn_like(query)
+    actual = flash.results(_flash.attention, flash.mapped(gpu.on_gpu, given), gpu.on_gpu(grad))
+    exact = flash.results(flash.formula, flash.widened(given), grad)["key"][:, 1:]
+    assert (actual["key"][:, 1:].cpu() - exact).norm() < 2e-3 * exact.norm()
 
 
 @each_main_loop

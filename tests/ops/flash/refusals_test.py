@@ -50,7 +50,7 @@ PACKED = {"query_offsets": integers(0, 5), "key_offsets": integers(0, 7)}
         ({"slopes": torch.ones(2, 4)}, r"slopes must have the shape \(1, 4\)"),
         ({"sinks": halves(2)}, r"sinks must have the shape \(4,\)"),
         ({"softcap": -1.0}, "softcap must be positive"),
-        ({"softcap": 1e-50}, "softcap must be at least 1e-30"),
+        ({"softcap": 1e-50}, "softcap must be at least 1e-6"),
         ({"scale": torch.ones(())}, "scale must be a number, not a tensor"),
         ({"dropout": -0.5}, "dropout must be from 0 to 1"),
         ({"dropout": 0.5, "seed": torch.tensor([1, 2])}, "seed must be one int64"),

@@ -17,7 +17,6 @@ _BLOCKS_PER_PROCESSOR = 2
 # A grid that the GPU cannot hold at once is cut into so many rounds, to make the last one short.
 _ROUNDS = 4
 _FEWEST_KEYS_IN_SPLIT = 256
-_CHUNK = 8
 
 
 class Cache(NamedTuple):
@@ -57,7 +56,7 @@ def _combine(launches: Launches, output: TensorSpec) -> None:
     launches.plan.launch(
         kernel,
         ceil_div(output.numel(), kernel.geometry["columns_in_block"]),
-        chunks=divisor_struct(size // _CHUNK),
+        chunks=divisor_struct(size // checks.ALIGNMENT),
         queries=divisor_struct(queries),
         heads=divisor_struct(heads),
         rows=output.numel() // size,
@@ -82,7 +81,7 @@ def attend_in_splits(
     kernel, heads = launches.kernel("cached_forward"), launches.count_heads(True)
     panels = launches.count_panels(kernel, problem.query.size(2) * problem.group)
     splits = splits or _count_splits(heads * panels, keys, plan.gpu.processors)
-    # The splits take equal numbers of whole steps, which may leave nothing for the last ones.
+    # The splits take equal numbers of whole steps, so even a full cache may need fewer of them.
     steps = ceil_div(keys, kernel.geometry["step"])
     splits = ceil_div(steps, ceil_div(steps, splits))
     rows = output.numel() // output.size(4)

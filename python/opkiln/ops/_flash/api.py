@@ -102,6 +102,7 @@ def attention_backward(
     window: Window = (None, None),
     is_top_left: bool = False,
     mask: Tensor | None = None,
+    key_mask: Tensor | None = None,
     query_offsets: Tensor | None = None,
     key_offsets: Tensor | None = None,
     slopes: Tensor | None = None,
@@ -115,7 +116,7 @@ def attention_backward(
 
     If `output` and `lse` are those of more keys, the results are these keys' part of the gradients.
     """
-    tensors = query, key, value, mask, None, query_offsets, key_offsets, slopes, sinks, seed
+    tensors = query, key, value, mask, key_mask, query_offsets, key_offsets, slopes, sinks, seed
     options = _options(scale, window, is_top_left, softcap, dropout, deterministic)
     grads = op.BACKWARD(*tensors, *options, output, lse, output_grad, False, False)
     return grads[0], grads[1], grads[2]

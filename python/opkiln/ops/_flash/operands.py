@@ -18,7 +18,7 @@ from opkiln.ops._attention import UNBOUNDED
 MAX_HEAD_SIZE = 256
 MAX_LENGTH = 2**28  # Sums of a few positions and windows then fit in 32 bits.
 MASK_DTYPES = (torch.bool, *DTYPES)
-_SMALLEST_SOFTCAP = 1e-30  # The kernels divide the scale by it, in float32.
+_SMALLEST_SOFTCAP = 1e-6  # The kernels divide the scale by it, in float32.
 
 
 def check_axes(
@@ -110,7 +110,7 @@ def checked_softcap(softcap: float) -> float:
     if (softcap := number("softcap", softcap)) < 0:
         raise ValueError(f"softcap must be positive, or 0 for no cap, not {softcap}.")
     if 0 < softcap < _SMALLEST_SOFTCAP:
-        raise ValueError(f"softcap must be at least 1e-30, or 0 for no cap, not {softcap}.")
+        raise ValueError(f"softcap must be at least 1e-6, or 0 for no cap, not {softcap}.")
     return softcap
 
 
