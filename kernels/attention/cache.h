@@ -51,7 +51,7 @@ OPKILN_DEVICE void combine(const Combine& job) {
   }
 #pragma unroll
   for (uint32_t mask = 1; mask < kCombiners; mask *= 2) sum.add(shuffle_xor(sum, mask));
-  if (thread_index() % kCombiners != 0 || own_row >= job.rows) return;
+  if (thread_index() % kCombiners != 0 || row != own_row) return;
 
   const Heads& to = job.output;
   const uint32_t head_index = divide(row, job.queries),
