@@ -24,7 +24,7 @@ def _planned_family(name, deps, on_cpu, uses_tiles = False):
     _family(name, deps, on_cpu, host_deps = ["facts"], uses_tiles = uses_tiles)
 
 def optimizer_family(name, deps = [], host_deps = []):
-    """Compiles `<name>.cu` for every device, and shares the struct in `options.h` with Python.
+    """Compiles `<name>.cu` for every device, and shares any struct in `options.h` with Python.
 
     The targets are `<name>` for the GPUs, `host` for the core library, and `headers`.
 
@@ -33,16 +33,18 @@ def optimizer_family(name, deps = [], host_deps = []):
       deps: Libraries of the headers that it takes from other families.
       host_deps: What else it puts in the core library.
     """
-    _family(name, deps + [Label("//kernels/multi_tensor:elementwise")], True, ["options.cc"], host_deps)
+    options = native.glob(["options.cc"], allow_empty = True)
+    _family(name, deps + [Label("//kernels/multi_tensor:elementwise")], True, options, host_deps)
 
-def row_family(name, on_cpu = False):
+def row_family(name, on_cpu = False, uses_capabilities = False):
     """Declares a family of kernels over the rows of a matrix, in `<name>.cu`.
 
     Args:
       name: The family's name.
       on_cpu: Whether its streamed kernels are compiled for the CPU too, as torch lacks the op.
+      uses_capabilities: Whether its geometry depends on more than the warp size, as a tile's does.
     """
-    _planned_family(name, [Label("//kernels/rows:headers")], on_cpu)
+    _planned_family(name, [Label("//kernels/rows:headers")], on_cpu, uses_tiles = uses_capabilities)
 
 def tile_family(name, deps = []):
     """Declares a family of GPU kernels that multiply tiles, in `<name>.cu`.

@@ -44,8 +44,10 @@ def _switch_on_what_is_named() -> None:
         _after_import.install({"torch": lambda _: sdpa.enable()})
     if "transformers" in named:
         from opkiln import transformers
+        from opkiln.transformers import _loading
 
         transformers.enable()
+        _after_import.install(_loading.BY_MODULE)
 
 
 class _TorchWatcher:

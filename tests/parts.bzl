@@ -22,6 +22,7 @@ _NEEDS = {
     "activation": ["column_sums"],
     "adagrad": ["multi_tensor"],
     "adam": ["multi_tensor"],
+    "adam8bit": ["adam"],
     "bench": ["deepspeed", "diagnosis"],
     "decode": ["flash", "rope"],
     "deepspeed/async_io": ["deepspeed/pin_memory"],
@@ -42,7 +43,7 @@ _NEEDS = {
     "deepspeed/spatial_inference": ["activation"],
     "deepspeed/stochastic_transformer": ["deepspeed/transformer"],
     "deepspeed/transformer": ["activation", "decode", "norm", "self_attention"],
-    "deepspeed/transformer_inference": ["activation", "decode", "norm", "softmax"],
+    "deepspeed/transformer_inference": ["activation", "decode", "norm", "replacing", "softmax"],
     "flash": ["attention", "dropout", "rope"],
     "flash_attn": ["flash"],
     "fp6": ["quantize"],
@@ -53,7 +54,7 @@ _NEEDS = {
     "sdpa": ["flash"],
     "self_attention": ["attention", "dropout"],
     "selftest": ["diagnosis"],
-    "transformers": ["flash"],
+    "transformers": ["activation", "cross_entropy", "norm", "replacing", "sdpa"],
 }
 
 def with_needs(parts):

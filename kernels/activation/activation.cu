@@ -5,6 +5,7 @@
 //   gate               output = f(input) * up
 //   gate_pairs         output[j] = f(x[2 j]) * x[2 j + 1], where x = input + bias
 //   activate_backward  the gradients of `activate` and `gate`
+//   lean_gate          `gate`, and its gradients from its output in place of `up`
 //   biased_sum         output = (input + bias) + (other + other_bias)
 //
 // These are row kernels (kernels/rows/row.h) with no reduction. A row group takes one segment of a
@@ -110,6 +111,38 @@ OPKILN_DEVICE void activate_backward_down(rows::Streamed& row, const ActivationB
   });
 }
 
+// The layer after a gate keeps the gate's output for its own backward pass. `up` is that output
+// over f(input), and so need not be kept too. For that, an input too close to zero is moved off it,
+// by an amount that only bf16's range can tell from zero.
+template <uint32_t kWidth, typename T>
+OPKILN_DEVICE Floats<kWidth> off_zero(const Vector<T, kWidth>& x) {
+  return map([](float x) { return abs(x) < 0x1p-60f ? (x > 0.0f ? 0x1p-60f : -0x1p-60f) : x; }, x);
+}
+
+template <typename Row>
+OPKILN_DEVICE void lean_gate(Row& row, const Activation& op) {
+  const auto x = row.keep(row.of(op.input)), up = row.keep(row.of(op.up));
+  row.for_each([&](typename Row::At at) {
+    row.of(op.output).write(at, product(activated(op.function, off_zero(x(at))), up(at)));
+  });
+}
+
+// `op.up` is the forward pass's output. Where f(input) has underflowed, so has its slope.
+template <typename Row>
+OPKILN_DEVICE void lean_gate_backward(Row& row, const ActivationBackward& op) {
+  const auto x = row.keep(row.of(op.input)), output = row.keep(row.of(op.up));
+  const auto grad = row.keep(row.of(op.output_grad));
+  row.for_each([&](typename Row::At at) {
+    Floats<Row::kWidth> values = off_zero(x(at));
+    const auto through_function = differentiate(op.function, values, widen(grad(at)));
+    const auto times_up = [](float dx, float output, float f) {
+      return abs(f) < 0x1p-100f ? 0.0f : dx * (output * quick_reciprocal(f));
+    };
+    row.of(op.input_grad).write(at, map(times_up, through_function, output(at), values));
+    row.of(op.up_grad).write(at, product(grad(at), values));
+  });
+}
+
 template <typename Row>
 OPKILN_DEVICE void biased_sum(Row& row, const BiasedSum& op) {
   const auto x = row.keep(row.of(op.input)), other = row.keep(row.of(op.other));
@@ -129,6 +162,11 @@ OPKILN_ROW_KERNELS(activate_backward, rows::Mapping<1>, ActivationBackward, acti
 OPKILN_ROW_KERNEL(activate_backward_down_streamed, rows::Mapping<1>::kThreads,
                   rows::Streamed::kWidth, /*splits=*/true, ActivationBackwardDown,
                   activate_backward_down, rows::Streamed)
+OPKILN_STREAMED_KERNEL(lean_gate, rows::Mapping<1>, Activation, lean_gate)
+OPKILN_RESIDENT_KERNEL(lean_gate_bfloat16, rows::Mapping<1>, Activation, lean_gate, BFloat16)
+OPKILN_STREAMED_KERNEL(lean_gate_backward, rows::Mapping<1>, ActivationBackward, lean_gate_backward)
+OPKILN_RESIDENT_KERNEL(lean_gate_backward_bfloat16, rows::Mapping<1>, ActivationBackward,
+                       lean_gate_backward, BFloat16)
 OPKILN_16_BIT_ROW_KERNELS(biased_sum, rows::Mapping<1>, BiasedSum, biased_sum)
 
 }  // namespace opkiln

@@ -64,7 +64,9 @@ Status Launcher::advance_step_counts(const Kernel& kernel, const float* skip) co
 }
 
 Status Launcher::update(const Kernel& kernel, Bytes options, Totals* totals) const {
-  return run(kernel, kUpdateTileSize, options, /*partials=*/nullptr, totals);
+  // A kernel with 8-bit state takes the longer tile, to pay for working out its codebook.
+  const uint32_t gpu_tile_size = tensors_.group_size != 0 ? kNormTileSize : kUpdateTileSize;
+  return run(kernel, gpu_tile_size, options, /*partials=*/nullptr, totals);
 }
 
 Status Launcher::measure(const Kernel& kernel, const Kernel& add_partials, Bytes options,

@@ -17,10 +17,14 @@ struct Operands {
   Origin origin;
 };
 
+constexpr uint32_t kScalesOperand = kMaxOperands - 1, kScalesInGroup = 2;
+
 // Parameters whose operands have the same dtypes.
 struct Tensors {
   std::span<const Operands> rows;
   uint32_t element_bytes[kMaxOperands];  // Zero where unused.
+  // Unless this is zero, the last operand holds the scales of each group of so many elements.
+  uint32_t group_size = 0;
 };
 
 // HIP counts a launch's threads in 32 bits, and silently wraps in some releases.
@@ -57,7 +61,9 @@ class Planner {
 
       TableRow& row = table.rows[table.row_count++];
       for (uint32_t i = 0; i < kMaxOperands; ++i) {
-        row.operands[i] = operands.addresses[i] + done_ * remaining_.element_bytes[i];
+        const bool is_scales = i == kScalesOperand && remaining_.group_size != 0;
+        const uint64_t skipped = is_scales ? done_ / remaining_.group_size * kScalesInGroup : done_;
+        row.operands[i] = operands.addresses[i] + skipped * remaining_.element_bytes[i];
       }
       row.step_count = operands.step_count;
       row.size = size;

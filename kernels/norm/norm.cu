@@ -1,6 +1,6 @@
 // LayerNorm and RMSNorm, forward and backward, with an optional fused residual add.
 //
-//   y = (x - mean) / sqrt(variance + eps) * weight + bias
+//   y = (x - mean) / sqrt(variance + eps) * (weight + offset) + bias
 //
 // RMSNorm takes the mean as zero, so its variance is mean(x^2). These are row kernels
 // (kernels/rows/row.h): one row group reduces one row, in fp32. The group is part of a warp for a
@@ -42,6 +42,17 @@ OPKILN_DEVICE Moments moments_of(Row& row, const Norm& norm, const Source& x) {
   return {mean + drift, abs(fma(-drift, drift, sums.elements[0] * norm.inverse_width))};
 }
 
+// Returns a source of the weights of this row's head, or of ones if there are none.
+template <typename Row, typename Arguments>
+OPKILN_DEVICE auto weights_of(const Row& row, const Arguments& norm) {
+  const uint32_t heads = norm.weights.heads;
+  const uint32_t skipped = heads > 1 ? row.index() % heads * norm.grid.width : 0;
+  return [&norm, skipped, stored = weights_or(1.0f, row, norm.weight)](typename Row::At at) {
+    at.column += skipped;
+    return map([&](float weight) { return weight + norm.weights.offset; }, stored(at));
+  };
+}
+
 template <typename Row, typename Source>
 OPKILN_DEVICE void normalize(Row& row, const Norm& norm, const Source& x) {
   const Moments moments = moments_of(row, norm, x);
@@ -50,11 +61,12 @@ OPKILN_DEVICE void normalize(Row& row, const Norm& norm, const Source& x) {
     store(norm.statistics + uint64_t{2} * row.index(), Floats<2>{mean, scale});
   }
 
+  const auto weights = weights_of(row, norm);
   row.for_each([&](typename Row::At at) {
     const auto values = x(at);
     auto y = map([&](float value) { return (value - mean) * scale; }, values);
     if (norm.weight.address != nullptr) {
-      y = map([](float a, float b) { return a * b; }, y, row.of_weights(norm.weight)(at));
+      y = map([](float a, float b) { return a * b; }, y, weights(at));
     }
     if (norm.sum.address != nullptr) row.of(norm.sum).write(at, values);
     row.of(norm.output).write(at, with_bias(row, norm.bias, at, y));
@@ -98,7 +110,7 @@ OPKILN_DEVICE void norm_backward(Row& row, const NormBackward& norm) {
   using At = typename Row::At;
   // LayerNorm's totals for 32 columns take half of Vega's registers, and the row would spill.
   constexpr bool kKeeps = !(kHasFewRegisters && kIsCentered && Row::kIsAligned && Row::kWidth == 8);
-  const auto weights = weights_or(1.0f, row, norm.weight);
+  const auto weights = weights_of(row, norm);
   typename Row::ColumnTotals weight_totals(row, norm.weight_totals);
   typename Row::ColumnTotals bias_totals(row, norm.bias_totals);
   // Without opaque(), clang puts off these sums until the last packet, and holds all their terms.
@@ -108,6 +120,16 @@ OPKILN_DEVICE void norm_backward(Row& row, const NormBackward& norm) {
   do {
     const auto x = source_of<kKeeps>(row, norm.input);
     const auto grad = source_of<kKeeps>(row, norm.output_grad);
+    // RMSNorm has the registers to fetch the sum's gradient now, and not wait for it at the end.
+    constexpr bool kPrefetches = Row::kIsAligned && !kIsCentered && !kHasFewRegisters;
+    const bool has_sum = norm.sum_grad.address != nullptr;
+    const auto sum_grad = [&] {
+      if constexpr (kPrefetches) {
+        return has_sum ? row.keep(row.of(norm.sum_grad)) : decltype(grad){};
+      } else {
+        return row.of(norm.sum_grad);
+      }
+    }();
     Floats<2> statistics{};
     if (row.exists()) statistics = load<2>(norm.statistics + uint64_t{2} * row.index());
     const float mean = kIsCentered ? statistics.elements[0] : 0.0f, scale = statistics.elements[1];
@@ -153,7 +175,7 @@ OPKILN_DEVICE void norm_backward(Row& row, const NormBackward& norm) {
         return fma(-n, dot, dy * w - total) * scale;
       };
       auto dx = map(through_norm, dy, w, n);
-      if (norm.sum_grad.address != nullptr) dx = Sum{}(dx, widen(row.of(norm.sum_grad)(at)));
+      if (has_sum) dx = Sum{}(dx, widen(sum_grad(at)));
       row.of(norm.input_grad).write(at, dx);
     });
   } while (row.next_row());

@@ -26,11 +26,12 @@ using Origins = std::vector<std::pair<uint32_t, uint32_t>>;
 struct Batch {
   py::object placement;  // None for the host.
   DTypes dtypes;
+  uint32_t group_size;
   size_t first_row;
   std::vector<multi_tensor::Operands> rows;
 
   multi_tensor::Launcher on(const Queue& queue) const {
-    multi_tensor::Tensors tensors{rows, {}};
+    multi_tensor::Tensors tensors{rows, {}, group_size};
     std::ranges::transform(dtypes, tensors.element_bytes,
                            [](const DType* dtype) { return dtype ? dtype->bytes : 0; });
     return {queue, tensors};
@@ -44,13 +45,15 @@ class Batcher {
 
   // `columns` has one list for each operand, and `read_only` a bit for each that is not written.
   // No other code may hold these lists. Without `origins`, row i is the whole of parameter i.
-  // Returns the batches, and the rows that are in none.
+  // `group_size` is as in multi_tensor::Tensors. Returns the batches, and the rows that are in
+  // none.
   std::pair<std::vector<Batch>, std::vector<size_t>> add(std::vector<py::list> columns,
                                                          uint32_t read_only,
                                                          const std::optional<py::list>& counts,
                                                          const std::optional<Origins>& origins,
-                                                         bool host_only) {
+                                                         bool host_only, uint32_t group_size) {
     operands_ = columns.size();
+    group_size_ = group_size;
     if (operands_ == 0 || operands_ > multi_tensor::kMaxOperands) {
       throw py::value_error("wrong number of operands");
     }
@@ -87,12 +90,13 @@ class Batcher {
         return each.dtypes == dtypes && same(each.placement, place);
       });
       if (batch == batches.end()) {
-        batch = batches.insert(batch, {place, dtypes, row, {}});
+        batch = batches.insert(batch, {place, dtypes, group_size, row, {}});
         batch->rows.reserve(rows - row);
       }
       batch->rows.push_back(tensors);
       for (size_t i = 0; i < operands_; ++i) {
-        add_extent_at(tensors.addresses[i], tensors.size * dtypes[i]->bytes, !(read_only >> i & 1));
+        const uint64_t size = is_scales(i) ? views_[i].size() : tensors.size;
+        add_extent_at(tensors.addresses[i], size * dtypes[i]->bytes, !(read_only >> i & 1));
       }
       if (counts) add_extent_at(tensors.step_count, sizeof(float), /*written=*/true);
     }
@@ -107,6 +111,17 @@ class Batcher {
   bool has_overlap() const { return multi_tensor::has_overlap(extents_); }
 
  private:
+  bool is_scales(size_t operand) const {
+    return group_size_ != 0 && operand == multi_tensor::kScalesOperand;
+  }
+
+  // Groups follow the order of the indices, so their tensors must be contiguous.
+  bool are_scales_of(const TensorView& scales, const TensorView& param) const {
+    const auto groups = static_cast<int64_t>(multi_tensor::count_tiles(param.size(), group_size_));
+    return param.is_contiguous() && scales.is_contiguous() && scales.rank == 2 &&
+           scales.shape[0] == groups && scales.shape[1] == multi_tensor::kScalesInGroup;
+  }
+
   // Returns whether the operands are dense and of one layout, and the step count is one float.
   bool read_row(multi_tensor::Operands& tensors) {
     for (size_t i = 0; i < width_; ++i) {
@@ -117,7 +132,8 @@ class Batcher {
     tensors.size = first.size();
     tensors.addresses[0] = first.address;
     for (size_t i = 1; i < operands_; ++i) {
-      if (!views_[i].has_layout_of(first)) return false;
+      const TensorView& view = views_[i];
+      if (!(is_scales(i) ? are_scales_of(view, first) : view.has_layout_of(first))) return false;
       tensors.addresses[i] = views_[i].address;
     }
     if (width_ == operands_) return true;
@@ -161,6 +177,7 @@ class Batcher {
 
   // The row in hand: its operands and then, if it is wider than those, a step count.
   size_t operands_ = 0, width_ = 0;
+  uint32_t group_size_ = 0;
   std::array<py::handle, multi_tensor::kMaxOperands + 1> objects_;
   std::array<TensorView, multi_tensor::kMaxOperands + 1> views_;
 };

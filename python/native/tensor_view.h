@@ -13,7 +13,7 @@ struct DType {
 };
 
 // The dtypes that kernels take.
-inline constexpr DType kDTypes[] = {{"float32", 4}, {"float16", 2}, {"bfloat16", 2}};
+inline constexpr DType kDTypes[] = {{"float32", 4}, {"float16", 2}, {"bfloat16", 2}, {"uint8", 1}};
 inline constexpr const DType* kFloat32 = &kDTypes[0];
 
 // `shape` and `strides` may point into the tensor, and are valid until Python code next runs.

@@ -219,6 +219,7 @@ class Batcher:
         step_counts: list[Tensor] | None,
         origins: Sequence[tuple[int, int]] | None,
         host_only: bool,
+        group_size: int,
         /,
     ) -> tuple[list[Batch], list[int]]: ...
     def add_extent(self, begin: int, size: int, written: bool, /) -> None: ...

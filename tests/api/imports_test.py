@@ -16,9 +16,10 @@ LAYERS = [
     ["bench", "selftest"],
     ["diagnosis"],
     ["deepspeed"],
-    ["flash_attn", "sdpa", "transformers"],
+    ["transformers"],
+    ["flash_attn", "sdpa"],
     ["nn", "optim"],
-    ["offload", "_all_reduce"],
+    ["offload", "_all_reduce", "_replacing"],
     ["ops", "_multi_tensor"],
     ["_core"],
 ]

@@ -16,6 +16,23 @@ def attend(x, w):
     return ops.scaled_dot_product_attention(*heads, is_causal=True)[0, 0].to(x.dtype)
 
 
+def rotate(x, w):
+    query, key = ops.rope(x[None, None], (x * w)[None, None], x.detach().cos(), x.detach().sin())
+    return (query + key)[0, 0]
+
+
+def score(x, w):
+    target = (x[:, 0] > 0).long()
+    frozen = x.new_ones(3, 16).cumsum(0).detach()  # With a frozen weight, any batch is in chunks.
+    each = ops.linear_cross_entropy(x * w, frozen, target, reduction="none", softcap=9.0)
+    mean = ops.linear_cross_entropy(x, frozen, target) + ops.cross_entropy(
+        x * w, target, z_loss=0.1
+    )
+    return (x + each[:, None] + mean).to(x.dtype)
+
+
+OBJECTIVE = None, 3, 0.1, 2.0, 0.0  # The weights, ignore_index, smoothing, soft cap and z-loss.
+
 # Each takes a matrix and a vector.
 FUNCTIONS = {
     "rms_norm": lambda x, w: ops.rms_norm(x, w.shape, w),
@@ -27,6 +44,8 @@ FUNCTIONS = {
     "swiglu": lambda x, w: ops.swiglu(x, x * w),
     "quantize": lambda x, w: x * w * ops.dequantize(ops.quantize(x, "e4m3")),
     "scaled_dot_product_attention": attend,
+    "rope": rotate,
+    "cross_entropy": score,
 }
 each_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 
@@ -44,7 +63,14 @@ def test_opcheck(put):
     x, w = inputs(put)
     y, plain = x.detach().clone().requires_grad_(), x.detach()
     statistics, quantized = plain[:, :2].contiguous(), ops.quantize(plain, "int4")
+    heads, objective = x.detach()[None, None].requires_grad_(), (put(torch.arange(5)), *OBJECTIVE)
     cases = [
+        ("rope", heads, None, plain, plain, 16, True, False),
+        ("cross_entropy", x, *objective, "mean"),
+        ("cross_entropy_backward", plain, *objective, statistics, plain[:, 0], None),
+        ("linear_cross_entropy", plain, plain, plain[:, 0], *objective, "sum", None, [True] * 3, 0),
+        ("linear_cross_entropy_backward", plain, plain[0, 0], None, 0.5, torch.float16),
+        ("norm", x, None, y, None, 1, 1e-5, False, 1.0, torch.float16),
         ("norm", x, None, w, None, 1, 1e-5, False),
         ("norm", x.detach().t().requires_grad_(), None, None, None, 2, 1e-5, True),
         ("norm", x, y, w, w.detach().clone().requires_grad_(), 1, 1e-5, True),
@@ -103,6 +129,7 @@ def test_autocast_leaves_the_sum_and_the_host_alone(gpu):
 
 @each_function
 def test_a_replayed_graph_reads_the_new_values(gpu, function):
+    target, ones = gpu.on_gpu(torch.arange(5)), gpu.on_gpu(torch.ones(5, 2))
     dtype = torch.bfloat16 if function is attend else torch.float32
     x, w = (each.detach() for each in inputs(gpu.on_gpu, dtype=dtype))
     if isinstance(gpu, MockGpu):  # It replays only our kernels, so those must be all there are.
@@ -112,6 +139,10 @@ def test_a_replayed_graph_reads_the_new_values(gpu, function):
             FUNCTIONS["swiglu"]: lambda x, w: ops.swiglu(x, x),
             FUNCTIONS["quantize"]: lambda x, w: ops.dequantize(ops.quantize(x, "e4m3")),
             attend: lambda x, w: ops.scaled_dot_product_attention(x, x, x),
+            rotate: lambda x, w: ops.rope(x[None, None], None, x, x)[0],
+            score: lambda x, w: torch.ops.opkiln.cross_entropy_backward(
+                x, target, *OBJECTIVE, ones, w[0], None
+            ),
         }.get(function, function)
     with gpu.capture() as replay:
         output = function(x, w)

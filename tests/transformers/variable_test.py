@@ -28,6 +28,25 @@ def test_an_unedited_program_gets_both():
     assert (child.stdout, "opkiln:" in child.stderr) == ("True\n", False)
 
 
+def test_each_model_that_an_unedited_program_loads_is_patched(tmp_path):
+    child = run(
+        "import transformers, torch\n"
+        "config = transformers.LlamaConfig(\n"
+        "    vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1\n"
+        ")\n"
+        "model, tokens = transformers.LlamaForCausalLM(config), torch.arange(300)[None] % 8\n"
+        f"model.save_pretrained(folder := {str(tmp_path)!r})\n"
+        "auto = transformers.AutoModelForCausalLM\n"
+        "loaded, _ = auto.from_pretrained(folder, output_loading_info=True)\n"
+        "outputs = [each(tokens, labels=tokens) for each in (model, loaded)]\n"
+        "torch.testing.assert_close(*(each.loss for each in outputs))\n"
+        "print(*(type(each.logits).__name__ for each in outputs))",
+        OPKILN_ENABLE="transformers",
+    )
+    assert child.stdout.endswith("Tensor LazyLogits\n")
+    assert "opkiln: patched 8 modules of LlamaForCausalLM, and left 0." in child.stderr
+
+
 def test_a_program_may_set_it_look_for_torch_and_import_opkiln_first():
     child = run(
         "import importlib.util, os, sys\n"

@@ -38,13 +38,17 @@ def is_lazy(tensor: torch.Tensor) -> bool:
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
-def check_tensor(name: str, tensor: object, *, written: bool = True) -> None:
+def check_tensor(
+    name: str, tensor: object, *, written: bool = True, is_codes: bool = False
+) -> None:
     """Raises unless some kernel could take `tensor`, or a copy of it."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} must be dense, not {tensor.layout}; see Tensor.to_dense().")
-    if tensor.dtype not in DTYPES:
+    if is_codes and tensor.dtype != torch.uint8:
+        raise TypeError(f"{name} must be uint8, as it has scales, not {tensor.dtype}.")
+    if not is_codes and tensor.dtype not in DTYPES:
         raise TypeError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}.")
     if tensor.is_nested or _is_wrapper(tensor):
         raise TypeError(f"{name} must be a plain tensor, not a nested or wrapped one.")
@@ -61,7 +65,7 @@ def check_tensor(name: str, tensor: object, *, written: bool = True) -> None:
 
 
 def _check_dtypes(update: Update, row: int) -> None:
-    dtypes = tuple(DTYPES[tensors[row].dtype] for tensors in update.columns)
+    dtypes = tuple(str(tensors[row].dtype).removeprefix("torch.") for tensors in update.columns)
     for column, dtype in enumerate(dtypes):
         allowed = variants.allowed(update.rule, dtypes, column)
         if dtype not in allowed:
@@ -82,7 +86,9 @@ def check_row(update: Update, row: int) -> None:
     param = update.columns[PARAM][row]
     for column, tensors in enumerate(update.columns):
         name, tensor = update.name(column, row), tensors[row]
-        check_tensor(name, tensor, written=column != GRAD)
+        is_scales = update.rule.holds_scales(column)
+        is_codes = bool(update.rule.group_size) and column > GRAD and not is_scales
+        check_tensor(name, tensor, written=column != GRAD, is_codes=is_codes)
         place = update.placement(tensor)
         expected = None if update.host_only else update.placement(param)
         if place != expected:
@@ -91,10 +97,12 @@ def check_row(update: Update, row: int) -> None:
                 f"{name} must be on {_where(expected)} {reason}, but is on {_where(place)}; move "
                 "it there."
             )
-        if tensor.shape != param.shape:
+        shape = update.rule.shape_of_scales(param.numel()) if is_scales else param.shape
+        if tensor.shape != shape:
+            whose = "the" if is_scales else "its parameter's"
             raise ValueError(
-                f"{name} must have its parameter's shape {tuple(param.shape)}, not "
-                f"{tuple(tensor.shape)}; is it from another model?"
+                f"{name} must have {whose} shape {tuple(shape)}, not {tuple(tensor.shape)}; is it "
+                "from another model?"
             )
         if column != GRAD and tensor.numel() > 0 and overlap.footprint(tensor).repeats_itself:
             raise ValueError(

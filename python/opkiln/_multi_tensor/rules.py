@@ -19,6 +19,10 @@ AMSGRAD = Rule("adam", "amsgrad", (*ADAM.state, "max_exp_avg_sq"))
 ADAM_WITH_COPY = ADAM._replace(copies=("bfloat16", "float32"))
 ROLLBACK = ADAM._replace(kernel="adam_rollback")
 
+# These two name their state as bitsandbytes does.
+ADAM_8BIT = Rule("adam8bit", "adam8bit", ("state1", "state2", "absmax"), group_size=256)
+ADAM_BESIDE_8BIT = ADAM._replace(state=ADAM_8BIT.state[:2])
+
 ADAGRAD = Rule("adagrad", "adagrad", ("sum",))
 
 LAMB = Rule(

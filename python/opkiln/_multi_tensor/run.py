@@ -23,19 +23,21 @@ class _Copy(NamedTuple):
 def _batch(batcher: _native.Batcher, update: Update) -> tuple[list[_native.Batch], list[int]]:
     """Returns the regular rows in batches, and the indices of the others."""
     counts, origins = update.step_counts, update.origins
-    return batcher.add(update.columns, 1 << GRAD, counts, origins, update.host_only)
+    options = update.host_only, update.rule.group_size
+    return batcher.add(update.columns, 1 << GRAD, counts, origins, *options)
 
 
 def _restride(update: Update, copies: list[_Copy]) -> None:
     """Gives each row's tensors one dense layout, by replacing some in `update.columns`."""
     for row, model in enumerate(update.columns[PARAM]):
         errors.check_row(update, row)
-        if not overlap.footprint(model).is_dense:
+        if update.rule.group_size or not overlap.footprint(model).is_dense:
             model = model.new_empty(model.shape, device="meta")
         for column, tensors in enumerate(update.columns):
             tensor = tensors[row]
-            if tensor.stride() != model.stride() or errors.is_lazy(tensor):
-                copy = tensor.new_empty_strided(model.shape, model.stride()).copy_(tensor.detach())
+            strides = (tensor.size(1), 1) if update.rule.holds_scales(column) else model.stride()
+            if tensor.stride() != strides or errors.is_lazy(tensor):
+                copy = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
                 copies.append(_Copy(tensor, copy, written=column != GRAD))
                 tensors[row] = copy
 

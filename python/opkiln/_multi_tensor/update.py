@@ -22,6 +22,14 @@ class Rule(NamedTuple):
     # the kernel may write a copy of that parameter in one of `copies`.
     master_grads: tuple[str, ...] = ()
     copies: tuple[str, ...] = ()
+    # Unless this is zero, the state is 8-bit codes, and then two scales for each such group.
+    group_size: int = 0
+
+    def holds_scales(self, column: int) -> bool:
+        return bool(self.group_size) and column == FIRST_STATE + len(self.state) - 1
+
+    def shape_of_scales(self, elements: int) -> tuple[int, int]:
+        return -(-elements // self.group_size), 2
 
 
 class StepOptions(NamedTuple):

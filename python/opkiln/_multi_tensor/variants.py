@@ -16,9 +16,11 @@ def allowed(rule: Rule, dtypes: tuple[str, ...], column: int) -> tuple[str, ...]
     param, state = dtypes[PARAM], dtypes[FIRST_STATE]
     is_master = param == state == "float32"
     if column == PARAM:
-        return (param,)
+        return (param,) if param in STATE_BY_PARAM else (*STATE_BY_PARAM,)
     if column == GRAD:
         return (param, *rule.master_grads) if is_master else (param,)
+    if rule.group_size:
+        return ("float32",) if rule.holds_scales(column) else ("uint8",)
     if column == FIRST_STATE:
         return STATE_BY_PARAM[param]
     if column < FIRST_STATE + len(rule.state):

@@ -93,3 +93,21 @@ GENERATION_BATCHES, PROMPT_TOKENS, NEW_TOKENS = [1, 16], 128, 128
 # Batch, length and width.
 BERT_LARGE: list[Shape] = [(64, 128, 1024), (16, 512, 1024)]
 BERT_HEAD_SIZE = 64
+
+# Tokens and classes; then tokens, features and classes.
+LOGITS: list[Shape] = [(4096, 128256), (8192, 50257)]
+HEAD: list[Shape] = [(8192, 2048, 128256)]
+# Batch, tokens, heads and head size. There is a key head for every four heads.
+ROPE: list[Shape] = [(4, 2048, 32, 64), (8, 4096, 32, 128)]
+SQUARE_WEIGHTS: list[Shape] = [(4096, 4096)] * 48
+
+LLAMA_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+# Batch and tokens.
+STEP_BATCH, LORA_BATCH, LORA_RANK = (4, 2048), (1, 512), 16

@@ -1,4 +1,4 @@
-"""Norms, softmax, activations, attention and quantizers, as functions of tensors.
+"""Norms, softmax, activations, RoPE, attention, losses and quantizers, as functions of tensors.
 
 These hold for every function, unless its own entry says otherwise:
 
@@ -22,9 +22,11 @@ _require_torch()
 from opkiln.ops import _dropout, _self_attention  # noqa: F401  # An exported layer names these ops.
 from opkiln.ops._activation import bias_activation, geglu, swiglu
 from opkiln.ops._attention import block_sparse_attention, evoformer_attention
+from opkiln.ops._cross_entropy import cross_entropy, linear_cross_entropy
 from opkiln.ops._flash import scaled_dot_product_attention
 from opkiln.ops._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from opkiln.ops._quantize import Quantized, dequantize, quantize
+from opkiln.ops._rope import rope
 from opkiln.ops._softmax import softmax
 
 __all__ = [
@@ -33,12 +35,15 @@ __all__ = [
     "add_rms_norm",
     "bias_activation",
     "block_sparse_attention",
+    "cross_entropy",
     "dequantize",
     "evoformer_attention",
     "geglu",
     "layer_norm",
+    "linear_cross_entropy",
     "quantize",
     "rms_norm",
+    "rope",
     "scaled_dot_product_attention",
     "softmax",
     "swiglu",

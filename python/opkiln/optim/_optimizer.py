@@ -1,7 +1,7 @@
 """The step that opkiln's optimizers share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,11 +14,24 @@ from opkiln.optim import _options, _shards, _state, _state_dict
 from opkiln.optim._options import Extras, Group
 
 
+class Part(NamedTuple):
+    """The parameters of one group that one rule updates."""
+
+    rule: Rule
+    params: list[torch.Tensor]
+    positions: Sequence[int]  # In the group.
+
+    def with_gradients(self) -> list[int]:
+        pairs = zip(self.positions, self.params, strict=True)
+        return [position for position, param in pairs if param.grad is not None]
+
+
 class FusedOptimizer(torch.optim.Optimizer):
     """The base of every optimizer. List it first, and end the constructor with `_add_extras`."""
 
     # With this flag, GradScaler sets `grad_scale` and `found_inf` and does not wait for the GPU.
     _step_supports_amp_scaling = True
+    _has_state_like_parameters = True
 
     def _rule(self, group: Group) -> Rule:
         raise NotImplementedError
@@ -29,6 +42,20 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _initial_state(self, group: Group) -> float:
         return 0.0
+
+    def _new_state(self, group: Group, param: torch.Tensor, dtype: torch.dtype) -> dict[str, Any]:
+        value = self._initial_state(group)
+        return {key: torch.full_like(param, value, dtype=dtype) for key in self._rule(group).state}
+
+    def _loaded_state(
+        self, name: str, saved: Mapping[str, Any], param: torch.Tensor, group: Group, is_ours: bool
+    ) -> dict[str, Any]:
+        keys = self._rule(group).state
+        return _state_dict.fitted_entries(name, saved, param, group, keys, is_ours)
+
+    def _parts(self, group: Group) -> list[Part]:
+        """Divides the group's parameters among the rules that update them."""
+        return [Part(self._rule(group), list(group["params"]), range(len(group["params"])))]
 
     def _check_saved_rule(self, groups: Sequence[Group]) -> None:
         """Raises if this class would step otherwise than the optimizer that saved these groups."""
@@ -120,8 +147,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             groups = _state_dict.fitted_groups(saved, self.param_groups, self.defaults)
             self._check_groups(groups)
             self._check_saved_rule(groups)
-            keys = [self._rule(group).state for group in groups]
-            state.update(_state_dict.fitted_state(saved, groups, keys))
+            state.update(_state_dict.fitted_state(saved, groups, self._loaded_state))
             for group, each in zip(groups, saved["param_groups"], strict=True):
                 group["params"] = each["params"]
             return {"state": {}, "param_groups": groups}
@@ -170,7 +196,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         # State is missing or misplaced at a first step, and at the first after a load.
         wanted = [
-            _state.Wanted(group, self._rule(group).state, self._initial_state(group))
+            _state.Wanted(group, self._rule(group).state, self._new_state)
             for group in self.param_groups
         ]
         with _state.completed(self.state, wanted):
@@ -186,13 +212,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             _options.normalize(group)
         max_grad_norm = _options.max_grad_norm(self.param_groups)
-        for index, group in enumerate(self.param_groups):
-            columns = walker.columns(list(group["params"]), [*self._rule(group).state, "step"])
+        parts = [(at, part) for at, it in enumerate(self.param_groups) for part in self._parts(it)]
+        for index, part in parts:
+            columns = walker.columns(part.params, [*part.rule.state, "step"])
             if columns is None:
                 return False
             if not columns[PARAM]:
                 continue
-            update = self._update(index, columns, max_grad_norm)
+            update = self._update(index, part, columns, max_grad_norm)
             if _shards.has_dtensors(columns[PARAM]):
                 updates += _shards.local_updates(update)
                 wrappers.append(columns[PARAM])
@@ -207,7 +234,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         return True
 
     def _update(
-        self, group_index: int, columns: list[list[torch.Tensor]], max_grad_norm: float | None
+        self,
+        group_index: int,
+        part: Part,
+        columns: list[list[torch.Tensor]],
+        max_grad_norm: float | None,
     ) -> Update:
         """`columns` holds parameters, gradients, the rule's state, and step counts."""
         group = self.param_groups[group_index]
@@ -221,25 +252,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         )
         origins = None
         if step.rounding_seed is not None and len(columns[PARAM]) < len(group["params"]):
-            origins = [(position, 0) for position in _with_gradients(group)]
-        name_parameter = _row_namer(group_index, group)
+            origins = [(position, 0) for position in part.with_gradients()]
+        name_parameter = _row_namer(group_index, part)
         options = self._rule_options(group)
-        return Update(
-            self._rule(group), options, step, columns[:-1], columns[-1], name_parameter, origins
-        )
+        return Update(part.rule, options, step, columns[:-1], columns[-1], name_parameter, origins)
 
 
-def _with_gradients(group: Group) -> list[int]:
-    return [index for index, param in enumerate(group["params"]) if param.grad is not None]
-
-
-def _row_namer(group_index: int, group: Group) -> Callable[[int], str]:
+def _row_namer(group_index: int, part: Part) -> Callable[[int], str]:
     """A step may name no row or every row, so the group is searched once, at the first name."""
     positions: list[int] = []
 
     def name(row: int) -> str:
         if not positions:
-            positions.extend(_with_gradients(group))
+            positions.extend(part.with_gradients())
         return _state.name_parameter(group_index, positions[row])
 
     return name

@@ -43,6 +43,31 @@ def is_spread_like(tensor: Any, param: Any) -> bool:
     return bool((tensor.device_mesh, tensor.placements) == (param.device_mesh, param.placements))
 
 
+def has_whole_groups(param: Any, group_size: int) -> bool:
+    """Whether the ranks hold equal runs of the parameter's groups, so that none is cut."""
+    if not is_dtensor(param):
+        return True
+    shards = 1
+    for dimension, placement in enumerate(param.placements):
+        if not placement.is_replicate():
+            if type(placement).__name__ != "Shard" or placement.dim != 0:
+                return False
+            shards *= param.device_mesh.size(dimension)
+    is_even = param.size(0) % shards == 0 and param.numel() // shards % group_size == 0
+    return shards == 1 or bool(is_even)
+
+
+def spread_like(rows: torch.Tensor, param: Any) -> torch.Tensor:
+    """Takes this rank's rows of a tensor that is sharded evenly, as `param` is."""
+    if not is_dtensor(param):
+        return rows
+    # `from_local` would move the rows off the host, where FSDP's CPU offload keeps them.
+    spread = type(param).from_local(rows.to("meta"), param.device_mesh, param.placements)
+    result: torch.Tensor = torch.empty_like(spread, device=rows.device)
+    local(result).copy_(rows)
+    return result
+
+
 class _Sharding(NamedTuple):
     mesh: Any
     dimensions: tuple[int, ...]  # The mesh dimensions along which ranks hold different elements.

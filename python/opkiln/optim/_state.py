@@ -25,13 +25,12 @@ class Wanted(NamedTuple):
 
     group: Group
     keys: Sequence[str]
-    initial_value: float
+    new: Callable[[Group, torch.Tensor, torch.dtype], _Entries]  # Takes the usual dtype last.
 
 
 class _Need(NamedTuple):
     param: torch.Tensor
-    missing: dict[str, float]  # The initial values, by key.
-    dtype: torch.dtype
+    new_entries: Callable[[], _Entries]
     step_count: float
 
 
@@ -54,11 +53,11 @@ def _need(name: str, param: torch.Tensor, entries: _Entries, wanted: Wanted) -> 
         raise TypeError(f"The state of {name} must be a dict, not {type(entries).__name__}.")
     dtype = _options.state_dtype(wanted.group, name, param)
     if not entries:
-        return _Need(param, dict.fromkeys(wanted.keys, wanted.initial_value), dtype, 0.0)
+        return _Need(param, functools.partial(wanted.new, wanted.group, param, dtype), 0.0)
     check_keys(name, entries, wanted.keys)
     if errors.is_scalar_beside(local, entries["step"]):
         return None
-    return _Need(param, {}, dtype, float(_shards.local(entries["step"])))
+    return _Need(param, dict, float(_shards.local(entries["step"])))
 
 
 def _new_counts(needs: Sequence[_Need]) -> Iterator[torch.Tensor]:
@@ -77,14 +76,8 @@ def _new_counts(needs: Sequence[_Need]) -> Iterator[torch.Tensor]:
 
 def _allocate(needs: Sequence[_Need]) -> list[_Entries]:
     """Returns the new state for each of `needs`, whose parameters are on one device."""
-    return [
-        {"step": count}
-        | {
-            key: torch.full_like(need.param, value, dtype=need.dtype)
-            for key, value in need.missing.items()
-        }
-        for need, count in zip(needs, _new_counts(needs), strict=True)
-    ]
+    pairs = zip(needs, _new_counts(needs), strict=True)
+    return [{"step": count} | need.new_entries() for need, count in pairs]
 
 
 def _outside_capture(

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -88,7 +88,7 @@ def fitted_groups(
     return [_fitted_group(saved_group, group, defaults) for saved_group, group in pairs]
 
 
-def _fitted_count(name: str, count: object) -> torch.Tensor:
+def fitted_count(name: str, count: object) -> torch.Tensor:
     """Returns a copy of a saved step count, which the next step moves to its parameter's device."""
     if isinstance(count, numbers.Real):
         count = torch.tensor(float(count), dtype=torch.float32, device="cpu")
@@ -99,12 +99,15 @@ def _fitted_count(name: str, count: object) -> torch.Tensor:
     return count.detach().clone()
 
 
-def _fitted_tensor(
+def fitted_tensor(
     name: str, value: object, param: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
+    wanted = "floats" if dtype.is_floating_point else dtype
+    if not isinstance(value, torch.Tensor) or not (
+        value.is_floating_point() if dtype.is_floating_point else value.dtype == dtype
+    ):
         kind = getattr(value, "dtype", type(value).__name__)
-        raise ValueError(f"The saved {name} must be a tensor of floats, not {kind}.")
+        raise ValueError(f"The saved {name} must be a tensor of {wanted}, not {kind}.")
     if value.shape != param.shape:
         raise ValueError(
             f"The saved {name} has the shape {tuple(value.shape)}, and its parameter "
@@ -129,32 +132,33 @@ def _can_be_state_of(param: torch.Tensor, value: object) -> bool:
     return isinstance(value, torch.Tensor) and DTYPES.get(value.dtype) in allowed
 
 
-def _fitted_entries(
+def fitted_entries(
     name: str,
-    entries: object,
+    entries: Mapping[str, Any],
     param: torch.Tensor,
     group: Group,
     keys: Sequence[str],
     is_ours: bool,
 ) -> dict[str, Any]:
-    if not isinstance(entries, Mapping):
-        raise ValueError(f"The saved state of {name} must be a dict, not {type(entries).__name__}.")
     _state.check_keys(name, dict(entries), keys)
     dtype = _options.state_dtype(group, name, param)
     # State keeps the dtype that it was made in, even if the model or the option changed later.
     if is_ours and _can_be_state_of(param, entries[keys[0]]):
         dtype = entries[keys[0]].dtype
-    tensors = {key: _fitted_tensor(f"{key} of {name}", entries[key], param, dtype) for key in keys}
-    return {**entries, "step": _fitted_count(name, entries["step"]), **tensors}
+    tensors = {key: fitted_tensor(f"{key} of {name}", entries[key], param, dtype) for key in keys}
+    return {**entries, "step": fitted_count(name, entries["step"]), **tensors}
 
 
 def fitted_state(
-    saved: Mapping[str, Any], groups: Sequence[Group], keys_by_group: Sequence[Sequence[str]]
+    saved: Mapping[str, Any], groups: Sequence[Group], fit: Callable[..., dict[str, Any]]
 ) -> dict[Any, Any]:
-    """Returns the state by parameter, each tensor with its device, layout and dtype."""
+    """Returns the state by parameter, each tensor with its device, layout and dtype.
+
+    `fit` takes a parameter's name, saved state, tensor and group, and whether opkiln saved them.
+    """
     others = dict(saved["state"])
     fitted: dict[Any, Any] = {}
-    for group_index, (group, keys) in enumerate(zip(groups, keys_by_group, strict=True)):
+    for group_index, group in enumerate(groups):
         saved_group, of_group = saved["param_groups"][group_index], {}
         is_ours = _is_ours(saved_group)
         for index, (key, param) in enumerate(
@@ -162,9 +166,12 @@ def fitted_state(
         ):
             # torch.distributed.checkpoint turns the keys into strings.
             entries = others.pop(key if key in others else str(key), None)
-            if entries is not None and not (isinstance(entries, Mapping) and not entries):
-                name = _state.name_parameter(group_index, index)
-                of_group[param] = _fitted_entries(name, entries, param, group, keys, is_ours)
+            name = _state.name_parameter(group_index, index)
+            if not isinstance(entries, Mapping | None):
+                kind = type(entries).__name__
+                raise ValueError(f"The saved state of {name} must be a dict, not {kind}.")
+            if entries:
+                of_group[param] = fit(name, entries, param, group, is_ours)
         if "step" in saved_group and not is_ours:  # FusedAdam counts on one parameter for them all.
             counts = [entries["step"] for entries in of_group.values()]
             largest = max(map(float, counts), default=0)

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from opkiln import ops
+from opkiln.ops import _activation
 from tests.support import tensors
 from tests.support.tensors import DTYPES, check_both_ways
 
@@ -120,3 +121,33 @@ def test_bad_arguments(gpu):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("width", [64, 61])
+@pytest.mark.parametrize("name", ["relu", "silu", "gelu", "gelu_tanh"])
+def test_the_lean_gate_finds_up_again_even_where_the_gate_is_zero_or_far_out(gpu, name, width):
+    def reference(gate, up):
+        if name == "gelu_tanh":
+            return functional.gelu(gate, approximate="tanh") * up
+        return getattr(functional, name)(gate) * up
+
+    gate, up, grad = (3 * torch.randn(3, 5, width)).bfloat16()
+    gate[0, :8] = torch.tensor([0.0, -0.0, 1e-38, -1e-30, -9.0, -14.0, -80.0, -200.0])
+    up[1, :8] = 0
+    leaves = [gpu.on_gpu(each).requires_grad_() for each in (gate, up)]
+    output = _activation.lean_gated(*leaves, name)
+    assert [each.data_ptr() for each in output.grad_fn.saved_tensors] == [
+        leaves[0].data_ptr(),
+        output.data_ptr(),
+    ]
+    exact = [each.double().requires_grad_() for each in (gate, up)]
+    expected = reference(*exact)
+    torch.testing.assert_close(
+        [
+            it.double().cpu()
+            for it in (output, *torch.autograd.grad(output, leaves, gpu.on_gpu(grad)))
+        ],
+        [expected, *torch.autograd.grad(expected, exact, grad.double())],
+        rtol=2**-7,
+        atol=1e-4,
+    )

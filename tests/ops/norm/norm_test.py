@@ -199,3 +199,30 @@ def test_bad_arguments(gpu):
         ops.add_rms_norm(x, weight, 8)
     with pytest.raises(TypeError, match="residual must be a tensor"):
         ops.add_layer_norm(x, None, 8)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(40,), (3, 40), (3, 13)], ids=str)
+def test_gemmas_offset_and_a_weight_for_each_head(put, dtype, shape):
+    def ours(x, residual, weight):
+        return ops.add_rms_norm(x, residual, shape[-1], weight, 1e-5, weight_offset=1)
+
+    def reference(x, residual, weight):
+        wide = (x + residual).to(torch.promote_types(x.dtype, torch.float32))
+        normalized = wide * (wide.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+        return (normalized * (1 + weight.to(wide.dtype))).to(x.dtype), x + residual
+
+    # The longer batch has more rows than the mock has row groups, so each takes several.
+    for tokens in (2, 700 if dtype == torch.bfloat16 else 5):
+        inputs = [*torch.randn(2, tokens, 3, shape[-1]), torch.randn(shape) / 100]
+        check_both_ways(put, ours, reference, [each.to(dtype) for each in inputs])
+
+
+def test_the_dtype_of_the_output_holds_under_autocast(gpu):
+    x, weight = gpu.on_gpu(torch.randn(3, 16).bfloat16()), gpu.on_gpu(torch.randn(16))
+    for norm in (ops.rms_norm, ops.layer_norm):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            narrow, wide = norm(x, 16, weight, dtype=x.dtype), norm(x, 16, weight)
+        assert torch.equal(narrow, norm(x, 16, weight))
+        assert (narrow.dtype, wide.dtype) == (torch.bfloat16, torch.float32)
+        torch.testing.assert_close(norm(x, 16, weight, dtype=torch.float32), wide)

@@ -33,6 +33,12 @@ def _admit(engine: Any, optimizer: Any) -> None:
             f"{chosen[0]} steps with DeepSpeed's own optimizer, and would drop this one's rule and "
             "options. Name the optimizer in DeepSpeed's config instead."
         )
+    is_swapped = getattr(zero.offload_optimizer, "device", None) == "nvme"
+    if is_swapped and not optimizer._has_state_like_parameters:
+        raise ValueError(
+            f"DeepSpeed cannot swap the state of {type(optimizer).__name__} to NVMe, as it is not "
+            "shaped like the parameters. Offload it to the CPU, or use AdamW."
+        )
     if type(optimizer) not in ZERO_SUPPORTED_OPTIMIZERS:
         ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))
     engine._config.zero_force_ds_cpu_optimizer = False  # That check guards against a slow CPU step.

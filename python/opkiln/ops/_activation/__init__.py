@@ -12,6 +12,7 @@ from opkiln.ops._activation.api import (
 )
 from opkiln.ops._activation.kernels import activate, biased_sum, gate_pairs
 from opkiln.ops._activation.kernels import backward as activate_backward
+from opkiln.ops._activation.lean import lean_gated
 
 __all__ = [
     "BACKWARD",
@@ -24,6 +25,7 @@ __all__ = [
     "gate_pairs",
     "gated",
     "geglu",
+    "lean_gated",
     "overwrite",
     "swiglu",
 ]

@@ -70,6 +70,33 @@ def activate(
         _launch(plan, name, input=input, up=up, output=output, bias=bias, function=_CODES[function])
 
 
+def lean_gate(plan: Plan, function: str, input: TensorSpec, up: TensorSpec) -> TensorSpec:
+    """Returns `function(input) * up` on a GPU, such that `up` can be worked out from it."""
+    output = plan.new_like(input)
+    _launch(
+        plan, "lean_gate", input=input, up=up, output=output, bias=None, function=_CODES[function]
+    )
+    return output
+
+
+def lean_gate_backward(
+    plan: Plan, function: str, input: TensorSpec, output: TensorSpec, output_grad: TensorSpec
+) -> tuple[TensorSpec, TensorSpec]:
+    grads = plan.new_like(input), plan.new_like(input)
+    _launch(
+        plan,
+        "lean_gate_backward",
+        input=input,
+        up=output,
+        output_grad=output_grad,
+        input_grad=grads[0],
+        up_grad=grads[1],
+        bias=None,
+        function=_CODES[function],
+    )
+    return grads
+
+
 def gate_pairs(
     plan: Plan, function: str, input: TensorSpec, bias: TensorSpec | None, output: TensorSpec
 ) -> None:

@@ -22,8 +22,11 @@ def _check(
     weight: AnyTensor | None,
     bias: AnyTensor | None,
     eps: float,
-) -> tuple[int, float]:
-    """Returns how many dimensions are normalized, and `eps` as a float."""
+    is_centered: bool,
+    weight_offset: float,
+    dtype: torch.dtype | None,
+) -> tuple[int, float, bool, float]:
+    """Returns how many dimensions are normalized, and the options that follow that in the op."""
     shape, eps = scalars.sizes("normalized_shape", normalized_shape), scalars.real("eps", eps)
     checks.check("input", input)
     if not shape or input.shape[-len(shape) :] != shape:
@@ -32,11 +35,21 @@ def _check(
             f"{shape}."
         )
     checks.check_shape("residual", residual, input.shape, "like input")
-    checks.check_shape("weight", weight, shape, "which is normalized_shape")
+    if weight is not None:
+        checks.check("weight", weight)
+        if not is_centered and len(shape) + 1 == weight.dim() <= input.dim():
+            by_head = input.shape[-weight.dim() :]
+            checks.check_shape("weight", weight, by_head, f"for each head, or else {shape}")
+        else:
+            checks.check_shape("weight", weight, shape, "which is normalized_shape")
     checks.check_shape("bias", bias, shape, "which is normalized_shape")
     if not 0 <= eps < 1e38:
         raise ValueError(f"eps must be a finite number that is not negative, not {eps}.")
-    return len(shape), eps
+    if not -1e38 < (weight_offset := scalars.real("weight_offset", weight_offset)) < 1e38:
+        raise ValueError(f"weight_offset must be a finite number, not {weight_offset}.")
+    if dtype is not None:
+        checks.check_dtype(dtype)
+    return len(shape), eps, bool(is_centered), weight_offset
 
 
 @custom_op.planned_whole
@@ -48,16 +61,20 @@ def _normalize(
     bias: Tensor | None,
     eps: float,
     is_centered: bool,
+    weight_offset: float,
+    dtype: torch.dtype | None,
 ) -> tuple[Tensor, Any]:
     """Returns the output and the sum. `is_centered` means LayerNorm."""
-    dims, eps = _check(input, residual, normalized_shape, weight, bias, eps)
+    options = _check(
+        input, residual, normalized_shape, weight, bias, eps, is_centered, weight_offset, dtype
+    )
     if residual is not None and residual.dtype != input.dtype:
-        dtype = torch.promote_types(input.dtype, residual.dtype)
-        input, residual = input.to(dtype), residual.to(dtype)
-    if custom_op.is_widened_by_autocast(input):  # The sum stays as narrow as torch's would.
-        total = input if residual is None else input + residual
-        return FORWARD(total.float(), None, weight, bias, dims, eps, is_centered)[0], total
-    output, sum, _ = FORWARD(input, residual, weight, bias, dims, eps, is_centered)
+        common = torch.promote_types(input.dtype, residual.dtype)
+        input, residual = input.to(common), residual.to(common)
+    if dtype is None and custom_op.is_widened_by_autocast(input):
+        total = input if residual is None else input + residual  # It stays as narrow as torch's.
+        return FORWARD(total.float(), None, weight, bias, *options, None)[0], total
+    output, sum, _ = FORWARD(input, residual, weight, bias, *options, dtype)
     return output, sum
 
 
@@ -66,19 +83,25 @@ def rms_norm(
     normalized_shape: int | Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Applies RMSNorm over the last dimensions, like `torch.nn.functional.rms_norm`.
 
-        output = input / sqrt(mean(input^2) + eps) * weight
+        output = input / sqrt(mean(input^2) + eps) * (weight + weight_offset)
 
     Args:
         input: `[..., *normalized_shape]` in float32, float16 or bfloat16.
         normalized_shape: The sizes of the last dimensions of `input`, which are normalized
             together. An int stands for one dimension.
         weight: A float tensor of shape `normalized_shape`, or None for ones. Its dtype may differ
-            from `input`'s.
+            from `input`'s. For an `input` of `[..., heads, *normalized_shape]`, it may also be
+            `[heads, *normalized_shape]`, which gives each head weights of its own.
         eps: Added to the mean square. None stands for float32's machine epsilon, 2^-23, whatever
             the dtype of `input`.
+        weight_offset: Added to `weight` in float32, if there is one. Gemma's norms add 1.
+        dtype: The dtype of the output, under autocast too. None stands for the one described below.
 
     Returns:
         A tensor with the shape and dtype of `input`. Under autocast on a GPU it is float32.
@@ -90,7 +113,9 @@ def rms_norm(
             another shape or device than described, or `eps` is negative, NaN or at least 1e38.
     """
     eps = _FLOAT32_EPS if eps is None else eps
-    return _normalize(input, None, normalized_shape, weight, None, eps, False)[0]
+    return _normalize(
+        input, None, normalized_shape, weight, None, eps, False, weight_offset, dtype
+    )[0]
 
 
 def layer_norm(
@@ -99,6 +124,8 @@ def layer_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    *,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Applies LayerNorm over the last dimensions, like `torch.nn.functional.layer_norm`.
 
@@ -114,6 +141,7 @@ def layer_norm(
         bias: A float tensor of shape `normalized_shape`, or None for zeros. Its dtype may differ
             from `input`'s.
         eps: Added to the variance.
+        dtype: The dtype of the output, under autocast too. None stands for the one described below.
 
     Returns:
         A tensor with the shape and dtype of `input`. Under autocast on a GPU it is float32.
@@ -125,7 +153,7 @@ def layer_norm(
             `bias` has another shape or device than described, or `eps` is negative, NaN or at least
             1e38.
     """
-    return _normalize(input, None, normalized_shape, weight, bias, eps, True)[0]
+    return _normalize(input, None, normalized_shape, weight, bias, eps, True, 0.0, dtype)[0]
 
 
 def add_rms_norm(
@@ -134,11 +162,14 @@ def add_rms_norm(
     normalized_shape: int | Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Adds a residual and applies RMSNorm to the sum, as a pre-norm transformer block does.
 
         sum = input + residual
-        output = sum / sqrt(mean(sum^2) + eps) * weight
+        output = sum / sqrt(mean(sum^2) + eps) * (weight + weight_offset)
 
     The sum is rounded to its dtype before it is normalized. Neither argument is written, and
     gradients flow back through both results.
@@ -149,9 +180,12 @@ def add_rms_norm(
         normalized_shape: The sizes of the last dimensions of `input`, which are normalized
             together. An int stands for one dimension.
         weight: A float tensor of shape `normalized_shape`, or None for ones. Its dtype may differ
-            from `input`'s.
+            from `input`'s. For an `input` of `[..., heads, *normalized_shape]`, it may also be
+            `[heads, *normalized_shape]`, which gives each head weights of its own.
         eps: Added to the mean square. None stands for float32's machine epsilon, 2^-23, whatever
             the dtype of `input`.
+        weight_offset: Added to `weight` in float32, if there is one. Gemma's norms add 1.
+        dtype: The dtype of the output, under autocast too. None stands for the one described below.
 
     Returns:
         `(output, sum)`, both with the shape of `input`. They have the dtype that `input` and
@@ -167,7 +201,9 @@ def add_rms_norm(
     """
     checks.check("residual", residual)
     eps = _FLOAT32_EPS if eps is None else eps
-    return _normalize(input, residual, normalized_shape, weight, None, eps, False)
+    return _normalize(
+        input, residual, normalized_shape, weight, None, eps, False, weight_offset, dtype
+    )
 
 
 def add_layer_norm(
@@ -177,6 +213,8 @@ def add_layer_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    *,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Adds a residual and applies LayerNorm to the sum, as a pre-norm transformer block does.
 
@@ -197,6 +235,7 @@ def add_layer_norm(
         bias: A float tensor of shape `normalized_shape`, or None for zeros. Its dtype may differ
             from `input`'s.
         eps: Added to the variance.
+        dtype: The dtype of the output, under autocast too. None stands for the one described below.
 
     Returns:
         `(output, sum)`, both with the shape of `input`. They have the dtype that `input` and
@@ -211,4 +250,4 @@ def add_layer_norm(
             or at least 1e38.
     """
     checks.check("residual", residual)
-    return _normalize(input, residual, normalized_shape, weight, bias, eps, True)
+    return _normalize(input, residual, normalized_shape, weight, bias, eps, True, 0.0, dtype)

@@ -4,10 +4,18 @@ import torch
 from torch import Tensor
 
 
+def _weighted(rows: Tensor, weight: Tensor | None, offset: float) -> Tensor:
+    """The weight has one row, or one for each head."""
+    if weight is None:
+        return rows
+    return (rows.reshape(-1, weight.numel()) * (weight.flatten().float() + offset)).view(rows.shape)
+
+
 def normalize(
     width: int,
     eps: float,
     is_centered: bool,
+    weight_offset: float,
     input: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
@@ -23,9 +31,7 @@ def normalize(
         mean += (x - mean).mean(1, keepdim=True)
     x = x - mean
     scale = (x.square().mean(1, keepdim=True) + eps).rsqrt()
-    x *= scale
-    if weight is not None:
-        x *= weight.reshape(width)
+    x = _weighted(x.mul_(scale), weight, weight_offset)
     if bias is not None:
         x += bias.reshape(width)
     if sum is not None:
@@ -37,6 +43,7 @@ def normalize(
 
 def backward(
     is_centered: bool,
+    weight_offset: float,
     input: Tensor,
     output_grad: Tensor,
     sum_grad: Tensor | None,
@@ -50,7 +57,7 @@ def backward(
     mean, scale = statistics.split(1, dim=1)
     normalized = (input.reshape(rows, -1) - mean) * scale
     grad = output_grad.reshape(rows, -1).float()
-    weighted = grad if weight is None else grad * weight.flatten()
+    weighted = _weighted(grad, weight, weight_offset)
     dx = weighted - normalized * (weighted * normalized).mean(1, keepdim=True)
     if is_centered:
         dx -= weighted.mean(1, keepdim=True)

@@ -27,6 +27,15 @@ _FORMATS = [(F32, F32, False), (F16, F16, False), (F16, F32, False)] + [
 _LAYOUTS = [(70_000, 0), (2049, 0), (0, 0), (1, 0), (4100, 1)]
 
 
+def adamw_formula(
+    p: torch.Tensor, g: torch.Tensor, m: torch.Tensor, v: torch.Tensor, *largest: torch.Tensor
+) -> Tensors:
+    m, v = BETA1 * m + (1 - BETA1) * g, BETA2 * v + (1 - BETA2) * g * g
+    state = [m, v, *(each.maximum(v) for each in largest)]
+    direction = m / (1 - BETA1**STEP) / ((state[-1] / (1 - BETA2**STEP)).sqrt() + EPS)
+    return [p - LR * (direction + DECAY * p), *state]
+
+
 def random_tensors(
     device: torch.device, dtypes: Sequence[torch.dtype], size: int = 5000, offset: int = 0
 ) -> Tensors:

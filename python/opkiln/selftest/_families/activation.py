@@ -1,10 +1,13 @@
 """The activations and DeepSpeed's bias additions, against torch's formulas in float64."""
 
+import functools
+
 import torch
 from torch.nn import functional
 
 from opkiln import ops
 from opkiln.deepspeed._ops.spatial_inference import nhwc_bias_add_bias_add
+from opkiln.ops._activation import lean_gated
 from opkiln.selftest._check import Checks
 from opkiln.selftest._families._row_ops import (
     HALVES,
@@ -26,6 +29,10 @@ def activation(device: torch.device) -> Checks:
     )
     yield from forward_and_backward(
         "swiglu", device, ops.swiglu, lambda g, u: functional.silu(g) * u, (2, 0)
+    )
+    lean = functools.partial(lean_gated, function="silu")
+    yield from forward_and_backward(
+        "lean swiglu", device, lean, lambda g, u: functional.silu(g) * u, (2, 0), 1
     )
 
 

@@ -20,7 +20,7 @@ from opkiln.selftest._families._optimizers import (
     F32,
     LR,
     STEP,
-    Tensors,
+    adamw_formula,
     check_kernels,
     check_op,
     compare,
@@ -29,19 +29,10 @@ from opkiln.selftest._families._optimizers import (
 )
 
 
-def _adamw_formula(
-    p: torch.Tensor, g: torch.Tensor, m: torch.Tensor, v: torch.Tensor, *largest: torch.Tensor
-) -> Tensors:
-    m, v = BETA1 * m + (1 - BETA1) * g, BETA2 * v + (1 - BETA2) * g * g
-    state = [m, v, *(each.maximum(v) for each in largest)]
-    direction = m / (1 - BETA1**STEP) / ((state[-1] / (1 - BETA2**STEP)).sqrt() + EPS)
-    return [p - LR * (direction + DECAY * p), *state]
-
-
 def adam(device: torch.device) -> Checks:
     options = rules.adam_options((BETA1, BETA2), EPS, DECAY, decoupled=True)
     for rule in (rules.ADAM, rules.AMSGRAD):
-        yield from check_kernels(device, rule, options, _adamw_formula)
+        yield from check_kernels(device, rule, options, adamw_formula)
 
 
 def fused_adam(device: torch.device) -> Checks:
@@ -49,19 +40,19 @@ def fused_adam(device: torch.device) -> Checks:
         lists = [[tensor] for tensor in (g, p, *state)]
         multi_tensor_adam(0, p, lists, LR, BETA1, BETA2, EPS, STEP, 1, 1, DECAY)
 
-    return check_op("fused_adam", device, 4, _adamw_formula, call)
+    return check_op("fused_adam", device, 4, adamw_formula, call)
 
 
 def cpu_adam(device: torch.device) -> Checks:
     numbers = 0, STEP, LR, BETA1, BETA2, EPS, DECAY, True
     create_adam(0, LR, BETA1, BETA2, EPS, DECAY, True, False)
     yield from check_op(
-        "cpu_adam", device, 4, _adamw_formula, lambda *row: adam_update(*numbers, *row)
+        "cpu_adam", device, 4, adamw_formula, lambda *row: adam_update(*numbers, *row)
     )
 
     p, g, m, v, copy = random_tensors(device, [F32] * 4 + [BF16])
     before = in_float64([p, g, m, v])
-    expected = _adamw_formula(*before)
+    expected = adamw_formula(*before)
     adam_update_scaled_copy(*numbers, p, g, m, v, 1.0, copy)
     yield from compare("cpu_adam with a copy", [[p, g, m, v, copy]], [[*expected, expected[0]]])
     adam_rollback(*numbers, p, g, m, v)

@@ -67,7 +67,7 @@ class Dispatched:
 
     def norm(self, x: Value, weight: Value, bias: Value, eps: float) -> tuple[Value, Value]:
         """Returns the LayerNorm of each row, and the statistics for its backward pass."""
-        output, _, statistics = _norm.FORWARD(x, None, weight, bias, 1, eps, True)
+        output, _, statistics = _norm.FORWARD(x, None, weight, bias, 1, eps, True, 0.0, None)
         return output, statistics
 
     def norm_backward(

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opkiln._replacing.modules import shape_of
 from opkiln.deepspeed._ops.transformer_inference.injection import fusing
-from opkiln.deepspeed._ops.transformer_inference.injection.original import Original, shape_of
+from opkiln.deepspeed._ops.transformer_inference.injection.original import Original
 from opkiln.deepspeed._ops.transformer_inference.injection.parts import part_at
 
 

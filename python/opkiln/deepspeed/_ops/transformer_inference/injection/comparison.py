@@ -1,34 +1,28 @@
-"""Compares a replacement with the original layer, on a small padded prompt and one cached step.
-
-Both run in float32, where a wrong option stands out from rounding. The original is run as a copy,
-so neither it, its hooks nor the random state notice.
-"""
+"""Compares an injected layer with the original, on a small padded prompt and one cached step."""
 
 import copy
 import functools
 import inspect
-import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from opkiln._replacing.comparison import MismatchError, Probe, Stage, copy_of, empty_cache
 from opkiln.deepspeed._ops.transformer_inference.injection import arguments, fusing, injected_layer
-from opkiln.deepspeed._ops.transformer_inference.injection.original import Original, shape_of
+from opkiln.deepspeed._ops.transformer_inference.injection.original import Original
 from opkiln.deepspeed._ops.transformer_inference.injection.parts import RefusalError, part_at
 from opkiln.deepspeed._replaced_layer import ATTRIBUTE
 
 _PROMPT, _PADDING = 6, 2  # The second of the two sequences starts with the padding.
-_TOLERANCE = 1e-3  # Of what the layer adds to its input. Rounding comes to about 1e-6 of that.
 
 
-class _Probe:
+class _Probe(Probe):
     """The inputs of one comparison, which are the same for every layer of that shape."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._generator = torch.Generator(device).manual_seed(0)
+        super().__init__(device)
         length = _PROMPT + 1
         self.is_text = torch.arange(length, device=device) >= self._tensor([[0], [_PADDING]])
         # The first tokens see each other, as in a prefix LM, which tries a mask that is not causal.
@@ -36,18 +30,9 @@ class _Probe:
         seen[:, : _PADDING + 2] = True
         self._mask = torch.where(seen & self.is_text[:, None, None], 0.0, -1e30).float()
         self._positions = (self.is_text.cumsum(1) - 1).clamp_(min=0)
-        # Under TF32, a GEMM rounds its inputs to 10 bits, and the layers must be allowed that.
-        square = self.normal(64, 64)
-        without_gemm = (square[:, :, None] * square).sum(1)
-        self.tolerance = max(_TOLERANCE, 100 * _error(square @ square, without_gemm))
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self.device)
-
-    def normal(self, *shape: int) -> Tensor:
-        return torch.randn(
-            shape, generator=self._generator, device=self.device, dtype=torch.float32
-        )
 
     def arguments(self, original: Original, config: Any, tokens: slice) -> dict[str, Any]:
         positions = self._positions[:, tokens]
@@ -67,41 +52,20 @@ class _Probe:
         return {name: value for name, value in offered.items() if name in parameters}
 
 
-def _error(actual: Tensor, expected: Tensor, start: Tensor | float = 0.0) -> float:
-    """Returns the error as a share of the change from `start`, which may be lost in rounding."""
-    change = (expected - start).norm() + 1e-3 * expected.norm()
-    return float((actual - expected).norm() / change)
-
-
-def _copy(module: Any, convert: Callable[[str, Tensor], Tensor]) -> Any:
-    """Returns a copy in eval mode, with converted parameters and buffers and nothing attached."""
-    twin = copy.copy(module)
-    vars(twin).update(vars(nn.Module()), training=False)
-    vars(twin).pop("forward", None)
-    for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else _copy(child, convert)
-    for ours, theirs in ((twin._parameters, module._parameters), (twin._buffers, module._buffers)):
-        for name, tensor in dict.items(theirs):  # ZeRO-3's dict would gather each parameter.
-            ours[name] = None if tensor is None else convert(name, tensor)
-    if arguments.is_flash(config := getattr(module, "config", None)):  # It has no float32.
-        twin.config = copy.copy(config)
-        twin.config._attn_implementation = "sdpa"
-    return twin
-
-
 def _reference(original: Original, probe: _Probe, is_seeded: bool) -> Any:
     def convert(name: str, tensor: Tensor) -> Tensor:
         if isinstance(tensor, nn.Parameter) and (is_seeded or tensor.is_meta):
-            values = probe.normal(*shape_of(tensor))
-            if values.dim() > 1:
-                return values / math.sqrt(values.size(1))
-            return 0.1 * values + (name == "weight")
+            return probe.seeded(name, tensor)
         if tensor.is_meta:
             return tensor
         moved = tensor.detach().to(probe.device)  # The GPU converts faster than the host.
         return moved.float() if moved.is_floating_point() else moved
 
-    twin = _copy(original.layer, convert)
+    twin = copy_of(original.layer, convert)
+    for part in twin.modules():
+        if arguments.is_flash(config := getattr(part, "config", None)):  # It has no float32.
+            part.config = copy.copy(config)
+            part.config._attn_implementation = "sdpa"
     missing = [
         (path, part, name)
         for path, part in twin.named_modules()
@@ -125,16 +89,6 @@ def _call(layer: nn.Module, input: Tensor, named: dict[str, Any]) -> tuple[Tenso
     return output, next((each for each in others if isinstance(each, tuple)), None)
 
 
-def _empty_cache(index: int) -> Any:
-    import transformers
-
-    cache: Any = transformers.DynamicCache()
-    if not hasattr(cache, "layers"):  # Older releases expect the earlier layers to have run.
-        for tensors in (cache.key_cache, cache.value_cache):
-            tensors += [torch.empty(0, 0, 0, 0)] * index
-    return cache
-
-
 def _outputs(original: Original, probe: _Probe, is_seeded: bool) -> list[Tensor]:
     """Returns the inputs, and the outputs of the replacement and of the original."""
     reference, config = _reference(original, probe, is_seeded), original.config()
@@ -154,7 +108,7 @@ def _outputs(original: Original, probe: _Probe, is_seeded: bool) -> list[Tensor]
     takes_pairs = arguments.returns_tuple(replaced) and _call(reference, prompt, of_prompt)[1]
 
     def generate(layer: nn.Module) -> Tensor:
-        cache = None if takes_pairs else _empty_cache(replaced["layer_index"])
+        cache = None if takes_pairs else empty_cache(replaced["layer_index"])
         first, pair = _call(layer, prompt, of_prompt | {name: cache})
         second, _ = _call(layer, token, of_token | {name: pair or cache})
         return torch.cat([first, second], 1)
@@ -162,28 +116,26 @@ def _outputs(original: Original, probe: _Probe, is_seeded: bool) -> list[Tensor]
     return [inputs, *map(generate, layers)]
 
 
+def _stages(original: Original, probe: _Probe, is_seeded: bool) -> Iterator[Stage]:
+    tensors = _outputs(original, probe, is_seeded)
+    is_text = probe.is_text[:, : tensors[0].size(1), None]
+    parts = (torch.where(is_text, each, 0).split(_PROMPT, 1) for each in tensors)
+    for name, input, *outputs in zip(("a prompt", "a cached step"), *parts, strict=False):
+        yield Stage(name, outputs[0], outputs[1], input)
+
+
 def _compare(original: Original, probe: _Probe, is_seeded: bool) -> None:
     try:
-        tensors = _outputs(original, probe, is_seeded)
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        if isinstance(error, torch.OutOfMemoryError | RefusalError):
-            raise
+        probe.check(original.name, functools.partial(_stages, original, probe, is_seeded))
+    except MismatchError as error:
+        if isinstance(cause := error.__cause__, RefusalError):
+            raise cause from None
+        if cause is not None:
+            raise RefusalError(str(error)) from cause
         raise RefusalError(
-            f"{original.name} could not be compared with its replacement ({error!r})"
-        ) from error
-    is_text = probe.is_text[:, : tensors[0].size(1), None]
-    stages = zip(
-        *(torch.where(is_text, each, 0).split(_PROMPT, 1) for each in tensors), strict=True
-    )
-    for stage, (input, actual, expected) in zip(
-        ("a prompt", "a cached step"), stages, strict=False
-    ):
-        if not (difference := _error(actual, expected, input)) <= probe.tolerance:
-            raise RefusalError(
-                f"The replacement of {original.name} differs from that layer by {difference:.2%} "
-                f"on {stage}, so the layer does something that kernel injection does not know of",
-                "undo any patch of its class",
-            )
+            f"{error}, so the layer does something that kernel injection does not know of",
+            "undo any patch of its class",
+        ) from None
 
 
 class Comparison:

@@ -142,8 +142,3 @@ LAYOUTS = {
     f"transformers.models.{model}.modeling_{model}.{name}": layout
     for (model, name), layout in _BY_CLASS.items()
 }
-
-
-def class_of(thing: object) -> str:
-    """Returns the full name of the exact class, since a subclass may compute anything."""
-    return f"{type(thing).__module__}.{type(thing).__qualname__}"

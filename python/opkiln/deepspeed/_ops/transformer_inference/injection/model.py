@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opkiln._replacing.modules import RECORDING_HOOKS, ZERO_HOOKS, class_of, owner_of
 from opkiln.deepspeed._ops.transformer_inference.injection import (
     arguments,
     fusing,
@@ -49,15 +50,15 @@ def _known_only_to_deepspeed(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return [
         (name, layer)
         for name, layer in model.named_modules()
-        if type(layer) in classes and layouts.class_of(layer) not in layouts.LAYOUTS
+        if type(layer) in classes and class_of(layer) not in layouts.LAYOUTS
     ]
 
 
 def _check_layer(layer: Original, config: Any) -> None:
     layer.check_parts()
     layer.check_forward()
-    owners = map(parts.owner_of, layer.layer._forward_hooks.values())
-    if any(owner.startswith(parts.ZERO_HOOKS) for owner in owners):
+    owners = map(owner_of, layer.layer._forward_hooks.values())
+    if any(owner.startswith(ZERO_HOOKS) for owner in owners):
         raise RefusalError(
             f"ZeRO-3 is training {layer.name}, and would not train its replacement",
             "load its weights into a new model",
@@ -86,8 +87,8 @@ def _move_hooks(old: nn.Module, new: Any) -> None:
     for name in _HOOKS:
         setattr(new, name, getattr(old, name))
     # transformers hooks only its own classes to collect hidden states, and only once.
-    owners = map(parts.owner_of, new._forward_hooks.values())
-    if parts.RECORDING_HOOKS not in owners and (record := arguments.output_recorder()):
+    owners = map(owner_of, new._forward_hooks.values())
+    if RECORDING_HOOKS not in owners and (record := arguments.output_recorder()):
         record(new, "hidden_states", 0)
         new.opkiln_recorder = next(reversed(new._forward_hooks))
 

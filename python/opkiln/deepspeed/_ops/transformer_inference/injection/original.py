@@ -10,26 +10,14 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from opkiln._replacing.modules import ACTIVATIONS, class_of, shape_of
 from opkiln.deepspeed._ops.transformer_inference.injection import arguments, layouts, parts
 from opkiln.deepspeed._ops.transformer_inference.injection.block import Linear, Weights
 from opkiln.deepspeed._ops.transformer_inference.injection.fusing import Source, Sources
 from opkiln.deepspeed._ops.transformer_inference.injection.parts import RefusalError, part_at
 from opkiln.deepspeed._replaced_layer import ATTRIBUTE, ReplacedLayer
-
-# The kernel for each class of activation. DeepSpeed would use the tanh approximation of GELU even
-# for BERT, which has the exact form.
-_ACTIVATIONS = {
-    "torch.nn.modules.activation.ReLU": "relu",
-    "torch.nn.modules.activation.SiLU": "silu",
-    "transformers.activations.SiLUActivation": "silu",
-    "transformers.activations.GELUActivation": "gelu",
-    **{
-        f"transformers.activations.{name}": "gelu_tanh"
-        for name in ("NewGELUActivation", "FastGELUActivation", "GELUTanh", "PytorchGELUTanh")
-    },
-}
 
 
 def _first(thing: object, *names: str, default: Any = None) -> Any:
@@ -37,13 +25,8 @@ def _first(thing: object, *names: str, default: Any = None) -> Any:
     return next((got for name in names if (got := getattr(thing, name, None)) is not None), default)
 
 
-def shape_of(weight: Tensor) -> tuple[int, ...]:
-    """Returns the whole shape, even while ZeRO-3 has the weight partitioned."""
-    return tuple(getattr(weight, "ds_shape", weight.shape))
-
-
 def _is_conv1d(linear: nn.Module) -> bool:
-    return layouts.class_of(linear) == parts.CONV1D
+    return class_of(linear) == parts.CONV1D
 
 
 def _outputs(linear: Any) -> int:
@@ -97,7 +80,7 @@ class Original:
 
     @staticmethod
     def _norm_options(norm: nn.Module) -> tuple[bool, float | None]:
-        return layouts.class_of(norm) in parts.RMS_NORMS, _first(norm, "eps", "variance_epsilon")
+        return class_of(norm) in parts.RMS_NORMS, _first(norm, "eps", "variance_epsilon")
 
     def _heads(self) -> tuple[int, int]:
         """Counts the query heads and KV heads by their weights, as some may have been pruned."""
@@ -139,7 +122,7 @@ class Original:
             scale=self._scale(index),
             is_causal=_first(attention, "is_causal", "is_decoder", default=False),
             is_always_causal=self._is_eager and "bias" in attention._buffers,
-            activation=_ACTIVATIONS.get(layouts.class_of(activation), activation),
+            activation=ACTIVATIONS.get(class_of(activation), activation),
         )
 
     def config(self, **options: Any) -> Any:
@@ -232,5 +215,5 @@ def find(model: nn.Module) -> Iterator[Original]:
     """Yields the layers of known classes. One that is used twice comes once for each place."""
     for name, parent in model.named_modules(remove_duplicate=False):
         for position, (key, child) in enumerate(parent._modules.items()):
-            if child is not None and (layout := layouts.LAYOUTS.get(layouts.class_of(child))):
+            if child is not None and (layout := layouts.LAYOUTS.get(class_of(child))):
                 yield Original(f"{name}.{key}".lstrip("."), child, layout, position)

@@ -1,12 +1,13 @@
 """Checks that a layer has just the parts in its layout, each of a type that opkiln knows."""
 
+import functools
 import operator
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from opkiln._replacing.modules import RECORDING_HOOKS, ZERO_HOOKS, class_of, has_other_hook
 from opkiln.deepspeed._ops.transformer_inference.injection import layouts
 
 CONV1D = "transformers.pytorch_utils.Conv1D"  # A linear layer whose weight is [inputs, outputs].
@@ -24,9 +25,8 @@ _OPTIONS = {
     "crossattention": "add_cross_attention",
     "distance_embedding": "position_embedding_type",
 }
-# These hooks only record outputs, or gather ZeRO-3's weights. Injection has its own ways of both.
-RECORDING_HOOKS = "transformers.utils.output_capturing"
-ZERO_HOOKS = "deepspeed.runtime.zero.", "deepspeed.utils.nvtx"
+# Injection has its own ways to record outputs and to gather ZeRO-3's weights.
+_has_users_hook = functools.partial(has_other_hook, (RECORDING_HOOKS, *ZERO_HOOKS))
 
 _WITHOUT_INJECTION = "pass replace_with_kernel_inject=False"
 
@@ -42,15 +42,6 @@ class RefusalError(NotImplementedError):
 
 def part_at(layer: nn.Module, path: str) -> Any:
     return operator.attrgetter(path)(layer)
-
-
-def owner_of(hook: object) -> str:
-    return getattr(hook, "__module__", None) or ""
-
-
-def _has_users_hook(*hooks: Mapping[int, Any]) -> bool:
-    owners = (owner_of(hook) for each in hooks for hook in each.values())
-    return any(not owner.startswith((RECORDING_HOOKS, *ZERO_HOOKS)) for owner in owners)
 
 
 def _check_attachments(name: str, part: nn.Module, keeps_hooks: bool) -> None:
@@ -82,7 +73,7 @@ def _check_weights(name: str, part: nn.Module, allowed: tuple[str, ...]) -> None
 def _unknown(name: str, part: nn.Module) -> RefusalError:
     if options := [_OPTIONS[step] for step in name.split(".") if step in _OPTIONS]:
         return RefusalError(f"An injected layer would ignore this model's {options[0]}, at {name}")
-    kind = layouts.class_of(part)
+    kind = class_of(part)
     if kind.startswith("peft."):
         return RefusalError(
             f"An injected layer would ignore the adapter at {name}",
@@ -105,7 +96,7 @@ def check(name: str, layer: nn.Module, layout: layouts.Layout) -> None:
                 raise RefusalError(
                     f"An injected layer would ignore this model's activation weights, at {where}"
                 )
-        elif path and layouts.class_of(part) not in weighted.get(path, holders | _INERT):
+        elif path and class_of(part) not in weighted.get(path, holders | _INERT):
             raise _unknown(where, part)
         _check_attachments(where, part, keeps_hooks=part is layer)
         _check_weights(where, part, ("weight", "bias") if path in weighted else ())
@@ -116,6 +107,6 @@ def check(name: str, layer: nn.Module, layout: layouts.Layout) -> None:
 def check_additions(name: str, layer: nn.Module) -> None:
     """For a layer that only DeepSpeed knows, refuses what users are known to add to one."""
     for where, part in layer.named_modules(prefix=name):
-        if layouts.class_of(part).startswith("peft."):
+        if class_of(part).startswith("peft."):
             raise _unknown(where, part)
         _check_attachments(where, part, keeps_hooks=False)

@@ -1,4 +1,4 @@
-"""RoPE (rotary position embedding): pairs of a head's columns rotate by position, in torch."""
+"""The tables of angles that the kernels for generation take, and their rotation in torch."""
 
 import functools
 from typing import NamedTuple

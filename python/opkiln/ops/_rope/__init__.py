@@ -1,0 +1,7 @@
+"""RoPE (rotary position embedding): pairs of a head's columns rotate by their token's position."""
+
+from opkiln.ops._rope.api import rope
+from opkiln.ops._rope.projected import rope_of_projections
+from opkiln.ops._rope.tables import RopeTables, apply_rope, check, tables_at
+
+__all__ = ["RopeTables", "apply_rope", "check", "rope", "rope_of_projections", "tables_at"]

@@ -1,0 +1,216 @@
+"""The model's head and its loss, as one linear cross-entropy.
+
+The model's own `forward` still runs, with stand-ins for its head and its loss function. Whatever
+else it does, such as adding a router's loss or passing images on, stays its own.
+"""
+
+import copy
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+
+from opkiln._core import custom_op
+from opkiln._replacing import modules
+from opkiln._replacing.comparison import MismatchError, Stage
+from opkiln.ops import _cross_entropy
+from opkiln.transformers._patch import lazy_logits, tied
+from opkiln.transformers._patch.serving import (
+    Forward,
+    can_bypass,
+    can_serve,
+    hooks_of,
+    is_recorded_eagerly,
+)
+from opkiln.transformers._patch.stand_in import StandIn
+from opkiln.transformers._patch.trial import BATCH, Trial
+
+WHAT = "the loss, fused with the head"
+# These only gather the head's weights, and do not care what it returns.
+_GATHERING_HOOKS = (
+    *modules.ZERO_HOOKS,
+    "torch.distributed.fsdp.",
+    "torch.distributed._composable.fsdp.",
+)
+_CLASSES, _FEATURES, _TOKENS = 50, 16, 150  # Those of the comparison, which takes two chunks.
+
+
+def _usual_loss() -> Any:
+    return sys.modules["transformers.loss.loss_utils"].ForCausalLMLoss
+
+
+def why_not_fused(head: Any) -> str | None:
+    if type(head).forward is not nn.Linear.forward:  # FSDP2 makes a subclass.
+        return f"it is a {modules.class_of(head)}"
+    if "forward" in vars(head) and "_old_forward" not in vars(head):
+        return "it has a forward of its own"
+    return "it has a hook" if modules.has_other_hook(_GATHERING_HOOKS, *hooks_of(head)) else None
+
+
+def _in_call_of(head: nn.Module, work: Callable[[Tensor], Any], hidden: Tensor) -> Any:
+    """Calls the head with `work` in place of its `forward`, so that its weights are at hand."""
+    if can_bypass(head):
+        return work(hidden)
+    attributes = vars(head)
+    name = "_old_forward" if "_old_forward" in attributes else "forward"  # Accelerate's device map.
+    before = attributes.get(name)
+    attributes[name] = work
+    try:
+        return head(hidden)
+    finally:
+        del attributes[name]
+        attributes.update({name: before} if before else {})
+
+
+def _loss_of(logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
+    return _cross_entropy.cross_entropy(logits.flatten(0, -2), target.to(logits.device), **options)
+
+
+def _chunking(model: Any, hidden: Tensor, weight: Tensor) -> SimpleNamespace | None:
+    """Chunks of twice the size halve the traffic of the weight's gradient.
+
+    Their memory is little beside the layers' activations, unless checkpointing has dropped those.
+    """
+    features = hidden.size(-1)
+    is_worth_it = is_recorded_eagerly(weight) and hidden.numel() // features >= 4 * features
+    if is_worth_it and not any(vars(it).get("gradient_checkpointing") for it in model.modules()):
+        return SimpleNamespace(batch_chunk_size=2 * features)
+    return None
+
+
+class _Scorer:
+    """Stands in for the head and the loss function during one call of the model."""
+
+    def __init__(self, model: Any, tied_weight: Tensor | None) -> None:
+        self._model, self._head, self._tied_weight = model, model.lm_head, tied_weight
+        self._softcap = getattr(model.config, "final_logit_softcapping", None)
+        self.hidden: Tensor | None = None  # It stands for the logits, if they are put off.
+        self.logits: Tensor | None = None
+
+    def project(self, hidden: Tensor) -> Tensor:
+        head, features = self._head, hidden.size(-1)
+        if why_not_fused(head) is None and can_serve(hidden):
+            is_trained = torch.is_grad_enabled() and next(head.parameters()).requires_grad
+            if not _cross_entropy.is_one_chunk(hidden.numel() // features, features, is_trained):
+                self.hidden = hidden.view_as(hidden)  # The model may also return `hidden` itself.
+                return self.hidden
+        return lazy_logits.capped(head(hidden), self._softcap)
+
+    def _fused(self, hidden: Tensor, target: Tensor, options: dict[str, Any]) -> tuple[Any, Tensor]:
+        """Returns the loss and the logits. It runs while the head's weights are at hand."""
+        head, softcap = self._head, self._softcap
+        weight = head.weight if self._tied_weight is None else self._tied_weight
+        if not can_serve(weight):  # A subclass of Tensor may hold quantized values.
+            logits = lazy_logits.capped(functional.linear(hidden, weight, head.bias), softcap)
+            return _loss_of(logits, target, options), logits
+        loss = _cross_entropy.linear_cross_entropy(
+            hidden.flatten(0, -2),
+            weight,
+            target if target.is_cpu else target.to(hidden.device),
+            linear_bias=head.bias,
+            options=_chunking(self._model, hidden, weight),
+            softcap=softcap,
+            **options,
+        )
+        dtype = custom_op.autocast_dtype(hidden) or hidden.dtype
+        is_released = hasattr(weight, "ds_id") or hasattr(head, "_is_fsdp_managed_module")
+        return loss, lazy_logits.new([hidden, weight, head.bias], dtype, softcap, is_released)
+
+    def score(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Any = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        if self.hidden is None and not can_serve(logits):
+            others = num_items_in_batch, ignore_index, shift_labels
+            return _usual_loss()(logits, labels, vocab_size, *others, **kwargs)
+        if self.hidden is not None and logits is not self.hidden:
+            raise RuntimeError("The model changes its logits in a way that opkiln does not know.")
+        if shift_labels is None:
+            shift_labels = functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        reduction = "mean" if num_items_in_batch is None else "sum"
+        options: Any = {
+            "ignore_index": ignore_index,
+            "reduction": reduction,
+            "dtype": torch.float32,
+        }
+        if self.hidden is None:
+            loss = _loss_of(logits, shift_labels.flatten(), options)
+        else:
+            work = functools.partial(self._fused, target=shift_labels.flatten(), options=options)
+            loss, self.logits = _in_call_of(self._head, work, self.hidden)
+        if isinstance(num_items_in_batch, Tensor):
+            num_items_in_batch = num_items_in_batch.to(loss.device)
+        return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+
+def methods(original: Any) -> dict[str, Forward]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # The compiler fuses the loss itself, and could not return lazy logits.
+        is_wanted = kwargs.get("labels") is not None and not is_dynamo_compiling()
+        if not is_wanted or self.loss_function is not _usual_loss():
+            return original.forward(self, *args, **kwargs)
+        tied_weight = None
+        if not args and tied.suits(self, kwargs):
+            kwargs["inputs_embeds"], tied_weight = tied.embed(
+                self.model.embed_tokens, kwargs.pop("input_ids")
+            )
+        scorer = _Scorer(self, tied_weight)
+        config = StandIn(self.config, final_logit_softcapping=None)
+        model = StandIn(self, config=config, lm_head=scorer.project, loss_function=scorer.score)
+        output = original.forward(model, *args, **kwargs)
+        if scorer.hidden is None:
+            return output
+        if isinstance(output, tuple):
+            return tuple(scorer.logits if each is scorer.hidden else each for each in output)
+        output["logits"] = scorer.logits
+        return output
+
+    return {"forward": forward}
+
+
+class _Hidden(tuple[Tensor]):
+    """The output of any backbone, with nothing but its last hidden state."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self[0] if name == "last_hidden_state" else None
+
+
+def stages(trial: Trial) -> Iterator[Stage]:
+    if trial.module.loss_function is not _usual_loss():
+        raise MismatchError("it has a loss function of its own")
+    config = copy.deepcopy(trial.module.config)
+    for each in (config, config.get_text_config()):
+        vars(each).update(vocab_size=_CLASSES, output_router_logits=False)
+    with torch.random.fork_rng(devices=[]):
+        head = nn.Linear(_FEATURES, _CLASSES, dtype=torch.float32)
+    labels = (trial.probe.normal(BATCH, _TOKENS).abs() * 100).long() % _CLASSES
+    labels[0, :20] = -100
+
+    def run(model: Any, hidden: Tensor) -> dict[str, Tensor]:
+        output = model(inputs_embeds=hidden, labels=labels, return_dict=True)
+        shifted = {"shift_labels": labels, "num_items_in_batch": 7, "return_dict": True}
+        return {
+            "the loss": output.loss,
+            "the logits": output.logits / 1000,
+            "an accumulated loss": model(inputs_embeds=hidden, labels=labels, **shifted).loss,
+        }
+
+    def backbone(*, inputs_embeds: Tensor, **_: Any) -> _Hidden:
+        return _Hidden([inputs_embeds])
+
+    stand_ins: dict[str, Any] = dict.fromkeys(trial.module._modules)
+    stand_ins |= {"model": backbone, "lm_head": head, "config": config, "vocab_size": _CLASSES}
+    # Logits of this size show a soft cap.
+    return trial.stages(20 * trial.probe.normal(BATCH, _TOKENS, _FEATURES), run, stand_ins)
