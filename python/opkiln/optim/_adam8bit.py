@@ -124,19 +124,16 @@ class Adam8bit(_CodedAdam):
     As in bitsandbytes' class of this name, and unlike in `Adam`, any weight decay is decoupled.
 
     Args:
-        params: An iterable of parameters, or of dicts that each define a parameter group. A group
-            may override any option below.
-        lr: The learning rate: a number, or a tensor of one element. To change the rate between
-            replays of a captured graph, make it a tensor on the GPU.
-        betas: `(beta1, beta2)`, the decay rates of `m` and `v`. Each is at least 0 and less than 1.
-        eps: Added to the denominator.
-        weight_decay: The decoupled weight decay, which shrinks the parameter directly.
-        maximize: Negates the gradients, to maximize the objective.
-        max_grad_norm: As in `AdamW`.
-        state_dtype: None for 8 bits. With `torch.float32` or `torch.bfloat16`, the moments are kept
-            in that dtype, which suits a group of embeddings.
-        stochastic_rounding: Rounds bfloat16 parameters, and any bfloat16 state, as in `AdamW`.
-        seed: As in `AdamW`.
+        params: As in `AdamW8bit`.
+        lr: As in `AdamW8bit`.
+        betas: As in `AdamW8bit`.
+        eps: As in `AdamW8bit`.
+        weight_decay: As in `AdamW8bit`.
+        maximize: As in `AdamW8bit`.
+        max_grad_norm: As in `AdamW8bit`.
+        state_dtype: As in `AdamW8bit`.
+        stochastic_rounding: As in `AdamW8bit`.
+        seed: As in `AdamW8bit`.
 
     Raises:
         TypeError: As in `AdamW`.

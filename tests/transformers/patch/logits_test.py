@@ -35,6 +35,8 @@ READERS = {
     "a copy": lambda logits: copy.deepcopy(logits.detach()),
     "a list of tensors": lambda logits: torch.cat([logits, logits.half()]),
     "a write": edited,
+    "a view for inference": torch.inference_mode()(lambda logits: logits[:, :-1] + 0),
+    "an alias for inference": torch.inference_mode()(lambda logits: logits.detach() + 0),
 }
 
 
@@ -69,11 +71,34 @@ def test_they_are_those_of_the_weights_before_the_optimizers_step(gpu, models):
     assert_same(*([each.logits] for each in outputs))
 
 
-def test_any_other_change_of_the_weights_is_an_error_and_no_wrong_value(gpu, models):
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda it: it.data], ids=["detach", "data"])
+def test_any_other_change_of_the_weights_is_an_error_and_no_wrong_value(gpu, models, alias):
     logits = models[0](**batch(gpu.device)).logits
-    models[0].lm_head.weight.detach().zero_()
+    alias(models[0].lm_head.weight).mul_(2)
     with pytest.raises(RuntimeError, match="Read them before that change"):
         logits.sum()
+
+
+def test_what_they_cannot_do_is_said(gpu, models):
+    logits = models[0](**batch(gpu.device)).logits
+    for ask in (logits.retain_grad, lambda: logits.register_hook(print)):
+        with pytest.warns(UserWarning, match="any forward hook"):
+            ask()
+    with pytest.raises(RuntimeError, match="would reshape lazy logits"):
+        logits.transpose_(0, 1)
+    models[0].lm_head.register_forward_hook(lambda *_: None)
+    outputs = [model(**batch(gpu.device)) for model in models]
+    assert_same(*(torch.autograd.grad(each.loss, each.logits) for each in outputs))
+
+
+@pytest.mark.real_gpu
+def test_data_parallel_gathers_them(gpu, models):
+    inputs = {name: torch.cat([each] * 2) for name, each in batch(gpu.device).items()}
+    ours, theirs = (torch.nn.DataParallel(it, [0, 0])(**inputs, use_cache=False) for it in models)
+    for each in (ours, theirs):
+        each.loss.sum().backward()
+    assert_same([ours.loss, ours.logits], [theirs.loss, theirs.logits])
+    assert_same(*([pairs.gradients(model)] for model in models))
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])

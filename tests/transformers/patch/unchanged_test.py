@@ -1,5 +1,6 @@
 """What `patch` must leave as it was, and what it says of that."""
 
+import contextlib
 import copy
 import inspect
 import pickle
@@ -7,6 +8,8 @@ import pickle
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama as llama
 
 from opkiln.transformers import patch
@@ -115,6 +118,63 @@ def test_every_hook_sees_what_it_did(is_patched_first):
     assert not actual
     ours(**batch()), model(**batch())
     assert_same(actual, expected)
+
+
+def test_a_hook_may_edit_the_gated_product_and_read_eager_attentions_weights():
+    def ablate(module, args):
+        args[0][..., :5] = 0
+
+    results = []
+    for model in (patched(tiny()).bfloat16(), tiny().bfloat16()):
+        layer, weights = model.model.layers[0], []
+        layer.mlp.down_proj.register_forward_pre_hook(ablate)
+        layer.self_attn.register_forward_hook(lambda *call, to=weights: to.append(call[2][1]))
+        results.append([*loss_and_gradients(model, batch(length=9)), *weights])
+    assert_same(*results, 0.05)
+
+
+@contextlib.contextmanager
+def hooked(model):
+    mlp = model.model.layers[0].mlp
+    with mlp.up_proj.register_forward_hook(lambda *_: None):
+        yield
+
+
+class Passive(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    "watch",
+    [hooked, lambda _: FlopCounterMode(display=False), lambda _: Passive()],
+    ids=["hook", "global hooks", "mode"],
+)
+def test_checkpointing_where_only_the_forward_pass_is_watched(watch):
+    model, inputs = (
+        patched(tiny(attention="sdpa")).bfloat16(),
+        batch(length=9) | {"use_cache": False},
+    )
+    _, expected = loss_and_gradients(model, inputs)
+    model.zero_grad()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with watch(model):
+        loss = model(**inputs).loss
+    loss.backward()
+    assert_same([pairs.gradients(model)], [expected], 0.05)
+
+
+def test_modules_whose_weights_are_plain_tensors_or_absent():
+    """DataParallel's replicas and FSDP1 have the first kind."""
+    ours, model = patched(tiny("qwen3")), tiny("qwen3")
+    for module in ours.modules():
+        vars(module).update(
+            {key: 1 * it for key, it in module._parameters.items() if it is not None}
+        )
+        module._parameters = {key: None for key, it in module._parameters.items() if it is None}
+    assert_same([ours(**batch()).loss], [model(**batch()).loss])
+    ours.model.norm = model.model.norm = torch.nn.Identity()
+    assert_same([ours(**batch()).loss], [model(**batch()).loss])
 
 
 def test_saving_copying_and_the_signature(tmp_path):

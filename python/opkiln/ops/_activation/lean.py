@@ -9,43 +9,57 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkiln._core import custom_op, planning, routing
-from opkiln._core.autograd_node import Node
-from opkiln._core.plan import Caller, Plan
+from opkiln._core import checks, custom_op
+from opkiln._core.plan import Plan
 from opkiln._core.tensor_spec import TensorSpec
 from opkiln.ops._activation import api, kernels
 
 
-def _gradients(plan: Plan, saved: Any, function: str, _: object, output_grad: TensorSpec) -> Any:
-    gate, output = saved
+def _check(plan: Plan, function: str, **tensors: TensorSpec) -> None:
+    checks.check_choice("function", function, kernels.FUNCTIONS)
+    for name, each in tensors.items():
+        checks.check(name, each, [torch.bfloat16])
+        checks.check_shape(name, each, tensors["gate"].shape, "like gate")
+    if plan.gpu is None:
+        raise ValueError("gate must be on a GPU; on the CPU, use swiglu or geglu.")
+
+
+def _forward(plan: Plan, gate: TensorSpec, up: TensorSpec, function: str) -> TensorSpec:
+    _check(plan, function, gate=gate, up=up)
+    return kernels.lean_gate(plan, function, gate, up)
+
+
+def _gradients(
+    plan: Plan, gate: TensorSpec, output: TensorSpec, output_grad: TensorSpec, function: str
+) -> tuple[TensorSpec, TensorSpec]:
+    _check(plan, function, gate=gate, output=output, output_grad=output_grad)
     return kernels.lean_gate_backward(plan, function, gate, output, output_grad)
 
 
-_planned_gradients = planning.planned(_gradients)
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    gate, _, ctx.function = inputs
+    ctx.save_for_backward(gate, output)
 
 
-def _outside_a_plan(saved: Any, function: str, _: object, output_grad: Tensor) -> Any:
-    if torch.is_grad_enabled():
-        custom_op.refuse_gradient(None)
-    return _planned_gradients(saved, function, None, output_grad)
+def _backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *_BACKWARD(*ctx.saved_tensors, output_grad, ctx.function), None
 
 
-_NODE = Node("lean_gate", _gradients, _outside_a_plan)
-
-
-def _recorded(plan: Plan, gate: TensorSpec, up: TensorSpec, function: str) -> TensorSpec:
-    if plan.gpu is None or not gate.dtype == up.dtype == torch.bfloat16 or gate.shape != up.shape:
-        raise TypeError("The call is left to `gated`.")
-    output = kernels.lean_gate(plan, function, gate, up)
-    _NODE.record(plan, (gate, up), (output,), (gate, output), function)
-    return output
-
-
-_route = routing.router(
-    api.gated, planning.planned(_recorded, Caller.AUTOGRAD, api.gated), api.gated
+_FORWARD = custom_op.define(
+    "lean_gate(Tensor gate, Tensor up, str function) -> Tensor",
+    _forward,
+    backward=_backward,
+    setup_context=_setup_context,
+)
+_BACKWARD = custom_op.define(
+    "lean_gate_backward(Tensor gate, Tensor output, Tensor output_grad, str function) "
+    "-> (Tensor, Tensor)",
+    _gradients,
+    lambda gate, *_: (checks.new_like(gate), checks.new_like(gate)),
 )
 
 
 def lean_gated(gate: Tensor, up: Tensor, function: str) -> Any:
-    """Returns `function(gate) * up`. It is lean for an eager call in bfloat16 on a GPU."""
-    return (api.gated if torch.compiler.is_dynamo_compiling() else _route)(gate, up, function)
+    """Returns `function(gate) * up`. It is lean in bfloat16 on a GPU."""
+    is_lean = gate.dtype == up.dtype == torch.bfloat16 and custom_op.is_on_gpu(gate)
+    return (_FORWARD if is_lean else api.gated)(gate, up, function)

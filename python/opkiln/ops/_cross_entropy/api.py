@@ -137,15 +137,15 @@ def _layer_loss(
         torch.is_grad_enabled() and each is not None and each.requires_grad
         for each in (input, weight, bias)
     ]
-    loss: Tensor
     if wanted[1] and not chunk_size and chunks.is_one_chunk(input.size(0), input.size(1), True):
         # So few logits take less memory than the weight's gradient would in float32.
-        loss = op.FORWARD(functional.linear(input, weight, bias), *scored, reduction)[0]
+        results = op.FORWARD(functional.linear(input, weight, bias), *scored, reduction)
     else:
         early = [each and reduction != "none" for each in wanted]
-        loss = linear_op.FORWARD(input, weight, bias, *scored, reduction, None, early, chunk_size)[
-            0
-        ]
+        results = linear_op.FORWARD(
+            input, weight, bias, *scored, reduction, None, early, chunk_size
+        )
+    loss: Tensor = results[0]
     return loss
 
 

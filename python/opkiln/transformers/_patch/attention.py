@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from opkiln._replacing.comparison import Stage, empty_cache
+from opkiln._replacing.modules import RECORDING_HOOKS
 from opkiln.ops._rope import rope, rope_of_projections
 from opkiln.transformers import _attention
 from opkiln.transformers._patch import choice, families
 from opkiln.transformers._patch.families import Family
 from opkiln.transformers._patch.projections import project
-from opkiln.transformers._patch.serving import can_serve
+from opkiln.transformers._patch.serving import GATHERING_HOOKS, can_serve, is_watched
 from opkiln.transformers._patch.trial import BATCH, TOKENS, Trial
 
 WHAT = "RoPE"
@@ -66,6 +67,12 @@ def _rotated(module: Any, family: Family, query: Tensor, key: Tensor, tables: An
     return module._source.apply_rotary_pos_emb(query, key, cos, sin)
 
 
+def _needs_eager(module: Any, mask: Tensor | None) -> bool:
+    """A hook may read eager attention's weights, and that function adds a mask even of flags."""
+    has_flags = mask is not None and not mask.is_floating_point()
+    return has_flags or is_watched(module, (RECORDING_HOOKS, *GATHERING_HOOKS))
+
+
 def _attend(module: Any, heads: tuple[Tensor, ...], mask: Any, **kwargs: Any) -> Any:
     name, source = module.config._attn_implementation or "eager", module._source
     is_eager = name == "eager"
@@ -74,6 +81,7 @@ def _attend(module: Any, heads: tuple[Tensor, ...], mask: Any, **kwargs: Any) ->
         choice.why_not_ours(module.config, heads[2], module.head_dim, kwargs)
         or not getattr(theirs, "__module__", "").startswith("transformers.")
         or not can_serve(*heads)
+        or (is_eager and _needs_eager(module, mask))
     ):
         return theirs(module, *heads, mask, **kwargs)
     # Neither of the two functions reads any other keyword, and eager's goes by its mask alone.

@@ -1,7 +1,7 @@
 """The stack of layers, which makes the masks. For opkiln's attention it makes lazy ones.
 
-A lazy mask means what eager attention's does to any code that reads it, so this replacement cannot
-change a result, and has nothing to compare.
+A lazy mask means what eager attention's does to any code that reads it. The stack's own `forward`
+still runs, so there is nothing to compare.
 """
 
 from collections.abc import Iterator
@@ -40,7 +40,10 @@ def _needs_no_mask(config: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def why_not_now(backbone: Any, kwargs: dict[str, Any]) -> str | None:
-    example, head_size = next(backbone.norm.parameters()), backbone.layers[0].self_attn.head_dim
+    """This only chooses the form of the masks. Each attention module chooses for itself."""
+    if (example := getattr(backbone.norm, "weight", None)) is None:
+        return choice.NOT_YET
+    head_size = backbone.layers[0].self_attn.head_dim
     return choice.why_not_ours(backbone.config, example, head_size, kwargs)
 
 

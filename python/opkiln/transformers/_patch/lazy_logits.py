@@ -6,6 +6,7 @@ would real ones, and a gradient through them reaches the head.
 
 import dataclasses
 import functools
+import warnings
 import weakref
 from typing import Any
 
@@ -15,7 +16,15 @@ from torch.nn import functional
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
+from opkiln import _placement
+from opkiln._replacing.modules import owner_of
+
 _aten = torch.ops.aten
+_SAMPLED_ROWS = 64
+_BYPASSED = (
+    "opkiln's fused loss does not pass its gradient through the logits. For logits that it does, "
+    "give the model's lm_head any forward hook."
+)
 
 
 def capped(logits: Tensor, softcap: float | None) -> Tensor:
@@ -38,6 +47,20 @@ class _Recipe:
     def __init__(self, tensors: list[Any], dtype: torch.dtype, softcap: float | None) -> None:
         self._tensors = [None if each is None else each.detach() for each in tensors]
         self._dtype, self._softcap, self._versions = dtype, softcap, _versions(self._tensors)
+        self._sample = self._some_rows().clone()
+
+    def _some_rows(self) -> Any:
+        """A write through `.data` leaves the version alone, so only the values can show it."""
+        weight: Any = self._tensors[1]
+        return weight[:: max(1, len(weight) // _SAMPLED_ROWS)].to(self._dtype)
+
+    def _has_changed(self) -> bool:
+        if _versions(self._tensors) != self._versions:
+            return True
+        place = _placement.placement(self._sample)
+        if place is not None and place.device.driver.is_capturing(place.ordinal, place.stream):
+            return False
+        return not torch.allclose(self._some_rows(), self._sample, 0, 0, equal_nan=True)
 
     def keep_weights(self) -> None:
         """Copies the weights, which are about to change. They are smaller than the logits."""
@@ -49,7 +72,7 @@ class _Recipe:
             self._versions = _versions(self._tensors)
 
     def logits(self) -> Tensor:
-        if _versions(self._tensors) != self._versions:
+        if self._has_changed():
             raise RuntimeError(
                 "opkiln computes these logits when they are first read, and the head's weights or "
                 "its input have since been changed in place. Read them before that change."
@@ -88,7 +111,8 @@ class LazyLogits(Tensor):
 
     def _values(self) -> Tensor:
         if isinstance(content := self._storage.content, _Recipe):
-            content = self._storage.content = content.logits().to(self.device, self.dtype)
+            with torch.inference_mode(self.is_inference()):  # A view must be of its base's kind.
+                content = self._storage.content = content.logits().to(self.device, self.dtype)
         return content
 
     @classmethod
@@ -98,7 +122,10 @@ class LazyLogits(Tensor):
         """A model's wrappers detach, clone, widen and move its outputs, and never read them."""
         kwargs, first = kwargs or {}, args[0]
         if function in (_aten.detach.default, _aten.alias.default):
-            return cls(first._storage, first.shape, first.dtype, first.device)
+            with torch.inference_mode(first.is_inference()):
+                return cls(first._storage, first.shape, first.dtype, first.device)
+        if torch.Tag.inplace_view in function.tags and isinstance(first, cls):
+            raise RuntimeError(f"{function} would reshape lazy logits; use the form without `_`.")
         if function in (_aten.clone.default, _aten._to_copy.default):
             dtype, device = kwargs.get("dtype") or first.dtype, kwargs.get("device") or first.device
             recipe, is_exact = first._storage.content, dtype in (first.dtype, torch.float32)
@@ -106,6 +133,16 @@ class LazyLogits(Tensor):
                 return cls(_Storage(recipe), first.shape, dtype, device)
         args, kwargs = tree_map_only(LazyLogits, LazyLogits._values, (args, kwargs))
         return function(*args, **kwargs)
+
+    def retain_grad(self) -> None:
+        warnings.warn(_BYPASSED, stacklevel=2)
+        super().retain_grad()
+
+    def register_hook(self, hook: Any) -> Any:
+        """The wrappers of a model hook all its outputs, and need only one of those to fire."""
+        if not owner_of(getattr(hook, "func", hook)).startswith(("deepspeed.", "torch.")):
+            warnings.warn(_BYPASSED, stacklevel=2)
+        return super().register_hook(hook)  # type: ignore[no-untyped-call]
 
     def _as_plain(self) -> Tensor:
         return self._values().detach().requires_grad_(self.requires_grad)

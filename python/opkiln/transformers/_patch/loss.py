@@ -22,22 +22,17 @@ from opkiln._replacing.comparison import MismatchError, Stage
 from opkiln.ops import _cross_entropy
 from opkiln.transformers._patch import lazy_logits, tied
 from opkiln.transformers._patch.serving import (
+    GATHERING_HOOKS,
     Forward,
     can_bypass,
     can_serve,
-    hooks_of,
     is_recorded_eagerly,
+    is_watched,
 )
 from opkiln.transformers._patch.stand_in import StandIn
 from opkiln.transformers._patch.trial import BATCH, Trial
 
 WHAT = "the loss, fused with the head"
-# These only gather the head's weights, and do not care what it returns.
-_GATHERING_HOOKS = (
-    *modules.ZERO_HOOKS,
-    "torch.distributed.fsdp.",
-    "torch.distributed._composable.fsdp.",
-)
 _CLASSES, _FEATURES, _TOKENS = 50, 16, 150  # Those of the comparison, which takes two chunks.
 
 
@@ -50,7 +45,7 @@ def why_not_fused(head: Any) -> str | None:
         return f"it is a {modules.class_of(head)}"
     if "forward" in vars(head) and "_old_forward" not in vars(head):
         return "it has a forward of its own"
-    return "it has a hook" if modules.has_other_hook(_GATHERING_HOOKS, *hooks_of(head)) else None
+    return "it has a hook" if is_watched(head, GATHERING_HOOKS) else None
 
 
 def _in_call_of(head: nn.Module, work: Callable[[Tensor], Any], hidden: Tensor) -> Any:
@@ -90,16 +85,17 @@ class _Scorer:
     def __init__(self, model: Any, tied_weight: Tensor | None) -> None:
         self._model, self._head, self._tied_weight = model, model.lm_head, tied_weight
         self._softcap = getattr(model.config, "final_logit_softcapping", None)
-        self.hidden: Tensor | None = None  # It stands for the logits, if they are put off.
+        # If the logits are put off, the model passes the head's input on in their place.
+        self.placeholder: Tensor | None = None
         self.logits: Tensor | None = None
 
     def project(self, hidden: Tensor) -> Tensor:
         head, features = self._head, hidden.size(-1)
         if why_not_fused(head) is None and can_serve(hidden):
-            is_trained = torch.is_grad_enabled() and next(head.parameters()).requires_grad
+            is_trained = torch.is_grad_enabled() and head.weight.requires_grad
             if not _cross_entropy.is_one_chunk(hidden.numel() // features, features, is_trained):
-                self.hidden = hidden.view_as(hidden)  # The model may also return `hidden` itself.
-                return self.hidden
+                self.placeholder = hidden.view_as(hidden)  # The model may return `hidden` too.
+                return self.placeholder
         return lazy_logits.capped(head(hidden), self._softcap)
 
     def _fused(self, hidden: Tensor, target: Tensor, options: dict[str, Any]) -> tuple[Any, Tensor]:
@@ -132,10 +128,10 @@ class _Scorer:
         shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
-        if self.hidden is None and not can_serve(logits):
+        if self.placeholder is None and not can_serve(logits):
             others = num_items_in_batch, ignore_index, shift_labels
             return _usual_loss()(logits, labels, vocab_size, *others, **kwargs)
-        if self.hidden is not None and logits is not self.hidden:
+        if self.placeholder is not None and logits is not self.placeholder:
             raise RuntimeError("The model changes its logits in a way that opkiln does not know.")
         if shift_labels is None:
             shift_labels = functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
@@ -145,11 +141,11 @@ class _Scorer:
             "reduction": reduction,
             "dtype": torch.float32,
         }
-        if self.hidden is None:
+        if self.placeholder is None:
             loss = _loss_of(logits, shift_labels.flatten(), options)
         else:
             work = functools.partial(self._fused, target=shift_labels.flatten(), options=options)
-            loss, self.logits = _in_call_of(self._head, work, self.hidden)
+            loss, self.logits = _in_call_of(self._head, work, self.placeholder)
         if isinstance(num_items_in_batch, Tensor):
             num_items_in_batch = num_items_in_batch.to(loss.device)
         return loss if num_items_in_batch is None else loss / num_items_in_batch
@@ -170,10 +166,10 @@ def methods(original: Any) -> dict[str, Forward]:
         config = StandIn(self.config, final_logit_softcapping=None)
         model = StandIn(self, config=config, lm_head=scorer.project, loss_function=scorer.score)
         output = original.forward(model, *args, **kwargs)
-        if scorer.hidden is None:
+        if scorer.placeholder is None:
             return output
         if isinstance(output, tuple):
-            return tuple(scorer.logits if each is scorer.hidden else each for each in output)
+            return tuple(scorer.logits if each is scorer.placeholder else each for each in output)
         output["logits"] = scorer.logits
         return output
 

@@ -8,7 +8,13 @@ from opkiln._replacing.modules import ACTIVATIONS, class_of
 from opkiln.ops._activation import gated, lean_gated
 from opkiln.transformers._patch import families
 from opkiln.transformers._patch.projections import project
-from opkiln.transformers._patch.serving import Forward, can_bypass, can_serve
+from opkiln.transformers._patch.serving import (
+    GATHERING_HOOKS,
+    Forward,
+    can_bypass,
+    can_serve,
+    is_watched,
+)
 from opkiln.transformers._patch.trial import BATCH, TOKENS, Trial
 
 WHAT = "the gated activation"
@@ -33,8 +39,9 @@ def methods(original: Any) -> dict[str, Forward]:
             gate, up = project(args[0], self.gate_proj, self.up_proj)
         if not can_serve(gate, up):
             return self.down_proj(activation(gate) * up)
-        # Phi's `up` shares its memory with the gate, so nothing would be freed without it.
-        return self.down_proj((gated if is_phi else lean_gated)(gate, up, function))
+        # Phi's `up` shares its memory with the gate, and a hook may edit the product in place.
+        keeps_up = is_phi or is_watched(self.down_proj, GATHERING_HOOKS)
+        return self.down_proj((gated if keeps_up else lean_gated)(gate, up, function))
 
     return {"forward": forward}
 

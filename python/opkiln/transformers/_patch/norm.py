@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opkiln._core import routing
 from opkiln._replacing.comparison import Stage
 from opkiln._replacing.modules import shape_of
 from opkiln.ops._norm import add_rms_norm, rms_norm, rms_norm_of_branch
@@ -56,8 +57,9 @@ def methods(original: Any) -> dict[str, Forward]:
 
 def branch_off(norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the norm of `x`, and `x` for the residual connection. `norm` is any module."""
-    is_worth_it = is_recorded_eagerly(x) and x.numel() >= _FEWEST_IN_BRANCH
-    is_ours = is_worth_it and hasattr(type(norm), "_of_branch") and can_bypass(norm)
+    is_ours = hasattr(type(norm), "_of_branch") and can_bypass(norm) and is_recorded_eagerly(x)
+    # A dispatch mode would miss the kernel.
+    is_ours = is_ours and x.numel() >= _FEWEST_IN_BRANCH and not routing.in_dispatch_mode()
     fused: tuple[Tensor, Tensor] | None = norm._of_branch(x) if is_ours else None
     return (norm(x), x) if fused is None else fused
 

@@ -44,7 +44,7 @@ def _is_plain(layer: Any) -> bool:
 def project(x: Tensor, *layers: Any) -> Sequence[Tensor]:
     """Returns each layer's output. An adapted, quantized or watched layer is simply called."""
     if not (
-        is_recorded_eagerly(x) and all(map(_is_plain, layers)) and can_serve(x) and x.dim() > 1
+        all(map(_is_plain, layers)) and is_recorded_eagerly(x) and can_serve(x) and x.dim() > 1
     ):
         return [layer(x) for layer in layers]
     tensors = [x, *(each for layer in layers for each in (layer.weight, layer.bias))]

@@ -1,5 +1,6 @@
 """What a replacement asks at each call, since a model can change after it has been patched."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,20 @@ from torch.nn.modules import module as torch_module
 
 from opkiln._core.dtypes import DTYPES
 from opkiln._core.routing import PLAIN_TYPES
+from opkiln._replacing import modules
 from opkiln.sdpa import _choice
 from opkiln.transformers._patch import hub
 
 Forward = Callable[..., Any]
+
+# These hooks only gather a module's weights, and do not care what it takes or returns.
+GATHERING_HOOKS = (
+    *modules.ZERO_HOOKS,
+    "torch.distributed.fsdp.",
+    "torch.distributed._composable.fsdp.",
+)
+
+_LAST_ANSWERS: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
 def can_serve(*tensors: torch.Tensor) -> bool:
@@ -35,9 +46,8 @@ def is_patched(module: object) -> bool:
     return hasattr(type(module), "_is_opkilns")
 
 
-def hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    """Returns every table of hooks that a call of the module runs."""
-    return (
+def _has_hook(module: nn.Module, known_owners: tuple[str, ...]) -> bool:
+    tables = (
         module._forward_hooks,
         module._forward_pre_hooks,
         module._backward_hooks,
@@ -47,9 +57,25 @@ def hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
         torch_module._global_backward_hooks,
         torch_module._global_backward_pre_hooks,
     )
+    return sum(map(len, tables)) > 0 and modules.has_other_hook(known_owners, *tables)
+
+
+def is_watched(module: nn.Module, known_owners: tuple[str, ...] = ()) -> bool:
+    """Whether a call of the module runs a hook from any other code than that of `known_owners`.
+
+    A checkpointed layer must save the same tensors when the backward pass runs it again. So the
+    answer is then that of the forward pass, even if the hook has since been removed. Ask before
+    asking whether gradients are on, as a reentrant checkpoint's forward pass has them off.
+    """
+    if is_dynamo_compiling():
+        return _has_hook(module, known_owners)
+    if torch._C._current_graph_task_id() != -1 and module in _LAST_ANSWERS:
+        return _LAST_ANSWERS[module]
+    answer = _LAST_ANSWERS[module] = _has_hook(module, known_owners)
+    return answer
 
 
 def can_bypass(module: nn.Module) -> bool:
     """Whether nobody would notice if the module's work were fused into another's."""
     has_own_forward = "forward" in module.__dict__ and not hub.has_kernel(module)
-    return not has_own_forward and not sum(map(len, hooks_of(module)))
+    return not has_own_forward and not is_watched(module)

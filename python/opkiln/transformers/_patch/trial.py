@@ -16,14 +16,23 @@ from opkiln._replacing.comparison import Probe, Stage, copy_of
 BATCH, TOKENS = 2, 5
 
 
+class _Projection(nn.Module):
+    """A linear map in which each output is a multiple of one input."""
+
+    def __init__(self, factors: Tensor, picks: Tensor) -> None:
+        super().__init__()
+        self._factors, self._picks = factors, picks
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[..., self._picks % x.size(-1)] * self._factors
+
+
 class Trial:
     def __init__(self, probe: Probe, module: Any, replacement: type) -> None:
         self.probe, self.module, self._replacement = probe, module, replacement
 
-    def projection(self, outputs: int, gain: float = 1.0) -> Callable[[Tensor], Tensor]:
-        """Returns a linear map in which each output is a multiple of one input."""
-        factors, picks = gain * self.probe.normal(outputs), self.probe.normal(outputs).argsort()
-        return lambda x: x[..., picks % x.size(-1)] * factors
+    def projection(self, outputs: int, gain: float = 1.0) -> nn.Module:
+        return _Projection(gain * self.probe.normal(outputs), self.probe.normal(outputs).argsort())
 
     def _converted(self, name: str, tensor: Tensor) -> Tensor:
         is_weight = isinstance(tensor, nn.Parameter) or tensor.is_floating_point()
