@@ -6,9 +6,8 @@
 //
 //   cross_entropy           reads the row once, with an online softmax.
 //   cross_entropy_backward  is elementwise, given two numbers that the forward pass saved.
-//   cross_entropy_in_place  does both for a long row, and leaves the gradient where the logits
-//   were. rescale                 multiplies a finished gradient by its upstream one, and rounds
-//   it.
+//   cross_entropy_in_place  does both, and leaves the gradient where the logits were.
+//   rescale                 multiplies a finished gradient by its upstream one, and rounds it.
 #include "kernels/cross_entropy/long_row.h"
 #include "kernels/cross_entropy/target.h"
 #include "kernels/portable/pipeline.h"
@@ -78,13 +77,13 @@ OPKILN_DEVICE float upstream_of(const Upstream& upstream, const rows::AnySpan& g
 
 // Tells `visit` whether the target is spread, as a constant. The shares of such a target take the
 // registers that would otherwise hold more loads.
-template <typename Row, typename T, typename Supply, typename Visit>
-OPKILN_DEVICE void walk(const Row& row, const Target& target, const T* source, const T* destination,
-                        Supply supply, Visit visit) {
+template <typename Row, typename Supply, typename Visit>
+OPKILN_DEVICE void walk(const Row& row, const Target& target, const rows::Operand& from,
+                        const rows::Operand& to, Supply supply, Visit visit) {
   const auto plain = [&](uint32_t column, const auto& values) { visit(column, values, false); };
   const auto spread = [&](uint32_t column, const auto& values) { visit(column, values, true); };
-  if (target.is_spread()) return row.template walk<2>(source, destination, supply, spread);
-  row.template walk<4>(source, destination, supply, plain);
+  if (target.is_spread()) return row.template walk<2>(from, to, supply, spread);
+  row.template walk<4>(from, to, supply, plain);
 }
 
 // Writes the row's loss. Every thread of the block must call it.
@@ -115,7 +114,7 @@ OPKILN_DEVICE Scaling score(Row& row, const CrossEntropy& op, const Target& targ
 #pragma unroll
     for (uint32_t i = 0; i < kWidth; ++i) sums.add_share(shares[i], x[i]);
   };
-  if (!target.is_ignored()) walk(row, target, logits, logits, supply, add);
+  if (!target.is_ignored()) walk(row, target, op.logits, op.logits, supply, add);
 
   sums.raise_peak(row.largest(sums.peak));
   float own = 0.0f;
@@ -150,7 +149,8 @@ OPKILN_DEVICE void differentiate(const Row& row, const CrossEntropy& op, const T
   const auto clear = [&]<uint32_t kWidth>(uint32_t column, const Floats<kWidth>&) {
     store(grad + column, Vector<T, kWidth>{});
   };
-  if (target.is_ignored()) return row.template walk<1>(grad, grad, FromMemory{}, clear);
+  if (target.is_ignored())
+    return row.template walk<1>(op.logits_grad, op.logits_grad, FromMemory{}, clear);
 
   const auto write = [&]<uint32_t kWidth>(uint32_t column, const Floats<kWidth>& values,
                                           bool is_spread) {
@@ -169,7 +169,7 @@ OPKILN_DEVICE void differentiate(const Row& row, const CrossEntropy& op, const T
     }
     store(grad + column, round_to<T>(map([&](float dx) { return dx * upstream; }, dx)));
   };
-  walk(row, target, row.of(op.logits), grad, supply, write);
+  walk(row, target, op.logits, op.logits_grad, supply, write);
 }
 
 template <typename Row>

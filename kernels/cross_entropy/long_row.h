@@ -64,12 +64,17 @@ class LongRow : public rows::RowGroup {
     return {address_of(operand, index()), operand.dtype};
   }
 
-  // Calls `visit(column, values)` with each of the thread's packets of `source`, in fp32. A packet
-  // of `destination` can be stored at that column. The two may be one row.
+  // Calls `visit(column, values)` with each of the thread's packets of `from`, in fp32. A packet
+  // of `to` can be stored at that column. The two may be one row.
   template <uint32_t kVectorsInFlight, typename Supply, typename Visit>
-  OPKILN_DEVICE void walk(const T* source, const T* destination, Supply supply, Visit visit) const {
+  OPKILN_DEVICE void walk(const rows::Operand& from, const rows::Operand& to, Supply supply,
+                          Visit visit) const {
+    const T *source = of(from), *destination = of(to);
     const auto start = static_cast<uint32_t>(start_), size = static_cast<uint32_t>(columns());
-    const uint32_t to_line = (kLine - offset_in<kLine>(destination + start)) % kLine;
+    // The order of a sum follows from where the lines fall. A GPU's allocator starts a tensor on a
+    // line, but the host's may start it halfway along one, and that must not change the bits.
+    const uint32_t skew = offset_in<kLine>(static_cast<const T*>(to.address)) & (kLine / 2);
+    const uint32_t to_line = (kLine + skew - offset_in<kLine>(destination + start)) % kLine;
     const bool are_alike = offset_in<kWidth>(source) == offset_in<kWidth>(destination);
     const uint32_t head = are_alike && to_line < size ? to_line : size;
     const uint32_t vectors = (size - head) / kWidth;

@@ -3,8 +3,8 @@
 //
 //   (x, y) -> (x * cos - y * sin, y * cos + x * sin)
 //
-// A thread takes two vectors, which hold whole pairs, of each of a few heads of one token. It reads
-// the tables once for all of those heads. Neighbouring threads take neighbouring vectors and heads.
+// A thread takes two vectors, which hold whole pairs, of one or a few heads of one token.
+// Neighbouring threads take neighbouring vectors and heads.
 #include "kernels/portable/floats.h"
 #include "kernels/portable/lanes.h"
 #include "kernels/portable/math.h"
@@ -15,7 +15,14 @@ namespace opkiln {
 template <uint32_t kWidth>
 using Floats = Vector<float, kWidth>;
 
-constexpr uint32_t kThreads = 128, kHeadsInThread = 4;
+constexpr uint32_t kThreads = 128;
+
+// Nearly every model rotates the whole of a head, and pairs its two halves. A kernel for that alone
+// is so short that a thread can take one head, and such small blocks fill and drain the GPU
+// soonest. The general kernels share their choices of columns and their tables between several
+// heads.
+template <bool kIsHalves>
+constexpr uint32_t kHeadsInThread = kIsHalves ? 1 : 4;
 
 template <uint32_t kWidth>
 struct Pairs {
@@ -88,7 +95,7 @@ OPKILN_DEVICE Pairs<kWidth> rotated(const Pairs<kWidth>& pairs, const Pairs<kWid
 
 // kWidth divides the pairs and the head's size. If it is more than 1, the heads are dense, and they
 // and the tables are aligned.
-template <typename T, typename Entry, uint32_t kWidth>
+template <typename T, typename Entry, uint32_t kWidth, bool kIsHalves>
 OPKILN_DEVICE void rope(const Rope& op) {
   const uint32_t thread = block_index() * kThreads + thread_index();
   if (thread >= op.threads) return;
@@ -96,7 +103,8 @@ OPKILN_DEVICE void rope(const Rope& op) {
   const uint32_t token_of_grid = team_of_grid / teams, team = team_of_grid % teams;
   const uint32_t batch = token_of_grid / op.tokens, token = token_of_grid % op.tokens;
   const uint32_t pair = thread % op.threads_in_team * kWidth;
-  const bool rotates = pair < op.pairs, is_in_halves = rotates && !op.is_interleaved;
+  const bool is_interleaved = !kIsHalves && op.is_interleaved;
+  const bool rotates = kIsHalves || pair < op.pairs, is_in_halves = rotates && !is_interleaved;
   const uint32_t first = is_in_halves ? pair : 2 * pair;
   const uint32_t beyond = first + (is_in_halves ? op.pairs : kWidth);
   const uint32_t second = beyond < op.size ? beyond : first;  // A head may end between the two.
@@ -107,12 +115,21 @@ OPKILN_DEVICE void rope(const Rope& op) {
   const uint32_t first_head = is_query ? team : team - query.teams;
   const auto for_each_head = [&](auto visit) {
 #pragma unroll
-    for (uint32_t i = 0; i < kHeadsInThread; ++i) {
+    for (uint32_t i = 0; i < kHeadsInThread<kIsHalves>; ++i) {
       if (const uint32_t head = first_head + i * of.teams; head < of.heads) visit(i, head);
     }
   };
 
-  Loaded<T, kWidth> heads[kHeadsInThread];
+  Loaded<Entry, kWidth> cosines, sines;
+  const auto read = [&](const RopeTable& table, Loaded<Entry, kWidth>& entries) {
+    const Entry* row = static_cast<const Entry*>(table.address) + batch * table.batch_stride +
+                       token * table.token_stride;
+    entries.read(row + (op.is_by_column ? first : pair), row + (op.is_by_column ? second : pair));
+  };
+  // Behind a branch, loads that came after the heads' would wait for those to arrive.
+  if (!kIsHalves && rotates) read(op.cosines, cosines), read(op.sines, sines);
+
+  Loaded<T, kWidth> heads[kHeadsInThread<kIsHalves>];
   const T* input =
       static_cast<const T*>(of.input) + batch * of.batch_stride + token * of.token_stride;
   const uint64_t column_stride = kWidth == 1 ? of.column_stride : 1;
@@ -120,33 +137,28 @@ OPKILN_DEVICE void rope(const Rope& op) {
     const T* row = input + head * of.head_stride;
     heads[i].read(row + first * column_stride, row + second * column_stride);
   });
-  Loaded<Entry, kWidth> cosines, sines;
-  const auto read = [&](const RopeTable& table, Loaded<Entry, kWidth>& entries) {
-    const Entry* row = static_cast<const Entry*>(table.address) + batch * table.batch_stride +
-                       token * table.token_stride;
-    entries.read(row + (op.is_by_column ? first : pair), row + (op.is_by_column ? second : pair));
-  };
-  if (rotates) read(op.cosines, cosines), read(op.sines, sines);
+  if (kIsHalves) read(op.cosines, cosines), read(op.sines, sines);
 
-  const bool sorts_tables = op.is_interleaved && op.is_by_column;
+  const bool sorts_tables = is_interleaved && op.is_by_column;
   const auto cos = cosines.pairs(sorts_tables), sin = sines.pairs(sorts_tables);
   for_each_head([&](uint32_t i, uint32_t head) {
     T* row = static_cast<T*>(of.output) + (uint64_t{token_of_grid} * of.heads + head) * op.size;
-    const auto turned = rotated(heads[i].pairs(op.is_interleaved), cos, sin, op.is_transposed);
-    const auto result = unpaired(turned, op.is_interleaved);
+    const auto turned = rotated(heads[i].pairs(is_interleaved), cos, sin, op.is_transposed);
+    const auto result = unpaired(turned, is_interleaved);
     store(row + first, rotates ? round_to<T>(result.x) : heads[i][0]);
     store(row + second, rotates ? round_to<T>(result.y) : heads[i][1]);
   });
 }
 
-#define OPKILN_ROPE_KERNEL(name, T, Entry, width)        \
-  OPKILN_GEOMETRY(name, heads_in_thread, kHeadsInThread) \
-  OPKILN_GEOMETRY(name, columns_in_thread, 2 * (width))  \
-  OPKILN_KERNEL(name, kThreads, Rope) { rope<T, Entry, width>(arguments); }
+#define OPKILN_ROPE_KERNEL(name, T, Entry, width, is_halves)        \
+  OPKILN_GEOMETRY(name, heads_in_thread, kHeadsInThread<is_halves>) \
+  OPKILN_GEOMETRY(name, columns_in_thread, 2 * (width))             \
+  OPKILN_KERNEL(name, kThreads, Rope) { rope<T, Entry, width, is_halves>(arguments); }
 
-#define OPKILN_ROPE_KERNELS(dtypes, T, Entry)                            \
-  OPKILN_ROPE_KERNEL(rope_##dtypes, T, Entry, kWidestAccess / sizeof(T)) \
-  OPKILN_ROPE_KERNEL(rope_strided_##dtypes, T, Entry, 1)
+#define OPKILN_ROPE_KERNELS(dtypes, T, Entry)                                         \
+  OPKILN_ROPE_KERNEL(rope_halves_##dtypes, T, Entry, kWidestAccess / sizeof(T), true) \
+  OPKILN_ROPE_KERNEL(rope_##dtypes, T, Entry, kWidestAccess / sizeof(T), false)       \
+  OPKILN_ROPE_KERNEL(rope_strided_##dtypes, T, Entry, 1, false)
 
 OPKILN_ROPE_KERNELS(float32, float, float)
 OPKILN_ROPE_KERNELS(float16, Half, Half)

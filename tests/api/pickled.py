@@ -37,6 +37,14 @@ def _stepped(kind: Any, **options: Any) -> Any:
     return optimizer
 
 
+def _stepped_in_8_bits(kind: Any) -> Any:
+    """Only the second parameter is large enough for its state to be quantized."""
+    params = [torch.nn.Parameter(values(size)) for size in (5, 4100)]
+    optimizer = kind(params, lr=0.1, weight_decay=0.1, max_grad_norm=1.0)
+    step(optimizer, phase=1.0)
+    return optimizer
+
+
 def _filled(module: torch.nn.Module) -> Any:
     for phase, param in enumerate(module.parameters()):
         param.detach().copy_(values(*param.shape, phase=phase))
@@ -55,7 +63,9 @@ def examples() -> dict[str, Any]:
     return {
         "Adagrad": _stepped(optim.Adagrad),
         "Adam": _stepped(optim.Adam, amsgrad=True),
+        "Adam8bit": _stepped_in_8_bits(optim.Adam8bit),
         "AdamW": _stepped(optim.AdamW),
+        "AdamW8bit": _stepped_in_8_bits(optim.AdamW8bit),
         "Lamb": _stepped(optim.Lamb),
         "Lion": _stepped(optim.Lion),
         "FP6Linear": _called(nn.FP6Linear.from_linear(linear)),

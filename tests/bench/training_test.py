@@ -8,7 +8,7 @@ from opkiln.bench._families import training
     ("benchmark", "kernel"),
     [
         (training.step, "adam_bfloat16"),
-        (training.step_unfused, "rope_bfloat16"),
+        (training.step_unfused, "rope_halves_bfloat16"),
         (training.step_lora, "adam_float32"),
     ],
 )

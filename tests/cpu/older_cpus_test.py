@@ -33,7 +33,7 @@ options = pack(_native.struct_layout("StepOptions"), lr=0.1, grad_factor=1, step
     log_beta1=math.log(0.9), log_beta2=math.log(0.999))
 columns = [[Tensor("f", [value] * 70_001)] for value in (1, 1, 0, 0)]
 reader = _native.TensorReader(columns[0][0], Tensor, describe, use_c_functions=False)
-(batch,), _ = _native.Batcher(reader, print).add(columns, 2, None, None, True)
+(batch,), _ = _native.Batcher(reader, print).add(columns, 2, None, None, True, 0)
 batch.update(_native.Queue.of_cpu(2), _cpu.BEST.kernel("adam", "adam_float32"), options, 0)
 print(_cpu.BEST.instruction_set, *{round(value, 6) for value in columns[0][0]})
 

@@ -23,12 +23,12 @@ def rotate(x, w):
 
 def score(x, w):
     target = (x[:, 0] > 0).long()
-    frozen = x.new_ones(3, 16).cumsum(0).detach()  # With a frozen weight, any batch is in chunks.
+    frozen = x.new_ones(3, 16).cumsum(0) / 16  # With a frozen weight, any batch is in chunks.
     each = ops.linear_cross_entropy(x * w, frozen, target, reduction="none", softcap=9.0)
     mean = ops.linear_cross_entropy(x, frozen, target) + ops.cross_entropy(
         x * w, target, z_loss=0.1
     )
-    return (x + each[:, None] + mean).to(x.dtype)
+    return (x + (each[:, None] + mean) / 16).to(x.dtype)
 
 
 OBJECTIVE = None, 3, 0.1, 2.0, 0.0  # The weights, ignore_index, smoothing, soft cap and z-loss.
@@ -144,6 +144,8 @@ def test_a_replayed_graph_reads_the_new_values(gpu, function):
                 x, target, *OBJECTIVE, ones, w[0], None
             ),
         }.get(function, function)
+    if function is score:  # cuBLAS cannot start up during a capture.
+        function(x, w)
     with gpu.capture() as replay:
         output = function(x, w)
     x.copy_(torch.randn(x.shape))

@@ -11,7 +11,7 @@ from opkiln.optim import Adam8bit, AdamW8bit
 from tests.support.tensors import DTYPES, laid_out
 
 NEST = "__bnb_optimizer_quant_state__"
-SAVED = Path(__file__).with_name("state_dicts") / "adamw8bit_0.2.0.pt"
+SAVED = Path(__file__).with_name("state_dicts") / "adamw8bit" / "0.2.0.pt"
 
 
 def levels(is_signed):

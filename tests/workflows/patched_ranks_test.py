@@ -51,7 +51,7 @@ def assert_alike(ours, theirs):
     return "rescale_streamed"
 
 
-def under_zero(rank, stage, kind):
+def under_zero(rank, stage, kind, width):
     def run(model):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         config = engines.config(stage) | {"zero_allow_untested_optimizer": True}
@@ -62,12 +62,17 @@ def under_zero(rank, stage, kind):
 
         return steps(rank, engine, engine.backward, gradients, engine.step)
 
-    return assert_alike(run(patched(tiny(kind))), run(tiny(kind)))
+    return assert_alike(
+        run(patched(tiny(kind, hidden_size=width))), run(tiny(kind, hidden_size=width))
+    )
 
 
-@pytest.mark.parametrize(("stage", "kind"), [(2, "llama"), (3, "llama"), (3, "qwen3")])
-def test_zero(stage, kind):
-    on_two_ranks(under_zero, stage, kind)
+@pytest.mark.parametrize(
+    ("stage", "kind", "width"), [(2, "llama", 80), (3, "llama", 32), (3, "qwen3", 80)]
+)
+def test_zero(stage, kind, width):
+    """The wider models take their batch as one chunk."""
+    on_two_ranks(under_zero, stage, kind, width)
 
 
 def whole(tensor):
@@ -102,7 +107,9 @@ def under_torch(rank, wrapper):
 
         return steps(rank, model, torch.Tensor.backward, gradients, step)
 
-    return assert_alike(run(patched(tiny("qwen3"))), run(tiny("qwen3")))
+    width = 80 if "apart" in wrapper else 32
+    ours, theirs = (tiny("qwen3", hidden_size=width) for _ in range(2))
+    return assert_alike(run(patched(ours)), run(theirs))
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)

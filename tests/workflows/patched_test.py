@@ -77,7 +77,7 @@ def test_trl_with_packing(gpu, tmp_path):
         assert len(trainer.train_dataset) < len(data)
         results.append(loss_and_change(trainer))
     assert_same(*results)
-    assert_launched(gpu, "rope_float32", "norm_of_sum_float32")
+    assert_launched(gpu, "rope_halves_float32", "norm_of_sum_float32")
 
 
 def with_lora(model, *targets):

@@ -62,7 +62,7 @@ class Probe:
         """Raises a MismatchError unless the two agree at each stage."""
         try:
             errors = [(stage.name, stage.error()) for stage in stages()]
-        except torch.cuda.OutOfMemoryError:
+        except torch.OutOfMemoryError:
             raise
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             reason = f"{name} could not be compared with its replacement ({error!r})"

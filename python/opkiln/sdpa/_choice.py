@@ -13,7 +13,7 @@ from opkiln import _code_objects, _notices, _placement
 from opkiln.sdpa._call import Call
 
 _MATH = SDPBackend.MATH.value
-is_exporting = getattr(torch.compiler, "is_exporting", bool)  # Older releases cannot tell.
+_is_exporting = getattr(torch.compiler, "is_exporting", bool)  # Older releases cannot tell.
 
 
 def takes_math_path_on_gpu(call: Call) -> bool:
@@ -28,7 +28,7 @@ def takes_math_path_on_gpu(call: Call) -> bool:
 def why_not_transformed() -> str | None:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "opkiln's kernels have no rules for torch.func or forward-mode derivatives"
-    if torch._C._is_tracing() or is_exporting():
+    if torch._C._is_tracing() or _is_exporting():
         return "a traced or exported model should run without opkiln"
     return None
 

@@ -173,3 +173,13 @@ def test_more_than_2_to_the_31_elements(gpu):
     losses = ops.cross_entropy(logits.requires_grad_(), target, reduction="none")
     losses.sum().backward()
     assert (losses[-1], logits.grad[-1, -1], logits.grad[-1, 0]) == (50, 1, -1)
+
+
+def test_the_bits_do_not_depend_on_where_the_allocator_puts_the_logits(gpu):
+    logits, target = torch.randn(32, 1001), gpu.on_gpu(targets(32, 1001))
+    memory, grads = gpu.on_gpu(torch.zeros(logits.numel() + 16)), []
+    for start in (0, 16):
+        placed = memory[start : start + logits.numel()].view_as(logits).copy_(logits)
+        leaf = placed.detach().requires_grad_()
+        grads += torch.autograd.grad(ops.cross_entropy(leaf, target), leaf)
+    assert torch.equal(*grads)

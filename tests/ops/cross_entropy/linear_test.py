@@ -16,13 +16,17 @@ def layer(dtype=torch.float32, tokens=TOKENS):
     return [(torch.randn(shape) / 2).to(dtype) for shape in shapes]
 
 
-def check(put, inputs, target, placed=None, weight=None, layout="contiguous", **options):
+def check(
+    put, inputs, target, placed=None, weight=None, layout="contiguous", chunking=None, **options
+):
     def torchs(*tensors):
         return reference(functional.linear(*tensors), target, weight, **options)
 
     def ours(x, w, b=None):
         others = {"linear_bias": b, "weight": None if weight is None else put(weight)}
-        return ops.linear_cross_entropy(x, w, (placed or put)(target), **others, **options)
+        return ops.linear_cross_entropy(
+            x, w, (placed or put)(target), options=chunking, **others, **options
+        )
 
     upstream = (3 + torch.randn(torchs(*inputs).shape)).to(inputs[0].dtype)
     actual = with_gradients(ours, [laid_out(put(each), layout) for each in inputs], upstream)
@@ -60,16 +64,17 @@ def test_one_gradient_alone_and_leading_dimensions(gpu, trained):
     torch.testing.assert_close(*(torch.autograd.grad(each, leaf) for each in (loss, expected)))
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_a_second_backward_pass_is_right_and_a_second_derivative_is_refused(gpu, reduction):
+@pytest.mark.parametrize(("reduction", "size"), [("mean", None), ("none", None), ("mean", TOKENS)])
+def test_a_second_backward_pass_is_right_and_a_second_derivative_is_refused(gpu, reduction, size):
+    options = types.SimpleNamespace(batch_chunk_size=size)
     leaves = [gpu.on_gpu(each).requires_grad_() for each in layer()[:2]]
     target = gpu.on_gpu(targets(TOKENS, CLASSES))
-    loss = ops.linear_cross_entropy(*leaves, target, reduction=reduction).sum()
+    loss = ops.linear_cross_entropy(*leaves, target, reduction=reduction, options=options).sum()
     first, second = (torch.autograd.grad(k * loss, leaves, retain_graph=True) for k in (1, 4))
-    assert all(torch.equal(4 * a, b) for a, b in zip(first, second, strict=True))
-    grad, _ = torch.autograd.grad(loss, leaves, create_graph=True)
+    for a, b in zip(first, second, strict=True):
+        torch.testing.assert_close(4 * a, b, rtol=0, atol=0)
     with pytest.raises(NotImplementedError, match="first derivatives"):
-        grad.sum().backward()
+        torch.autograd.grad(loss, leaves, create_graph=True)[0].sum().backward()
 
 
 def test_the_sum_over_chunks_is_not_rounded_on_the_way(gpu):
@@ -125,6 +130,13 @@ def test_logits_come_in_chunks_and_ignored_tokens_that_the_host_sees_cost_no_pro
             rows_of_products(lambda at=place: ops.linear_cross_entropy(x, weight, at(target)))
             == rows
         )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_the_whole_batch_as_one_chunk(put, dtype, reduction):
+    options = types.SimpleNamespace(batch_chunk_size=TOKENS)
+    check(put, layer(dtype), targets(TOKENS, CLASSES), chunking=options, reduction=reduction)
 
 
 def test_torchs_option_for_the_size_of_a_chunk(gpu):

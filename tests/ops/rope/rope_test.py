@@ -72,7 +72,7 @@ def test_slices_of_one_projection_take_one_launch_of_the_fast_kernel(gpu):
     query, key = ops.rope(fused[:, :4], fused[:, 4:5], cos, sin)
     expected = formula(fused.float(), cos, sin, False, 32)[:, :5].half()
     torch.testing.assert_close(torch.cat([query, key], 1), expected)
-    assert_launched(gpu, "rope_float16_table_float32")
+    assert_launched(gpu, "rope_halves_float16_table_float32")
     assert not hasattr(gpu, "_machine") or len(gpu._machine.launches) == 1
 
 

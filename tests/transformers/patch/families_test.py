@@ -29,7 +29,8 @@ def test_a_family(gpu, kind):
     experts = {"mixtral": [0, 1], "qwen3_moe": [1]}.get(kind, [])
     assert [*report.left] == [f"model.layers.{at}.mlp" for at in experts], report
     assert_same(loss_and_gradients(ours, inputs), loss_and_gradients(model, inputs))
-    assert_launched(gpu, *KERNELS, "rope_float32", *["gate_float32"] * (kind != "mixtral"))
+    rope = "rope_float32" if kind == "phi3" else "rope_halves_float32"
+    assert_launched(gpu, *KERNELS, rope, *["gate_float32"] * (kind != "mixtral"))
 
     output = ours.eval()(**inputs)
     assert not pairs.is_computed(output.logits)

@@ -7,7 +7,7 @@ from torch.nn import _reduction, functional
 
 from opkiln._core import checks, custom_op, routing, scalars
 from opkiln._core.dtypes import DTYPES
-from opkiln.ops._cross_entropy import chunks, linear_op, objective, op
+from opkiln.ops._cross_entropy import chunks, linear_op, objective, op, whole
 from opkiln.ops._cross_entropy.objective import Objective
 
 
@@ -125,6 +125,14 @@ def _sent(indices: Tensor, beside: Tensor) -> Tensor:
     return sent
 
 
+def _is_eager(*tensors: Tensor | None) -> bool:
+    """Whether autograd alone needs to see a call on these tensors."""
+    if is_dynamo_compiling():
+        return False
+    with torch.no_grad():
+        return routing.is_unobserved(*tensors)
+
+
 def _layer_loss(
     input: Tensor,
     weight: Tensor,
@@ -137,6 +145,10 @@ def _layer_loss(
         torch.is_grad_enabled() and each is not None and each.requires_grad
         for each in (input, weight, bias)
     ]
+    is_whole = wanted[1] and input.size(0) <= chunk_size and whole.suits(input, scored, reduction)
+    if is_whole and _is_eager(input, weight, bias, scored.target):
+        bias = None if bias is None else bias.to(input.dtype)
+        return whole.loss(input, weight.to(input.dtype), bias, scored, reduction)
     if wanted[1] and not chunk_size and chunks.is_one_chunk(input.size(0), input.size(1), True):
         # So few logits take less memory than the weight's gradient would in float32.
         results = op.FORWARD(functional.linear(input, weight, bias), *scored, reduction)
@@ -220,7 +232,7 @@ def linear_cross_entropy(
                 kept = _sent(indices, input)
                 input = input.index_select(0, kept)
             target = _sent(target[indices], input)
-        elif target.is_cpu:
+        elif target.is_cpu and not input.is_cpu:
             target = target.to(input.device)
 
     input, scored = custom_op.narrowed_by_autocast(input), Objective(target, weight, *numbers)

@@ -110,7 +110,7 @@ def _backward(ctx: Any, loss_grad: Any, _: object, *others: object) -> tuple[Ten
         if of_tokens is not None:
             loss_grad, factor = None, 1.0
     results = [
-        _RESCALE(grads[at], loss_grad, divisor, factor, ctx.dtypes[at]) if needs[at] else None
+        RESCALE(grads[at], loss_grad, divisor, factor, ctx.dtypes[at]) if needs[at] else None
         for at in range(3)
     ]
     return *results, *[None] * 10
@@ -125,7 +125,7 @@ FORWARD = custom_op.define(
     _backward,
     _setup_context,
 )
-_RESCALE = custom_op.define(
+RESCALE = custom_op.define(
     "linear_cross_entropy_backward(Tensor grad, Tensor? loss_grad, Tensor? divisor, float factor, "
     "ScalarType dtype) -> Tensor",
     _rescaled,

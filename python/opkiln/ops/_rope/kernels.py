@@ -54,12 +54,16 @@ def _readable(plan: Plan, table: TensorSpec, dtype: torch.dtype) -> TensorSpec:
     return table if is_readable else plan.dense(table, dtype)
 
 
-def _kernel(plan: Plan, heads: list[TensorSpec], tables: list[TensorSpec], pairs: int) -> Kernel:
+def _kernel(
+    plan: Plan, heads: list[TensorSpec], tables: list[TensorSpec], pairs: int, is_interleaved: bool
+) -> Kernel:
     low_bits, is_dense = (heads[0].size(3) | pairs) * heads[0].itemsize, True
     for each in (*heads, *tables):
         low_bits |= each.low_bits(*each.strides[:-1])
         is_dense &= each.stride(-1) == 1
     form = "rope" if (low_bits % WIDEST_ACCESS == 0) & is_dense else "rope_strided"
+    if form == "rope" and not is_interleaved and 2 * pairs == heads[0].size(3):
+        form = "rope_halves"
     of_tables = "" if tables[0].dtype == heads[0].dtype else "_table_float32"
     return plan.kernel("rope", f"{form}_{DTYPES[heads[0].dtype]}{of_tables}")
 
@@ -87,7 +91,8 @@ def rotate(
 
     dtype = query.dtype if cos.dtype == sin.dtype == query.dtype else torch.float32
     tables = [_readable(plan, each, dtype) for each in (cos, sin)]
-    kernel, (batch, _, tokens, size) = _kernel(plan, inputs, tables, rotary_dim // 2), query.shape
+    kernel = _kernel(plan, inputs, tables, rotary_dim // 2, is_interleaved)
+    batch, _, tokens, size = query.shape
     fields = [_heads(kernel, *each) for each in pairs]
     threads_in_team = ceil_div(size, kernel.geometry["columns_in_thread"])
     if threads := batch * tokens * sum(each["teams"] for each in fields) * threads_in_team:

@@ -6,7 +6,8 @@ import torch
 from torch.nn import functional
 
 from opkiln import ops
-from opkiln.selftest._check import Checks
+from opkiln._core.dtypes import DTYPES
+from opkiln.selftest._check import Check, Checks
 from opkiln.selftest._families._row_ops import (
     HALVES,
     ROWS,
@@ -38,14 +39,21 @@ def cross_entropy(device: torch.device) -> Checks:
         yield check_rounded(f"cross_entropy of {classes}, gradient", grad, exact_grad)
 
     for dtype in (torch.float32, *HALVES):
-        # With one feature for each token, every logit is exact.
-        input, target = torch.eye(_FEATURES, dtype=dtype)[:3], torch.randint(_VOCABULARY, [3])
+        # With one feature that is not zero, every logit is exact. The gradient of one token's bias
+        # is that of its logits, so each class is checked, and no long sum of torch's comes between.
+        input, target = torch.eye(1, _FEATURES, dtype=dtype), torch.randint(_VOCABULARY, [1])
         (weight,) = random_inputs(dtype, _FEATURES, 1, 0, _VOCABULARY)
-        (leaf, *others), (exact, wide) = on_device_and_exact(device, [input, weight])
+        layer = [input, weight, torch.zeros(_VOCABULARY, dtype=dtype)]
+        (*factors, bias), (*exact_factors, exact) = on_device_and_exact(device, layer)
         loss = ops.linear_cross_entropy(
-            leaf.requires_grad_(), others[0], target.to(device, copy=True)
+            factors[0], factors[1], target.to(device, copy=True), linear_bias=bias.requires_grad_()
         )
-        expected = functional.cross_entropy(exact.requires_grad_() @ wide.t(), target)
+        exact_logits = functional.linear(exact_factors[0], exact_factors[1], exact.requires_grad_())
+        expected = functional.cross_entropy(exact_logits, target)
         yield check_rounded("linear_cross_entropy", loss, expected)
-        grads = (torch.autograd.grad(*each)[0] for each in ((loss, leaf), (expected, exact)))
-        yield check_rounded("linear_cross_entropy, gradient", next(grads), next(grads), roundings=2)
+        (grad,), (exact_grad,) = (
+            torch.autograd.grad(*it) for it in ((loss, bias), (expected, exact))
+        )
+        limits = torch.finfo(dtype)
+        slack = (1e-5 + limits.eps) * exact_grad.abs() + limits.tiny * limits.eps
+        yield Check(f"linear_cross_entropy, gradient {DTYPES[dtype]}", grad, exact_grad, slack)

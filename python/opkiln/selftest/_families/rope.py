@@ -9,8 +9,8 @@ from opkiln import ops
 from opkiln.selftest._check import Checks
 from opkiln.selftest._families._row_ops import HALVES, check_rounded, on_device_and_exact
 
-# A head's size and its rotated columns. The first take vectors, and the second cannot.
-_WIDTHS = [(40, 32), (10, 6)]
+# A head's size and its rotated columns: the whole head, a part in vectors, and one not in vectors.
+_WIDTHS = [(32, 32), (40, 32), (10, 6)]
 
 
 def _formula(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

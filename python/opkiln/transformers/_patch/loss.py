@@ -67,16 +67,15 @@ def _loss_of(logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
     return _cross_entropy.cross_entropy(logits.flatten(0, -2), target.to(logits.device), **options)
 
 
-def _chunking(model: Any, hidden: Tensor, weight: Tensor) -> SimpleNamespace | None:
-    """Chunks of twice the size halve the traffic of the weight's gradient.
+def _chunking(model: Any, weight: Tensor) -> SimpleNamespace | None:
+    """Chunks of four times the usual size save most of the traffic of the weight's gradient.
 
     Their memory is little beside the layers' activations, unless checkpointing has dropped those.
     """
-    features = hidden.size(-1)
-    is_worth_it = is_recorded_eagerly(weight) and hidden.numel() // features >= 4 * features
-    if is_worth_it and not any(vars(it).get("gradient_checkpointing") for it in model.modules()):
-        return SimpleNamespace(batch_chunk_size=2 * features)
-    return None
+    is_checkpointed = (vars(each).get("gradient_checkpointing") for each in model.modules())
+    if not is_recorded_eagerly(weight) or any(is_checkpointed):
+        return None
+    return SimpleNamespace(batch_chunk_size=max(4 * weight.size(1), 256))
 
 
 class _Scorer:
@@ -110,7 +109,7 @@ class _Scorer:
             weight,
             target if target.is_cpu else target.to(hidden.device),
             linear_bias=head.bias,
-            options=_chunking(self._model, hidden, weight),
+            options=_chunking(self._model, weight),
             softcap=softcap,
             **options,
         )

@@ -32,8 +32,8 @@ def can_serve(*tensors: torch.Tensor) -> bool:
     for tensor in tensors:
         if type(tensor) not in PLAIN_TYPES or tensor.dtype not in DTYPES:
             return False
-    if is_dynamo_compiling():
-        return not _choice.is_exporting()
+    if is_dynamo_compiling():  # Up to torch 2.11, `is_exporting()` is true in any traced code.
+        return not getattr(torch.compiler, "_is_exporting_flag", False)
     return _choice.why_not_transformed() is None
 
 
