@@ -106,3 +106,41 @@ def race(comparisons: Sequence[Comparison], unit: str, *, in_parts: bool = False
         speedup = f"{peer.in_a_loop / ours:.2f}x" if peer else "-"
         rows.append([each.work, *(cells.get(name, "-") for name in names), *floors, speedup])
     return _table([unit, *names, *["Floor", "Over floor"] * has_floor, "Speedup"], rows)
+
+
+def _memory(results: Results) -> str:
+    pattern = r"(.*), (?:peak (GiB) with .*|(MiB) beyond the inputs): (.*)\."
+    found = [match.groups() for note in results.notes if (match := re.fullmatch(pattern, note))]
+    names, rows = ["opkiln", "transformers", "torch", "torch.compile", "Liger"], []
+    for work, in_gib, in_mib, listed in found:
+        cells = dict(each.replace(".ops", "").split() for each in listed.split(", "))
+        rows.append([f"{work}, {in_gib or in_mib}", *(cells.get(name, "-") for name in names)])
+    return _table(["Peak memory", *names], rows)
+
+
+def _shares(comparison: Comparison) -> list[str]:
+    ours, peer = comparison.timings[0], comparison.best_peer
+    shares = (f"{comparison.limit / (t.replayed or t.in_a_loop):.1%}" for t in comparison.timings)
+    speedups = peer.in_a_loop / ours.in_a_loop, peer.on_gpu / ours.on_gpu
+    return [comparison.work, *shares, *(f"{each:.2f}x" for each in speedups)]
+
+
+def training(results: Results) -> list[str]:
+    """The tables of a training step and of its ops."""
+    steps, linear, losses, rotations, (adam,) = (
+        [each for each in results.comparisons if each.work.startswith(start)]
+        for start in ("Llama", "linear", "cross-entropy", "RoPE", "8-bit")
+    )
+    of_adam = [
+        [t.contender, f"{t.in_a_loop:.2f}", f"{adam.limit / t.in_a_loop:.1%}"] for t in adam.timings
+    ]
+    return [
+        race(steps, "Milliseconds"),
+        race(linear, "Milliseconds"),
+        _memory(results),
+        _table(
+            ["Of limit", *(t.contender for t in losses[0].timings), "Speedup", "On the GPU"],
+            [*map(_shares, losses + rotations)],
+        ),
+        _table([adam.work, "Milliseconds", "Of limit"], of_adam),
+    ]

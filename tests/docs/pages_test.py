@@ -129,6 +129,16 @@ def test_the_tables_of_attention_are_made_from_the_saved_results():
     )
 
 
+def test_the_figures_of_training_are_made_from_the_saved_results():
+    results = measured("h100-training.json")
+    assert_in_benchmarks(*digests.training(results))
+    step = results.comparisons[0]
+    (note,) = (each for each in results.notes if each.startswith(f"{step.work}, peak GiB"))
+    for timing in step.timings:
+        (peak,) = re.findall(rf"{timing.contender} (\d+\.\d+)", note)
+        assert f"| {timing.in_a_loop:.0f} ms | {peak} GiB |" in PAGES["README.md"]
+
+
 def test_the_figures_of_offload_are_the_saved_results():
     results = measured("epyc-transfers.json")
     disk = [each for each in results.comparisons if "all-reduce" not in each.work]

@@ -102,7 +102,12 @@ def entries(package: ModuleType) -> list[Entry]:
         listed += [
             each._replace(name=f"{name}.{each.name}") for each in methods if each.owners == (name,)
         ]
-    return listed + [each for each in methods if len(each.owners) > 1]
+    for method in (each for each in methods if len(each.owners) > 1):
+        is_taken = any(each.name == method.name for each in listed)
+        listed.append(
+            method._replace(name=f"{method.owners[0]}.{method.name}") if is_taken else method
+        )
+    return listed
 
 
 def _call(package: ModuleType, entry: Entry) -> str:

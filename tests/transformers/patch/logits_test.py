@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from tests.transformers.patch import pairs
 from tests.transformers.patch.pairs import assert_same, batch, is_computed, patched, tiny
@@ -116,3 +117,26 @@ def test_labels_on_the_host_and_the_trainers_keywords(gpu, models):
     expected = pairs.loss_and_gradients(models[1], inputs)
     on_host = inputs | {"labels": gpu.on_host(inputs["labels"])}
     assert_same(pairs.loss_and_gradients(models[0], on_host), expected)
+
+
+def wrap_a_layer(model):
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+
+
+@pytest.mark.parametrize(
+    ("classes", "change", "are_kept"),
+    [
+        (50, id, True),
+        (1000, id, False),
+        (50, lambda model: model.gradient_checkpointing_enable(), False),
+        (50, wrap_a_layer, False),
+        (50, lambda model: model.model.requires_grad_(False), False),
+    ],
+    ids=["usual", "large vocabulary", "checkpointing", "torch's checkpointing", "frozen layers"],
+)
+def test_a_batch_of_them_is_kept_only_beside_larger_activations(gpu, classes, change, are_kept):
+    model, shapes = patched(tiny("qwen3", hidden_size=80, vocab_size=classes).to(gpu.device)), []
+    change(model)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: shapes.append(each.shape), id):
+        model(**batch(gpu.device), use_cache=False)
+    assert any(shape[1:] == (classes,) for shape in shapes) == are_kept

@@ -184,8 +184,8 @@ def linear_cross_entropy(
     in the autocast dtype if autocast is on. A chunk has about as many tokens as `input` has
     features, and the gradients that are summed over the chunks are kept in float32.
 
-    If gradients are needed and the loss is a scalar, this call computes them, and the backward pass
-    only scales them. So call it under `torch.no_grad()` when none will follow.
+    If gradients are needed and the loss is a scalar, this call usually computes them, and the
+    backward pass only scales them. So call it under `torch.no_grad()` when none will follow.
 
     Args:
         input: `[..., features]` in float32, float16 or bfloat16.

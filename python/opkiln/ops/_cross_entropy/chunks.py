@@ -25,7 +25,7 @@ _TILE = 128  # A GEMM is fastest where its sizes and strides are multiples of th
 _PIECES = 16
 
 
-def _rounded_up(size: int) -> int:
+def rounded_up(size: int) -> int:
     return ceil_div(size, _TILE) * _TILE
 
 
@@ -46,8 +46,8 @@ def _wanted_size(features: int, sums_weight_grad: bool) -> int:
 
 def _chunk_size(tokens: int, wanted: int) -> int:
     """Evens out the chunks."""
-    most = _rounded_up(larger(wanted, ceil_div(tokens, _MOST_CHUNKS)))
-    return smaller(_rounded_up(ceil_div(tokens, ceil_div(tokens, most))), tokens)
+    most = rounded_up(larger(wanted, ceil_div(tokens, _MOST_CHUNKS)))
+    return smaller(rounded_up(ceil_div(tokens, ceil_div(tokens, most))), tokens)
 
 
 @functools.cache
@@ -70,7 +70,7 @@ def _add_product(total: Tensor, grad: Tensor, input: Tensor, is_first: bool) -> 
         beta = 0 if is_first else 1
         torch.addmm(total, grad.t(), input, out_dtype=torch.float32, beta=beta, out=total)
     else:  # In pieces, the rounded product takes little memory.
-        rows = _rounded_up(ceil_div(len(total), _PIECES))
+        rows = rounded_up(ceil_div(len(total), _PIECES))
         for part, columns in zip(total.split(rows), grad.split(rows, 1), strict=True):
             product = torch.mm(columns.t(), input, out=input.new_empty(part.shape))
             (part.copy_ if is_first else part.add_)(product)
@@ -107,7 +107,7 @@ def sweep(
     weight = weight if weight.dtype == input.dtype else plan.dense(weight, input.dtype)
     bias = bias and plan.dense(bias, input.dtype)
     size = _chunk_size(tokens, chunk_size or _wanted_size(features, bool(wanted[1])))
-    buffer = plan.new((size, _rounded_up(classes)), input.dtype).narrow(1, 0, classes)
+    buffer = plan.new((size, rounded_up(classes)), input.dtype).narrow(1, 0, classes)
     for index in range(ceil_div(tokens, size)):
         rows = 0, index * size, size
         chunk, scores = input.narrow(*rows), terms.narrow(1, *rows[1:])

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from opkiln._core import custom_op, planning
 from opkiln._core.plan import Plan
 from opkiln._core.tensor_spec import TensorSpec
-from opkiln.ops._cross_entropy import kernels, linear_op
+from opkiln.ops._cross_entropy import chunks, kernels, linear_op
 from opkiln.ops._cross_entropy.objective import Objective
 
 
@@ -28,7 +27,12 @@ def _overwritten(plan: Plan, logits: TensorSpec, reduction: str, *of_objective: 
 class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, *options: Any) -> Any:
-        logits = functional.linear(input, weight, bias).contiguous()
+        classes = weight.size(0)
+        logits = input.new_empty(input.size(0), chunks.rounded_up(classes))[:, :classes]
+        if bias is None:
+            torch.mm(input, weight.t(), out=logits)
+        else:
+            torch.addmm(bias, input, weight.t(), out=logits)
         loss, divisor = _overwritten(logits, *options)
         ctx.save_for_backward(input, weight, logits, divisor)
         return loss

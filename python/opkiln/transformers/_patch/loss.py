@@ -67,15 +67,25 @@ def _loss_of(logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
     return _cross_entropy.cross_entropy(logits.flatten(0, -2), target.to(logits.device), **options)
 
 
-def _chunking(model: Any, weight: Tensor) -> SimpleNamespace | None:
+def _is_checkpointed(module: Any) -> bool:
+    """Knows transformers' switch and torch's wrapper."""
+    is_wrapper = "_checkpoint_wrapped_module" in module._modules
+    return is_wrapper or bool(vars(module).get("gradient_checkpointing"))
+
+
+def _chunking(model: Any, hidden: Tensor, weight: Tensor) -> SimpleNamespace | None:
     """Chunks of four times the usual size save most of the traffic of the weight's gradient.
 
-    Their memory is little beside the layers' activations, unless checkpointing has dropped those.
+    They are taken where their memory is at most a quarter of what the layers keep, which for each
+    token is about 20 values a feature in each layer.
     """
-    is_checkpointed = (vars(each).get("gradient_checkpointing") for each in model.modules())
-    if not is_recorded_eagerly(weight) or any(is_checkpointed):
+    classes, features = weight.shape
+    if not (is_recorded_eagerly(weight) and hidden.requires_grad):
         return None
-    return SimpleNamespace(batch_chunk_size=max(4 * weight.size(1), 256))
+    kept = 20 * features * model.config.get_text_config().num_hidden_layers
+    if 4 * classes > kept or any(map(_is_checkpointed, model.modules())):
+        return None
+    return SimpleNamespace(batch_chunk_size=max(4 * features, 256))
 
 
 class _Scorer:
@@ -109,7 +119,7 @@ class _Scorer:
             weight,
             target if target.is_cpu else target.to(hidden.device),
             linear_bias=head.bias,
-            options=_chunking(self._model, weight),
+            options=_chunking(self._model, hidden, weight),
             softcap=softcap,
             **options,
         )
