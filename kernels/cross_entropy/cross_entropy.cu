@@ -212,11 +212,12 @@ OPKILN_DEVICE void rescale(Row& row, const Rescale& op) {
 }
 
 // A thread's columns decide how many threads share a short row, and where a long one is split.
+// In blocks of 128 threads, ptxas would spill from float32's backward pass to fit a ninth block.
 #define OPKILN_CROSS_ENTROPY_KERNELS(dtype, T)                                                 \
   OPKILN_ROW_KERNEL(cross_entropy_##dtype, 256, 64, /*splits=*/false, CrossEntropy, forward,   \
                     LongRow<T, false>)                                                         \
-  OPKILN_ROW_KERNEL(cross_entropy_backward_##dtype, 128, 256 / sizeof(T), /*splits=*/true,     \
-                    CrossEntropy, backward, LongRow<T, true>)                                  \
+  OPKILN_ROW_KERNEL(cross_entropy_backward_##dtype, 64 * sizeof(T), 256 / sizeof(T),           \
+                    /*splits=*/true, CrossEntropy, backward, LongRow<T, true>)                 \
   OPKILN_GEOMETRY(cross_entropy_in_place_##dtype, columns_in_thread, 1)                        \
   OPKILN_GEOMETRY(cross_entropy_in_place_##dtype, splits_rows, false)                          \
   OPKILN_TUNED_KERNEL(cross_entropy_in_place_##dtype, kThreadsInPlace,                         \
