@@ -55,7 +55,7 @@ OPKILN_DEVICE void finish(const Fp6Linear& job, const Tile<float>& sums, uint32_
   const uint32_t y = thread_index() / tile::kSize, x = thread_index() % tile::kSize;
   const uint32_t token = first_token + y, channel = top + x;
   if (y >= tile::kSize || token >= job.tokens || channel >= job.weights.channels) return;
-  const float scale = load(job.weights.scales + channel);
+  const float scale = scale_of(job.weights, channel);
   const float bias = job.bias ? widen(load(static_cast<const T*>(job.bias) + channel)) : 0.0f;
   float total = 0.0f;
 #pragma unroll
@@ -74,10 +74,9 @@ OPKILN_DEVICE void linear(const Fp6Linear& job) {
   const Matrix<T> input = {static_cast<T*>(job.input), job.input_stride, job.tokens,
                            job.weights.features};
   const auto codes_of = [&](uint32_t panel) {
-    const uint32_t* words =
-        job.weights.codes + (uint64_t{panel_row} * across + panel) * kPanelWords;
-    return for_each_part(
-        [&](uint32_t r, uint32_t, uint32_t part) { return Codes::at(words, tile::row(r), part); });
+    return for_each_part([&](uint32_t r, uint32_t, uint32_t part) {
+      return Codes::at(job.weights, panel_row * across + panel, tile::row(r), part);
+    });
   };
 
   Sums sums = {};
@@ -118,12 +117,12 @@ OPKILN_DEVICE void decode(const Fp6Decode& job) {
   const uint32_t row = thread_index() / kParts, part = thread_index() % kParts;
   const uint32_t top = block_index() / panels_across(weights) * kPanel;
   const uint32_t left = block_index() % panels_across(weights) * kPanel;
-  const Codes codes = Codes::at(weights.codes + uint64_t{block_index()} * kPanelWords, row, part);
+  const Codes codes = Codes::at(weights, block_index(), row, part);
 #pragma unroll
   for (uint32_t quarter = 0; quarter < kQuarters; ++quarter) {
     const uint32_t y = top + quarter * tile::kSize + row;
     if (y >= weights.channels) return;
-    const float scale = load(weights.scales + y);
+    const float scale = scale_of(weights, y);
     const auto runs = codes.decoded<Half>(quarter);
 #pragma unroll
     for (uint32_t run = 0; run < 2; ++run) {

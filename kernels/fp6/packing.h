@@ -4,12 +4,20 @@
 // coalesced on every architecture.
 #pragma once
 
+#include "kernels/fp6/arguments.h"
 #include "kernels/portable/floats.h"
 
 namespace opkiln::fp6 {
 
 constexpr uint32_t kPanel = 64;  // A panel is a square of this many channels by this many features.
-constexpr uint32_t kPanelWords = kPanel * kPanel * 6 / 32;
+constexpr uint32_t kPlaneWords = kPanel * kPanel * 2 / 32;
+
+OPKILN_DEVICE float scale_of(const Weights& weights, uint32_t channel) {
+  if (weights.has_fp16_scales) {
+    return widen(load(static_cast<const Half*>(weights.scales) + channel));
+  }
+  return load(static_cast<const float*>(weights.scales) + channel);
+}
 
 // A channel's 64 features in a panel fall into four parts, each of which is two runs of eight.
 constexpr uint32_t kParts = 4;
@@ -21,14 +29,13 @@ struct Codes {
   static constexpr uint32_t kQuarters = 4;
   Vector<Vector<uint32_t, kQuarters>, 3> planes;
 
-  OPKILN_DEVICE static Codes at(const uint32_t* panel, uint32_t row, uint32_t part) {
-    Codes codes;
-#pragma unroll
-    for (uint32_t i = 0; i < 3; ++i) {
-      codes.planes[i] =
-          load<kQuarters>(panel + i * kPanelWords / 3 + (row * kParts + part) * kQuarters);
-    }
-    return codes;
+  OPKILN_DEVICE static Codes at(const Weights& weights, uint32_t panel, uint32_t row,
+                                uint32_t part) {
+    const auto words_in = [&](const Planes& planes, uint32_t plane) {
+      const uint32_t* words = planes.words + uint64_t{panel} * planes.stride + plane * kPlaneWords;
+      return load<kQuarters>(words + (row * kParts + part) * kQuarters);
+    };
+    return {words_in(weights.first, 0), words_in(weights.others, 0), words_in(weights.others, 1)};
   }
 
   // Returns one channel's 16 values, without its scale. Each byte holds a code, with the sign on

@@ -9,16 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from opkiln._catalog import OPS
-from opkiln._requirements import TESTED_DEEPSPEED
 from tests.support import releases
 from tests.workflows import call_sites
 
-# By release, each `op.function` that does not fit, and why it may stay so.
-FP6 = dict.fromkeys(
-    ["inference_core_ops.cuda_wf6af16_linear", "inference_core_ops.preprocess_weight"],
-    "DeepSpeed builds these itself, and allows them only on sm_8x.",
-)
-KNOWN_GAPS = dict.fromkeys(TESTED_DEEPSPEED, FP6)
 LACKED_BY_DEEPSPEED_TOO = {
     "fused_gemm_gelu_int8",
     "vector_matmul_int8",
@@ -53,7 +46,7 @@ def gaps(calls, adapters):
 
 
 @pytest.mark.parametrize("version", releases.DEEPSPEED)
-def test_the_gaps_are_those_listed(version):
+def test_every_call_fits(version):
     packages = releases.site_packages(version)
     assert (packages / f"deepspeed-{version}.dist-info").exists()
     release = call_sites.Release(packages / "deepspeed")
@@ -64,7 +57,7 @@ def test_the_gaps_are_those_listed(version):
     assert set(adapters) - {call.op for call in calls} == NOT_CALLED[version]
     unfollowed = {place.partition(":")[0] for op, place in release.unfollowed() if op in adapters}
     assert unfollowed <= UNFOLLOWED
-    assert gaps(calls, adapters) == set(KNOWN_GAPS[version])
+    assert gaps(calls, adapters) == set()
 
 
 @pytest.mark.parametrize("version", releases.DEEPSPEED)

@@ -1,16 +1,21 @@
-"""DeepSpeed's `inference_core_ops`: norms, activations and GEMMs, without the FP6 functions.
+"""DeepSpeed's `inference_core_ops`: norms, activations, and GEMMs with 16-bit or FP6 weights.
 
-Each function writes its results to its leading arguments.
+Each function but `preprocess_weight` writes its results to its leading arguments.
 """
+
+import math
 
 import torch
 from torch import Tensor
 
+from opkiln import _code_objects
 from opkiln._core import checks, in_place
 from opkiln._core.plan import Plan
 from opkiln._core.planning import planned, planned_with_keywords
 from opkiln._core.tensor_spec import TensorSpec
 from opkiln.ops import _activation
+from opkiln.ops._fp6 import kernels as fp6
+from opkiln.ops._fp6 import packing
 from opkiln.ops._norm import normalize
 
 __all__ = [
@@ -18,10 +23,12 @@ __all__ = [
     "blas_4d_matmul",
     "blas_linear",
     "create_handle",
+    "cuda_wf6af16_linear",
     "gated_activation",
     "layer_norm",
     "post_layer_norm",
     "pre_layer_norm",
+    "preprocess_weight",
     "rms_norm",
     "rms_pre_norm",
 ]
@@ -186,3 +193,72 @@ def blas_linear(output: Tensor, input: Tensor, weights: Tensor) -> None:
 
 
 blas_4d_matmul = blas_linear
+
+
+def preprocess_weight(weight: Tensor) -> list[Tensor]:
+    """Packs a float16 matrix of FP6 values into bytes of two bits a weight, and bytes of four.
+
+    They are the planes of `FP6Linear`'s codes, which DeepSpeed's own kernel cannot read.
+    """
+    checks.check("weight", weight, (torch.float16,))
+    if weight.dim() != 2 or weight.numel() == 0:
+        raise ValueError(f"weight must be a matrix that is not empty, not {tuple(weight.shape)}.")
+    # Each has its own storage, or saving one would save both.
+    return [
+        planes.clone(memory_format=torch.contiguous_format).view(-1)
+        for planes in packing.pack_values(weight).split([1, 2], dim=2)
+    ]
+
+
+def _planes(plan: Plan, name: str, spec: TensorSpec, count: int, *matrix: int) -> TensorSpec:
+    shape = *packing.codes_shape(*matrix)[:2], count * packing.PLANE_BYTES
+    checks.check(name, spec, (torch.uint8,))
+    if spec.numel() != math.prod(shape):
+        raise ValueError(
+            f"{name} must have the {math.prod(shape)} bytes that preprocess_weight makes of M by K "
+            f"weights, not {spec.numel()}."
+        )
+    return plan.aligned(plan.dense(spec).view(*shape))
+
+
+@planned_with_keywords
+def cuda_wf6af16_linear(
+    plan: Plan,
+    output: TensorSpec,
+    hidden_states: TensorSpec,
+    weights_2bit: TensorSpec,
+    weights_4bit: TensorSpec,
+    scales: TensorSpec,
+    workspace: TensorSpec | None,
+    M: int,
+    N: int,
+    K: int,
+    split_k: int,
+) -> None:
+    """Multiplies N tokens by the transpose of M by K weights, which have a scale for each row.
+
+    The kernel splits K inside each block, so it ignores `workspace` and `split_k`.
+    """
+    plan.lead_with(weights_2bit)
+    if M < 1 or K < 1:
+        raise ValueError(f"M and K must be positive, not {M} and {K}.")
+    checks.check("hidden_states", hidden_states, (torch.float16, torch.bfloat16))
+    checks.check_shape("hidden_states", hidden_states, (N, K), "N by K")
+    checks.check("output", output, (hidden_states.dtype,))
+    checks.check_shape("output", output, (N, M), "N by M")
+    checks.check("scales", scales, (torch.float16, torch.float32))
+    if scales.numel() != M:
+        raise ValueError(f"scales must have M = {M} elements, not {scales.numel()}.")
+    weights = fp6.Weights(
+        _planes(plan, "weights_2bit", weights_2bit, 1, M, K),
+        _planes(plan, "weights_4bit", weights_4bit, 2, M, K),
+        plan.dense(scales).view(M),
+        K,
+    )
+    inputs = hidden_states, weights_2bit, weights_4bit, scales
+    try:
+        with in_place.writing(plan, inputs, elementwise=False, output=output) as (written,):
+            fp6.multiply(plan, hidden_states, weights, None, written)
+    except _code_objects.NoCodeError as error:
+        # That error would send the call to DeepSpeed's own build, which would misread the weights.
+        raise RuntimeError(str(error)) from None

@@ -9,7 +9,12 @@ from torch.nn import functional
 from opkiln import ops
 from opkiln.deepspeed._ops import stochastic_transformer as stochastic_transformer_op
 from opkiln.deepspeed._ops import transformer as transformer_op
-from opkiln.deepspeed._ops.inference_core_ops import gated_activation, rms_pre_norm
+from opkiln.deepspeed._ops.inference_core_ops import (
+    cuda_wf6af16_linear,
+    gated_activation,
+    preprocess_weight,
+    rms_pre_norm,
+)
 from opkiln.selftest._check import Check, Checks
 from opkiln.selftest._families._row_ops import (
     HALVES,
@@ -61,6 +66,15 @@ def inference_core_ops(device: torch.device) -> Checks:
         total = exact[0] + exact[1]
         yield check_rounded("inference_core_ops rms_pre_norm", x, _rms_norm(total, exact[2]))
         yield check_rounded("inference_core_ops rms_pre_norm, sum", residual, total)
+
+    # The whole numbers up to 8 are values of FP6.
+    weight, x = torch.randint(-8, 9, (70, 136)).half(), torch.randn(ROWS, 136).half()
+    scales = (2.0 ** -torch.randint(8, (70,))).half()
+    output = x.new_empty((ROWS, 70), device=device)
+    tensors = (each.to(device) for each in (x, *preprocess_weight(weight), scales))
+    cuda_wf6af16_linear(output, *tensors, None, 70, ROWS, 136, 1)
+    expected = x.double() @ weight.double().t() * scales.double()
+    yield Check("inference_core_ops cuda_wf6af16_linear", output, expected, 1e-4)
 
 
 def _layer(name: str, op: ModuleType, device: torch.device) -> Checks:
