@@ -4,7 +4,11 @@ import re
 from collections.abc import Collection
 
 # By family, the kernels that multiply tiles.
-_MULTIPLYING = {"attention": r"attention_\w*(forward|grads)_", "fp6": "fp6_linear_"}
+_MULTIPLYING = {
+    "attention": r"attention_\w*(forward|grads)_",
+    "fp6": "fp6_linear_",
+    "grouped_gemm": "grouped_gemm_",
+}
 TILE_FAMILIES = list(_MULTIPLYING)
 
 # Volta and Turing multiply bfloat16 with plain FMAs, whose operands take twice the registers. From

@@ -51,12 +51,14 @@ def writing(
     inputs: Sequence[TensorSpec | None],
     *,
     elementwise: bool = True,
+    keeps_values: bool = False,
     **outputs: TensorSpec,
 ) -> Iterator[list[TensorSpec]]:
     """Gives a contiguous tensor for each output: itself if that is safe, or else a stand-in.
 
-    A stand-in starts out empty, unless its output is among the inputs. Afterwards it is copied to
-    its output, and the outputs are marked as written.
+    A stand-in starts out empty, unless its output is among the inputs, or `keeps_values` says that
+    the outputs are only partly written. Afterwards it is copied to its output, and the outputs are
+    marked as written.
     """
     specs = list(outputs.values())
     if not all(each.is_contiguous() for each in specs) or any(
@@ -73,7 +75,7 @@ def writing(
         ):
             return output
         stand_in = plan.new_like(output)
-        return plan.copy(stand_in, output) if output in inputs else stand_in
+        return plan.copy(stand_in, output) if keeps_values or output in inputs else stand_in
 
     targets = [*map(target, specs)]
     yield targets

@@ -20,7 +20,7 @@ def _line(row: _rows.Row) -> str:
     result = f"{_terminal.good('ok')}      {len(row.errors)} checks"
     if row.failure:
         result = f"{_terminal.bad('FAILED')}  {row.failure}"
-    return f"{row.family:<12}{row.device:<18}{row.seconds:5.1f} s  {result}"
+    return f"{row.family:<15}{row.device:<18}{row.seconds:5.1f} s  {result}"
 
 
 def run() -> int:

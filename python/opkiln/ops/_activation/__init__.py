@@ -10,12 +10,13 @@ from opkiln.ops._activation.api import (
     overwrite,
     swiglu,
 )
-from opkiln.ops._activation.kernels import activate, biased_sum, gate_pairs
+from opkiln.ops._activation.kernels import FUNCTIONS, activate, biased_sum, gate_pairs
 from opkiln.ops._activation.kernels import backward as activate_backward
 from opkiln.ops._activation.lean import lean_gated
 
 __all__ = [
     "BACKWARD",
+    "FUNCTIONS",
     "activate",
     "activate_backward",
     "activate_in_place",
