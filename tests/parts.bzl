@@ -17,6 +17,15 @@ visibility("//tests/...")
 EVERYTHING = "everything"
 ALWAYS = "core"
 
+# What FastGen's engine loads.
+FASTGEN = [
+    "deepspeed/cutlass_ops",
+    "deepspeed/deepspeed_shm_comm",
+    "deepspeed/inference_core_ops",
+    "deepspeed/ragged_device_ops",
+    "deepspeed/ragged_ops",
+]
+
 # What a part cannot run without. `<package>/<name>` also brings its package.
 _NEEDS = {
     "activation": ["column_sums"],
@@ -29,15 +38,17 @@ _NEEDS = {
     "deepspeed/cpu_adagrad": ["adagrad"],
     "deepspeed/cpu_adam": ["adam"],
     "deepspeed/cpu_lion": ["lion"],
+    "deepspeed/cutlass_ops": ["grouped_gemm"],
     "deepspeed/deepspeed_shm_comm": ["all_reduce"],
     "deepspeed/evoformer_attn": ["attention"],
     "deepspeed/fp_quantizer": ["quantize", "tokens"],
     "deepspeed/fused_adam": ["adam"],
     "deepspeed/fused_lamb": ["lamb"],
     "deepspeed/fused_lion": ["lion"],
-    "deepspeed/inference_core_ops": ["activation", "norm"],
+    "deepspeed/inference_core_ops": ["activation", "fp6", "norm"],
     "deepspeed/pin_memory": ["offload"],
     "deepspeed/quantizer": ["quantize"],
+    "deepspeed/ragged_device_ops": ["activation", "flash", "moe", "ragged"],
     "deepspeed/random_ltd": ["tokens"],
     "deepspeed/sparse_attn": ["attention"],
     "deepspeed/spatial_inference": ["activation"],
@@ -47,6 +58,7 @@ _NEEDS = {
     "flash": ["attention", "dropout", "rope"],
     "flash_attn": ["flash"],
     "fp6": ["quantize"],
+    "grouped_gemm": ["activation"],
     "lamb": ["multi_tensor"],
     "lion": ["multi_tensor"],
     "norm": ["column_sums"],

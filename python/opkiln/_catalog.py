@@ -19,6 +19,7 @@ class Op(NamedTuple):
     benchmarks: tuple[str, ...] = ()  # Names for `opkiln bench --ops`, which run in this order.
     # An op that keeps state cannot mix its functions with DeepSpeed's, which do not see that state.
     keeps_state: bool = False
+    builder_module: str = ""  # The builder's file in `op_builder`, unless that has the op's name.
 
     @property
     def adapter(self) -> str:
@@ -105,7 +106,7 @@ OPS = (
         "deepspeed.inference.v2.kernels.core_ops",
         "norm",
         purpose="The norms, activations and linear layers of `inference.v2`",
-        gpu_families=("norm", "activation"),
+        gpu_families=("norm", "activation", "fp6", "quantize"),
         benchmarks=("norms", "softmax", "activations", "backward", "small-calls"),
     ),
     Op(
@@ -206,13 +207,37 @@ OPS = (
         benchmarks=("all-reduce",),
         keeps_state=True,
     ),
+    Op(
+        "ragged_device_ops",
+        "RaggedOpsBuilder",
+        "deepspeed.inference.v2.kernels.ragged_ops",
+        "ragged",
+        purpose="FastGen's embeddings, paged attention and routing to experts",
+        gpu_families=("ragged", "attention", "moe"),
+        benchmarks=("fastgen",),
+        builder_module="ragged_ops",
+    ),
+    Op(
+        "ragged_ops",
+        "RaggedUtilsBuilder",
+        "deepspeed.inference.v2.ragged",
+        "ragged",
+        purpose="FastGen's pinned buffers, and its views of the weights",
+        builder_module="ragged_utils",
+    ),
+    Op(
+        "cutlass_ops",
+        "InferenceCutlassBuilder",
+        "deepspeed.inference.v2.kernels.cutlass_ops",
+        "grouped_gemm",
+        purpose="The experts' products in FastGen",
+        gpu_families=("grouped_gemm",),
+        builder_module="inference_cutlass_builder",
+    ),
 )
 
 # DeepSpeed's other ops, each with the reason that it is left to DeepSpeed.
 NOT_SERVED = {
-    "ragged_device_ops": "it needs the attention of dskernels, which is for NVIDIA alone",
-    "ragged_ops": "it is of use only beside ragged_device_ops",
-    "cutlass_ops": "it needs the products of dskernels, which is for NVIDIA alone",
     "gds": "it needs NVIDIA's cuFile",
     "dc": "it links to torch's C++ internals and to NCCL, so no one build would fit",
     "deepspeed_ccl_comm": "it needs oneCCL",

@@ -109,5 +109,7 @@ LLAMA_1B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
+# FastGen's prompts have every length in this range, in a shuffled order.
+PROMPT_LENGTHS, TOKENS_IN_PUT = range(16, 16 + 64 * 8, 8), 2048
 # Batch and tokens.
 STEP_BATCH, LORA_BATCH, LORA_RANK = (4, 2048), (1, 512), 16

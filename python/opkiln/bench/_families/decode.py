@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from opkiln.bench import _harness, _op_benchmark, _peers, _workloads
+from opkiln.bench._families import _generation
 from opkiln.bench._gpu import Gpu
-from opkiln.bench._harness import Outcomes, Samples
-from opkiln.bench._results import Comparison, milliseconds
+from opkiln.bench._harness import Outcomes
+from opkiln.bench._results import milliseconds
 from opkiln.bench._settings import Settings
 from opkiln.deepspeed._hook import serving
 
@@ -22,8 +23,6 @@ ON_GPU = ["generate"]
 
 
 _OURS = "DeepSpeed on opkiln"
-_MOST_GENERATIONS = 5  # A generation takes about a second.
-_LOGIT_TOLERANCE = 0.1
 
 
 def _generator(model: Any, module: Any, dtype: torch.dtype) -> Callable[..., Any]:
@@ -58,15 +57,6 @@ def _graphs_note(work: str, model: Any) -> str:
     return f"{work}: {count} of opkiln's {len(layers)} layers replayed graphs."
 
 
-@torch.no_grad()
-def _is_greedy(exact: Any, prompt: Tensor, generate: Callable[[Tensor], Tensor]) -> bool:
-    """Rounding may swap two tokens that are as likely, so each need only be nearly the best."""
-    text, start = generate(prompt), prompt.size(1)
-    logits = exact(text[:, :-1]).logits[:, start - 1 :]
-    chosen = logits.gather(-1, text[:, start:, None])
-    return bool((logits.amax(-1, keepdim=True) - chosen < _LOGIT_TOLERANCE).all())
-
-
 def _seconds_on_host(gpu: Gpu, generate: Callable[..., Any]) -> float:
     """transformers waits for each token, so the wait is brought forward, timed and taken off."""
     waits = []
@@ -77,17 +67,6 @@ def _seconds_on_host(gpu: Gpu, generate: Callable[..., Any]) -> float:
 
     processors = importlib.import_module("transformers").LogitsProcessorList([wait])
     return gpu.seconds_once(functools.partial(generate, logits_processor=processors)) - sum(waits)
-
-
-def _compare(settings: Settings, work: str, calls: dict[str, Callable[..., Any]]) -> Comparison:
-    """These calls wait for the GPU, so only the profiler can find its time."""
-    return _harness.compare(
-        work,
-        calls,
-        lambda call: Samples([settings.gpu.seconds_once(call)]),
-        on_gpu=lambda call, _: settings.gpu.seconds_profiled(call),
-        rounds=min(settings.repeats, _MOST_GENERATIONS),
-    )
 
 
 def _generations(
@@ -102,7 +81,7 @@ def _generations(
     verified, notes = _harness.verify(
         work,
         ((name, _generator(exact, module, dtype)) for name, module in ordered.items()),
-        functools.partial(_is_greedy, exact, prompt),
+        lambda generate: _generation.is_greedy(exact, generate(prompt), prompt.size(1)),
         peers_may_raise=True,
     )
     yield from notes
@@ -110,7 +89,7 @@ def _generations(
         name: functools.partial(generator, prompt) for name, generator in verified.items()
     }
     on_host = {name: _seconds_on_host(settings.gpu, call) for name, call in calls.items()}
-    comparison = _compare(settings, work, calls)
+    comparison = _generation.compare(settings, work, calls)
     for timing in comparison.timings:
         timing.on_host = milliseconds(on_host[timing.contender])
     yield comparison
@@ -125,7 +104,7 @@ def _checks(settings: Settings, model: Any, dtype: torch.dtype) -> Outcomes:
         dtype=dtype
     )
     check = functools.partial(Injection, model, config, None)
-    yield _compare(settings, "check before injection", {_OURS: check})
+    yield _generation.compare(settings, "check before injection", {_OURS: check})
 
 
 def generate(settings: Settings) -> Outcomes:

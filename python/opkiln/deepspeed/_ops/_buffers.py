@@ -1,4 +1,4 @@
-"""Checks and writes the buffers that pass between the kernels of FastGen's mixture of experts."""
+"""Checks and writes the buffers that pass between FastGen's kernels."""
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
@@ -7,11 +7,11 @@ import torch
 
 from opkiln._core import checks, in_place
 from opkiln._core.plan import Plan
-from opkiln._core.tensor_spec import TensorSpec
+from opkiln._core.tensor_spec import AnyTensor, TensorSpec
 
 
 def check(
-    name: str, tensor: TensorSpec, dtypes: Collection[torch.dtype], **sizes: int | None
+    name: str, tensor: AnyTensor, dtypes: Collection[torch.dtype], **sizes: int | None
 ) -> None:
     """Raises unless `tensor` has one of `dtypes` and the named sizes. None allows any size."""
     checks.check(name, tensor, dtypes)

@@ -17,6 +17,8 @@ from opkiln.deepspeed._patches import (
     client_optimizers,
     condensed_steps,
     copied_optimizers,
+    fastgen,
+    fastgen_fp6,
     front_ends,
     gathered_lamb,
     hybrid_engine,
@@ -136,7 +138,7 @@ def _supply_builders(module: ModuleType) -> None:
             and get_accelerator()._name == "cpu"
             and serving.is_offered(op.deepspeed_name)
         ):
-            source = importlib.import_module(f"{_BUILDERS}.{op.deepspeed_name}")
+            source = importlib.import_module(f"{_BUILDERS}.{op.builder_module or op.deepspeed_name}")
             setattr(module, op.builder, getattr(source, op.builder))
 
 
@@ -148,6 +150,12 @@ def _list_supplied_builders(module: Any) -> None:
         name = op.deepspeed_name
         if builder and getattr(builder, "NAME", "") == name and name not in module.ALL_OPS:
             module.ALL_OPS[name] = builder()
+
+
+def _patch_fastgen(package: ModuleType) -> None:
+    for module in fastgen.modules():  # Dozens of them import a builder by name.
+        _supply_builders(module)
+    fastgen.patch(package)
 
 
 BY_MODULE = {
@@ -166,6 +174,10 @@ BY_MODULE = {
     "deepspeed.inference.engine": injection.patch_engine,
     "deepspeed.module_inject.replace_module": injection.patch_replacement,
     "deepspeed.model_implementations.transformers.ds_transformer": injection.patch_layer,
+    fastgen.PACKAGE: _patch_fastgen,
+    f"{fastgen.PACKAGE}.modules.heuristics": fastgen_fp6.patch_heuristics,
+    f"{fastgen.PACKAGE}.kernels.core_ops.cuda_linear.cuda_linear": fastgen_fp6.patch_kernel,
+    f"{fastgen.PACKAGE}.modules.implementations.linear.quantized_linear": fastgen_fp6.patch_layer,
     "deepspeed.runtime.hybrid_engine": hybrid_engine.patch,
     "deepspeed.ops": copied_optimizers.patch,
     "deepspeed.ops.adam": condensed_steps.patch_adam,

@@ -50,7 +50,7 @@ def attend(args: CacheArgs, output: Tensor, lse: Tensor) -> None:
     batch, queries, _, _ = args.query.shape
     if args.query_offsets is not None:
         parts = [(0, rows) for rows in fallback.spans(args.query_offsets, queries)]
-        ends = args.key_offsets.diff().tolist()
+        ends = (args.lengths if args.key_offsets is None else args.key_offsets.diff()).tolist()
     else:
         parts = [(each, slice(None)) for each in range(batch)]
         lengths = [torch.iinfo(torch.int32).max] * batch

@@ -178,7 +178,9 @@ def _cache(args: CacheArgs) -> Cache:
     return Cache(args.lengths, args.left_padding, args.cache_index, args.block_table, args.appended)
 
 
-def attend_to_cache(plan: Plan, args: CacheArgs, output: TensorSpec, lse: TensorSpec) -> None:
+def attend_to_cache(
+    plan: Plan, args: CacheArgs, output: TensorSpec, lse: TensorSpec | None
+) -> None:
     results = output.unsqueeze(0), None, lse
     _attention.attend_in_splits(plan, _problem(args), _cache(args), results, args.splits)
 

@@ -18,7 +18,7 @@ class RopeTables(NamedTuple):
 
 
 @functools.cache  # None is ever dropped, as a captured graph may hold its address.
-def _frequencies(pairs: int, base: float, device: torch.device) -> Tensor:
+def frequencies(pairs: int, base: float, device: torch.device) -> Tensor:
     return (base ** (torch.arange(pairs, dtype=torch.float64) / -pairs)).float().to(device)
 
 
@@ -26,7 +26,7 @@ def tables_at(positions: Tensor, columns: int, base: float, is_interleaved: bool
     """Returns the tables for `positions` [sequences or 1, tokens], to rotate `columns` columns."""
     if columns <= 0 or columns % 2:
         raise ValueError(f"rotary_dim must be even and positive, not {columns}.")
-    angles = positions[..., None] * _frequencies(columns // 2, base, positions.device)
+    angles = positions[..., None] * frequencies(columns // 2, base, positions.device)
     return RopeTables(angles.cos(), angles.sin(), columns // 2, is_interleaved)
 
 

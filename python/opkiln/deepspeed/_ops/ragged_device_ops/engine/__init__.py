@@ -1,0 +1,1 @@
+"""Makes FastGen's engine compute what transformers does, and refuse what it cannot."""

@@ -1,0 +1,48 @@
+"""Lets FastGen run on DeepSpeed's CPU accelerator, and so on the mock device."""
+
+import functools
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+from opkiln.deepspeed._hook import serving
+from opkiln.deepspeed._patches.fastgen.limits import OP
+
+
+class _NamingItsDevice:
+    """The accelerator's `current_device` is the local rank, which torch would take for a GPU."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+    def current_device(self) -> str:
+        return "cpu"
+
+
+def _unpin_free_list(kind: Any) -> None:
+    """DeepSpeed pins the list, which needs a GPU, although it never leaves the host."""
+
+    @functools.wraps(kind.__init__)
+    def __init__(allocator: Any, num_blocks: int) -> None:
+        import torch
+
+        if num_blocks < 1:
+            raise ValueError(f"The KV cache needs one block or more, not {num_blocks}.")
+        allocator._num_blocks = allocator._free_blocks = num_blocks
+        allocator._head, allocator._blocks = 0, torch.arange(num_blocks, dtype=torch.int32) + 1
+
+    kind.__init__ = __init__
+
+
+def patch(package: Any, modules: Sequence[ModuleType]) -> None:
+    from deepspeed.accelerator import get_accelerator
+
+    if get_accelerator()._name != "cpu" or not serving.is_offered(OP):
+        return
+    for module in modules:
+        if vars(module).get("get_accelerator") is get_accelerator:
+            vars(module)["get_accelerator"] = lambda: _NamingItsDevice(get_accelerator())
+    _unpin_free_list(package.ragged.blocked_allocator.BlockedAllocator)
