@@ -48,12 +48,16 @@ def _switch_on_what_is_named() -> None:
 
         transformers.enable()
         _after_import.install(_loading.BY_MODULE)
+    if "openfold" in named:
+        from opkiln import openfold
+
+        openfold.enable()
 
 
 class _TorchWatcher:
     """An import finder that reads `OPKILN_ENABLE` as late as it can, since a program may set it.
 
-    transformers imports torch before any module that opkiln changes.
+    transformers and OpenFold import torch before any module that opkiln changes or supplies.
     """
 
     _seen = False

@@ -7,7 +7,7 @@
 import importlib as _importlib
 import types as _types
 
-__all__ = ["deepspeed", "flash_attn", "nn", "ops", "optim", "sdpa", "transformers"]
+__all__ = ["deepspeed", "flash_attn", "nn", "openfold", "ops", "optim", "sdpa", "transformers"]
 __version__: str
 
 

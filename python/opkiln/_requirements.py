@@ -17,7 +17,7 @@ TESTED_DEEPSPEED = ("0.14.5", "0.17.5", "0.20.3")
 OFF = "0", "false", "f", "no", "n", "off", "disable", "disabled", "none"
 ON = "1", "true", "t", "yes", "y", "on", "enable", "enabled"
 
-OPTIONAL_PARTS = "sdpa", "transformers"  # What OPKILN_ENABLE can name.
+OPTIONAL_PARTS = "sdpa", "transformers", "openfold"  # What OPKILN_ENABLE can name.
 
 _HOW_TO_INSTALL = (
     "Install the build that suits your GPU. `pip install torch` gives NVIDIA's; for AMD, choose "

@@ -49,7 +49,8 @@ def _unknown_op(word: str) -> str:
 def _unknown_part(word: str) -> str:
     parts = _requirements.OPTIONAL_PARTS
     hint = _spelling.suggestion(word, parts) if word.isalnum() else ""
-    return f"{_ENABLE} has {word!r}, but can name only {' and '.join(parts)}.{hint}"
+    listed = f"{', '.join(parts[:-1])} and {parts[-1]}"
+    return f"{_ENABLE} has {word!r}, but can name only {listed}.{hint}"
 
 
 def mistakes(variables: Mapping[str, str]) -> Iterator[tuple[str, str]]:

@@ -17,7 +17,7 @@ LAYERS = [
     ["diagnosis"],
     ["deepspeed"],
     ["transformers"],
-    ["flash_attn", "sdpa"],
+    ["flash_attn", "sdpa", "openfold"],
     ["nn", "optim"],
     ["offload", "_all_reduce", "_replacing"],
     ["ops", "_multi_tensor"],

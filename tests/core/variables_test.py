@@ -84,7 +84,7 @@ def test_a_word_that_is_no_part_is_named_and_the_others_still_count(word):
     assert _requirements.enabled_parts(variables) == {"transformers"}
     hint = " Did you mean sdpa?" * (word == "spda")
     assert messages(**variables) == [
-        f"OPKILN_ENABLE has {word!r}, but can name only sdpa and transformers.{hint}"
+        f"OPKILN_ENABLE has {word!r}, but can name only sdpa, transformers and openfold.{hint}"
     ]
 
 

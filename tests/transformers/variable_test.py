@@ -58,8 +58,8 @@ def test_a_program_may_set_it_look_for_torch_and_import_opkiln_first():
     )
     assert child.stdout == "True\n"
     assert child.stderr.splitlines() == [
-        "opkiln: OPKILN_ENABLE has 'transfomers', but can name only sdpa and transformers. "
-        "Did you mean transformers?"
+        "opkiln: OPKILN_ENABLE has 'transfomers', but can name only sdpa, transformers and "
+        "openfold. Did you mean transformers?"
     ]
 
 

@@ -50,6 +50,23 @@ def _gradients(plan: Plan, output: TensorSpec, output_grad: TensorSpec) -> objec
     return input_grad
 
 
+def softmax_in_place(plan: Plan, scores: TensorSpec) -> None:
+    """Overwrites a contiguous tensor with the softmax of each row."""
+    if plan.gpu is None:
+        plan.call(lambda x: x.copy_(x.softmax(-1)), scores)
+    else:
+        _SOFTMAX.launch(plan, *_rows_and_width(scores), input=scores, output=scores)
+
+
+def softmax_backward_in_place(plan: Plan, output: TensorSpec, output_grad: TensorSpec) -> None:
+    """Overwrites softmax's contiguous output with the gradient of its input."""
+    if plan.gpu is None:
+        plan.call(lambda y, dy: y.copy_(_gradients_with_torch(y, dy)), output, output_grad)
+    else:
+        operands = {"output": output, "output_grad": output_grad, "input_grad": output}
+        _SOFTMAX_BACKWARD.launch(plan, *_rows_and_width(output), **operands)
+
+
 def _setup_context(ctx: Any, inputs: object, output: Tensor) -> None:
     ctx.save_for_backward(output)
 
