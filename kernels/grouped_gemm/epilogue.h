@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/activation/functions.h"
-#include "kernels/grouped_gemm/main_loop.h"
+#include "kernels/grouped_gemm/operands.h"
 
 namespace opkiln::grouped {
 

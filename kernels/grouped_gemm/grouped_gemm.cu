@@ -9,15 +9,20 @@
 //   place.h      which of them a block is
 //   operands.h   how it stages the input and the weights
 //   main_loop.h  the products
+//   ring_loop.h  the same, with a deeper pipeline
 //   epilogue.h   the bias, the activation and the stores
 #include "kernels/grouped_gemm/epilogue.h"
+#include "kernels/grouped_gemm/main_loop.h"
 #include "kernels/grouped_gemm/tiling.h"
+#if OPKILN_HAS_ASYNC_COPY
+#include "kernels/grouped_gemm/ring_loop.h"
+#endif
 
 namespace opkiln::grouped {
 
 template <typename V>
 union Memory {
-  Stages<Stage<V>> stages;
+  Vector<Stage<V>, V::kStages> stages;
   Strips<V> strips;
 };
 

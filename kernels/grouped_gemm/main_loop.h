@@ -1,13 +1,11 @@
-// The main loop, which walks along the depth and leaves each warp with its tiles of the sums.
+// The portable main loop, which walks along the depth and leaves each warp with its tiles of the
+// sums.
 #pragma once
 
 #include "kernels/grouped_gemm/operands.h"
 #include "kernels/portable/pipeline.h"
 
 namespace opkiln::grouped {
-
-template <typename V>
-using Sums = tile::Tiles<float, V::kM, V::kN>;
 
 // One step on matrix cores that take subnormals for zero (kernels/portable/tile/subnormals.h). Each
 // row of the input is lifted by itself, and the weights 16 columns at a time.
@@ -49,6 +47,7 @@ OPKILN_DEVICE void add_lifted(Sums<V>& sums, const Stage<V>& stage) {
 
 // The whole block must call this. Afterwards, the stages are free for another use.
 template <typename V>
+  requires(V::kStages == kStageCount)
 OPKILN_DEVICE void add_products(Sums<V>& sums, Stages<Stage<V>>& stages, const Stream<V>& stream,
                                 uint32_t steps) {
   uint32_t planned = 0;

@@ -40,6 +40,10 @@ struct Carrier<T, true> {
   using Type = BFloat16;
 };
 
+// A warp's share of the output.
+template <typename V>
+using Sums = tile::Tiles<float, V::kM, V::kN>;
+
 // One step of the depth.
 template <typename V>
 struct Stage {
@@ -76,10 +80,15 @@ class Stream {
                   job.weight_stride, job.depth, job.columns}},
         left_(place.left) {}
 
+  OPKILN_DEVICE auto fetch_input(Stage<V>& stage, uint32_t k) const {
+    return stage.input.template fetch</*kPads=*/true>(input_, 0, k);
+  }
+  OPKILN_DEVICE auto fetch_weights(Stage<V>& stage, uint32_t k) const {
+    return stage.weights.fetch(weights_, k, left_);
+  }
   OPKILN_DEVICE Loads fetch(Stage<V>& stage, uint32_t k) const {
-    return {stage.input.template fetch</*kPads=*/true>(input_, 0, k),
-            stage.weights.fetch(weights_, k, left_),
-            input_.has_column(k + Stage<V>::Input::own_column())};
+    const bool is_present = input_.has_column(k + Stage<V>::Input::own_column());
+    return {fetch_input(stage, k), fetch_weights(stage, k), is_present};
   }
 
   OPKILN_DEVICE void land(Stage<V>& stage, const Loads& loads) const {

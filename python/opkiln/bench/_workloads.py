@@ -101,6 +101,11 @@ HEAD: list[Shape] = [(8192, 2048, 128256)]
 ROPE: list[Shape] = [(4, 2048, 32, 64), (8, 4096, 32, 128)]
 SQUARE_WEIGHTS: list[Shape] = [(4096, 4096)] * 48
 
+# Experts, inputs and outputs: OLMoE's two projections, and a wider one.
+EXPERTS: list[Shape] = [(64, 2048, 1024), (64, 1024, 2048), (64, 2048, 1536)]
+ROWS_OF_AN_EXPERT = [1, 64, 512]
+ROUTED_TOKENS: list[Shape] = [(64, 2048), (4096, 2048)]
+
 LLAMA_1B = {
     "vocab_size": 128256,
     "hidden_size": 2048,

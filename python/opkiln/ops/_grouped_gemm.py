@@ -10,7 +10,7 @@ from opkiln._core.tensor_spec import TensorSpec
 from opkiln.ops._activation import FUNCTIONS
 
 # The most rows in an average group for which each kernel is the quickest, as measured on an H100.
-_SHORT, _MEDIUM = 8, 64
+_SHORT, _MEDIUM = 16, 128
 _MAX_INDEX = 2**31 - 1
 
 

@@ -19,6 +19,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/portable/async/mock_interface.h"
 #include "kernels/portable/vendor/mock_interface.h"
 #include "tests/mock_device/executor/fiber.h"
 #include "tests/mock_device/executor/wave.h"
@@ -33,13 +34,20 @@ namespace {
 // Why a lane last stopped.
 enum class State { kAtShuffle, kAtBarrier, kDone, kMisaligned };
 
+// An asynchronous copy that has not arrived.
+struct Copy {
+  void* to;
+  std::array<char, 16> bytes;
+  uint32_t commits;  // Those of its lane since it started. The first of them closed its group.
+};
+
 struct Lane {
   State state = State::kDone;
   Context context = nullptr;  // Null until the lane first stops.
   uint32_t line = 0;          // The source line of the barrier or shuffle at which it waits.
   WaveInstruction instruction = nullptr;  // The warp-wide instruction at which it waits.
   void* registers = nullptr;
-  std::vector<std::pair<void*, std::array<char, 16>>> copies;
+  std::vector<Copy> copies;
 };
 
 struct Shuffle {
@@ -211,15 +219,26 @@ uint64_t ballot(bool vote) {
 }
 
 void defer_store(void* to, const void* bytes) {
-  auto& [address, copy] = Launch::running->current_lane().copies.emplace_back();
-  address = to;
-  std::memcpy(copy.data(), bytes, copy.size());
+  Copy& copy = Launch::running->current_lane().copies.emplace_back(Copy{to, {}, 0});
+  std::memcpy(copy.bytes.data(), bytes, copy.bytes.size());
+}
+
+void commit_copies() {
+  for (Copy& copy : Launch::running->current_lane().copies) ++copy.commits;
+}
+
+void finish_groups_but(uint32_t latest) {
+  auto& copies = Launch::running->current_lane().copies;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->commits > latest; ++copy) {
+    std::memcpy(copy->to, copy->bytes.data(), copy->bytes.size());
+  }
+  copies.erase(copies.begin(), copy);
 }
 
 void finish_copies() {
-  auto& copies = Launch::running->current_lane().copies;
-  for (const auto& [address, copy] : copies) std::memcpy(address, copy.data(), copy.size());
-  copies.clear();
+  commit_copies();
+  finish_groups_but(0);
 }
 
 void* shared(const void* variable, size_t bytes, size_t alignment) {

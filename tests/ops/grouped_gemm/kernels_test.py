@@ -8,11 +8,11 @@ from tests.support import moe
 from tests.support.tensors import assert_accurate, assert_launched
 
 HALVES = [torch.float16, torch.bfloat16]
-# Each has a group that is taller than a block, and empty groups at both ends and between.
+# Each has a group that is taller than a block. The first has more groups than a warp has lanes.
 SIZES = {
     "short": [0, 3, 17] + [0] * 66 + [1, 0],
-    "medium": [0, 65, 0, 2, 0],
-    "tall": [0, 130, 0, 131],
+    "medium": [0, 65, 0, 20, 0],
+    "tall": [129, 131],
 }
 
 

@@ -26,7 +26,7 @@ def _check(name: str, device: torch.device, dtype: torch.dtype, sizes: list[int]
 
 def grouped_gemm(device: torch.device) -> Checks:
     for dtype, sizes in itertools.product(
-        [torch.float16, torch.bfloat16], [[18, 0, 1], [3, 0, 70], [131, 0, 70]]
+        [torch.float16, torch.bfloat16], [[18, 0, 1], [3, 0, 70], [129, 140]]
     ):
         yield _check(f"groups of {sizes} rows in {dtype}", device, dtype, sizes)
 
