@@ -77,7 +77,7 @@ def fastgen(settings: Settings) -> Outcomes:
     for dtype in _op_benchmark.first_chosen(settings, "float16", "bfloat16"):
         if not _peers.is_importable("transformers", "transformers", notes):
             break
-        if not _peers.is_importable("deepspeed", _OURS, notes):
+        if not _peers.is_importable("deepspeed", "DeepSpeed", notes):
             break
         transformers = importlib.import_module("transformers")
         importlib.import_module("opkiln.deepspeed").enable()

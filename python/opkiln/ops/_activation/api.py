@@ -133,7 +133,8 @@ def overwrite(
     checks.check("activation", activation)
     check_bias("bias", bias, activation)
     with in_place.writing(plan, (activation, bias), activation=activation) as (written,):
-        kernels.activate(plan, function, written, bias, None, written)
+        if function != "identity" or bias is not None:  # FastGen asks this of every plain product.
+            kernels.activate(plan, function, written, bias, None, written)
     return activation
 
 

@@ -17,6 +17,8 @@ _BLOCKS_PER_PROCESSOR = 2
 # A grid that the GPU cannot hold at once is cut into so many rounds, to make the last one short.
 _ROUNDS = 4
 _FEWEST_KEYS_IN_SPLIT = 256
+# Once the GPU is full, a split only evens out the tail, and must be longer to pay for `combine`.
+_FEWEST_KEYS_IN_LATE_SPLIT = 1024
 
 
 class Cache(NamedTuple):
@@ -46,8 +48,9 @@ class Cache(NamedTuple):
 
 def _count_splits(blocks: int, keys: int, processors: int) -> int:
     room = _BLOCKS_PER_PROCESSOR * processors
-    wanted = room // blocks + ceil_div(_ROUNDS * room, blocks) * (blocks > room)
-    return larger(smaller(wanted, keys // _FEWEST_KEYS_IN_SPLIT), 1)
+    to_fill = smaller(room // blocks, keys // _FEWEST_KEYS_IN_SPLIT)
+    to_even_out = smaller(ceil_div(_ROUNDS * room, blocks), keys // _FEWEST_KEYS_IN_LATE_SPLIT)
+    return larger(to_fill + to_even_out * (blocks > room), 1)
 
 
 def _combine(launches: Launches, output: TensorSpec) -> None:

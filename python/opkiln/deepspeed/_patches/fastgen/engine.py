@@ -1,5 +1,6 @@
 """Sends FastGen's engine and models to `_ops/ragged_device_ops/engine`, if that op is served."""
 
+import atexit
 import functools
 import importlib
 import os
@@ -15,9 +16,11 @@ def _ours(name: str) -> Any:
     return importlib.import_module(f"opkiln.deepspeed._ops.{OP}.engine.{name}")
 
 
-def _patch_models(models: Any) -> None:
+def _patch_models(models: Any, engine_config: type) -> None:
     def __new__(kind: type, *args: Any, **kwargs: Any) -> Any:
-        return object.__new__(_ours("model").mended(kind) if serving.serves(OP) else kind)
+        is_for_engine = any(isinstance(each, engine_config) for each in (*args, *kwargs.values()))
+        is_ours = is_for_engine and serving.serves(OP)
+        return object.__new__(_ours("model").mended(kind) if is_ours else kind)
 
     policy = models.InferenceV2Policy
     own = policy.populate_model_parameters
@@ -41,6 +44,7 @@ def _start_one_rank() -> None:
     if "RANK" not in os.environ and not distributed.is_initialized():
         backend = "gloo" if get_accelerator()._name == "cpu" else "nccl"
         distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
 
 
 def _patch_engine(kind: Any, transformer: type) -> None:
@@ -98,7 +102,7 @@ def _wait_for_last_upload(kind: Any, name: str) -> None:
 
 def patch(package: Any) -> None:
     models, attention = package.model_implementations, package.modules.implementations.attention
-    _patch_models(models)
+    _patch_models(models, package.RaggedInferenceEngineConfig)
     _patch_engine(package.InferenceEngineV2, models.DSTransformerModelBase)
     _wait_for_last_upload(package.ragged.RaggedBatchWrapper, "finalize")
     _wait_for_last_upload(attention.DSDenseBlockedAttention, "build_atoms")
