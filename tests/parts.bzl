@@ -62,6 +62,7 @@ _NEEDS = {
     "lamb": ["multi_tensor"],
     "lion": ["multi_tensor"],
     "norm": ["column_sums"],
+    "openfold": ["softmax"],
     "optim": ["multi_tensor"],
     "sdpa": ["flash"],
     "self_attention": ["attention", "dropout"],
