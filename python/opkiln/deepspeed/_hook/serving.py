@@ -194,10 +194,20 @@ class ServedOp(ModuleType):
             raise AttributeError(*error.args) from error
 
 
+def _explain_compiling(name: str) -> None:
+    """Says why opkiln lacks the op, unless the user skips it or DeepSpeed has it prebuilt."""
+    if name not in _catalog.NOT_SERVED or is_left_to_deepspeed(name):
+        return
+    prebuilt = getattr(sys.modules.get("deepspeed.git_version_info"), "installed_ops", {})
+    if not prebuilt.get(name):
+        _say_once(f"opkiln leaves {name} for DeepSpeed to compile: {_catalog.NOT_SERVED[name]}.")
+
+
 def load(name: str, load_own: Callable[[], Any]) -> Any:
     """Returns what the patched `OpBuilder.load` gives: a ServedOp, or else `load_own()`."""
     _variables.warn()  # A program may set them after it has imported DeepSpeed.
     if not is_offered(name):
+        _explain_compiling(name)
         return _own_build(name, load_own)
     try:
         served = ServedOp(_OPS[name], load_own) if _can_run(_OPS[name]) else None
