@@ -3,14 +3,17 @@
 These are the families `offload` and `all_reduce`. The row's name is part of the command's JSON.
 """
 
+import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from torch import distributed
 
 from opkiln._all_reduce import segment
 from opkiln._all_reduce.segment import Member
+from opkiln.deepspeed._ops import deepspeed_ccl_comm as ccl
 from opkiln.deepspeed._ops.async_io import aio_handle
 from opkiln.deepspeed._ops.pin_memory import pin_handle
 from opkiln.selftest._check import Check, Checks
@@ -53,3 +56,19 @@ def deepspeed_shm_comm(device: torch.device) -> Checks:
                 expected = terms.double().sum(0).expand(2, count)
                 list(pool.map(Member.sum, members, terms))
                 yield Check(f"deepspeed_shm_comm, {count} of {dtype}", terms, expected)
+
+
+def deepspeed_ccl_comm(device: torch.device) -> Checks:
+    """One rank shows that the op reaches torch.distributed. Its sums are checked above."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # The host's name may not resolve.
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        ccl.initialize(1, 0, torch.tensor(ccl.get_kvs_addr(0), dtype=torch.uint8))
+        values = torch.randn(1000)
+        expected = values.double()
+        ccl.broadcast(values, 0, [0], False)
+        ccl.all_reduce(values, distributed.ReduceOp.SUM, [0], True).wait()
+        ccl.barrier([0], False)
+    finally:
+        distributed.destroy_process_group()
+    yield Check("deepspeed_ccl_comm", values, expected)
