@@ -47,12 +47,15 @@ Status find_kernel(const char* instruction_set, const char* name, Kernel* kernel
   return kernel->handle != nullptr ? Status{} : Status{"libopkiln", "has no such CPU kernel"};
 }
 
-void launch(const Kernel& kernel, uint32_t threads, uint32_t blocks, const void* arguments) {
+void run_blocks(const Kernel& kernel, uint32_t begin, uint32_t end, const void* arguments) {
   const auto run_block = reinterpret_cast<void (*)(const void*, uint32_t)>(kernel.handle);
-  parallel_for(threads, blocks, [&](uint32_t begin, uint32_t end) {
-    const IeeeArithmetic arithmetic;
-    for (uint32_t block = begin; block < end; ++block) run_block(arguments, block);
-  });
+  const IeeeArithmetic arithmetic;
+  for (uint32_t block = begin; block < end; ++block) run_block(arguments, block);
+}
+
+void launch(const Kernel& kernel, uint32_t threads, uint32_t blocks, const void* arguments) {
+  parallel_for(threads, blocks,
+               [&](uint32_t begin, uint32_t end) { run_blocks(kernel, begin, end, arguments); });
 }
 
 }  // namespace opkiln::cpu

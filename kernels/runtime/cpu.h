@@ -14,6 +14,9 @@ OPKILN_EXPORT bool supports(const char* instruction_set);
 // Looks up a CPU kernel by name. Its `driver` is null.
 OPKILN_EXPORT Status find_kernel(const char* instruction_set, const char* name, Kernel* kernel);
 
+// Runs some of a launch's blocks on the calling thread.
+void run_blocks(const Kernel& kernel, uint32_t begin, uint32_t end, const void* arguments);
+
 OPKILN_EXPORT void launch(const Kernel& kernel, uint32_t threads, uint32_t blocks,
                           const void* arguments);
 

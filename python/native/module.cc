@@ -12,6 +12,7 @@
 #include "kernels/runtime/driver.h"
 #include "kernels/runtime/kernel_facts.h"
 #include "python/native/all_reduce.h"
+#include "python/native/backlog.h"
 #include "python/native/batcher.h"
 #include "python/native/driver_error.h"
 #include "python/native/offload.h"
@@ -121,6 +122,7 @@ void bind_queue(py::module_& module) {
   py::class_<Queue>(module, "Queue")
       .def_static("of_stream", [](uintptr_t stream) { return Queue::of_stream(as_stream(stream)); })
       .def_static("of_cpu", &Queue::of_cpu)
+      .def_static("of_backlog", &Queue::of_backlog, py::keep_alive<0, 1>())
       .def(
           "launch",
           [](const Queue& queue, const Kernel& kernel, uint32_t blocks, uint32_t threads,
@@ -236,6 +238,7 @@ void bind_batch(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   bind_driver(module);
   bind_cpu(module);
+  backlog::bind(module);
   bind_queue(module);
   bind_layouts(module);
   bind_tensors(module);

@@ -14,7 +14,20 @@ _Result = TypeVar("_Result")
 class DriverError(RuntimeError): ...
 class Kernel: ...
 
+class Backlog:
+    @property
+    def blocks(self) -> int: ...
+    def run(
+        self,
+        threads: int,
+        milestones: Sequence[int] = (),
+        on_reaching: Callable[[int], object] | None = None,
+    ) -> None: ...
+    def cancel(self) -> None: ...
+
 class Queue:
+    @staticmethod
+    def of_backlog(backlog: Backlog, /) -> Queue: ...
     @staticmethod
     def of_stream(stream: int, /) -> Queue: ...
     @staticmethod
@@ -173,6 +186,7 @@ class StateWalker:
         self, params: list[Tensor], keys: Sequence[str], /
     ) -> list[list[Tensor]] | None: ...
 
+CPU_TILE_SIZE: int
 FLOATS_IN_TOTALS: int
 
 class Batch:

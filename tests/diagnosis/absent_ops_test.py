@@ -8,7 +8,8 @@ from opkiln import _catalog
 from opkiln.diagnosis import _facts, _report
 from tests.support import releases
 
-ABSENT = {"0.14.5": {"pin_memory", "utils"}, "0.17.5": {"pin_memory"}, "0.20.3": {"sparse_attn"}}
+NEWER = {"pin_memory", "reflow_cpu_adam", "reflow_cpu_lion"}
+ABSENT = {"0.14.5": NEWER | {"utils"}, "0.17.5": NEWER, "0.20.3": {"sparse_attn"}}
 
 
 @pytest.mark.parametrize("version", releases.DEEPSPEED)

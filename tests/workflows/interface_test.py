@@ -19,11 +19,13 @@ LACKED_BY_DEEPSPEED_TOO = {
     "layer_norm_fp32",
 }
 # What a release lacks, and sparse_attn, whose module none loads.
-# Each makes the all-reduce's builder from a string, which nvme_test covers.
+# Each makes the builders of its collectives from strings, which nvme_test and backends_test cover.
+NEVER_CALLED = {"sparse_attn", "deepspeed_shm_comm", "deepspeed_ccl_comm"}
+REFLOW = {"reflow_cpu_adam", "reflow_cpu_lion"}
 NOT_CALLED = {
-    "0.14.5": {"sparse_attn", "deepspeed_shm_comm", "pin_memory", "utils"},
-    "0.17.5": {"sparse_attn", "deepspeed_shm_comm", "pin_memory"},
-    "0.20.3": {"sparse_attn", "deepspeed_shm_comm"},
+    "0.14.5": NEVER_CALLED | REFLOW | {"pin_memory", "utils"},
+    "0.17.5": NEVER_CALLED | REFLOW | {"pin_memory"},
+    "0.20.3": NEVER_CALLED,
 }
 # The first two only probe async_io, and nvme_test runs the third.
 UNFOLLOWED = {"perf_run_sweep.py", "validate_async_io.py", "partitioned_param_swapper.py"}

@@ -86,9 +86,9 @@ def check_row(update: Update, row: int) -> None:
     param = update.columns[PARAM][row]
     for column, tensors in enumerate(update.columns):
         name, tensor = update.name(column, row), tensors[row]
-        is_scales = update.rule.holds_scales(column)
+        is_scales, is_written = update.rule.holds_scales(column), update.rule.writes(column)
         is_codes = bool(update.rule.group_size) and column > GRAD and not is_scales
-        check_tensor(name, tensor, written=column != GRAD, is_codes=is_codes)
+        check_tensor(name, tensor, written=is_written, is_codes=is_codes)
         place = update.placement(tensor)
         expected = None if update.host_only else update.placement(param)
         if place != expected:
@@ -104,7 +104,7 @@ def check_row(update: Update, row: int) -> None:
                 f"{name} must have {whose} shape {tuple(shape)}, not {tuple(tensor.shape)}; is it "
                 "from another model?"
             )
-        if column != GRAD and tensor.numel() > 0 and overlap.footprint(tensor).repeats_itself:
+        if is_written and tensor.numel() > 0 and overlap.footprint(tensor).repeats_itself:
             raise ValueError(
                 f"{name} is updated in place, but its elements share memory, as those of an "
                 "expanded tensor do; clone it."
@@ -136,7 +136,7 @@ def check_apart(updates: Sequence[Update]) -> None:
         for row, tensor in enumerate(tensors)
         if tensor.numel() > 0 and not tensor._is_zerotensor()
     ]
-    written = [use.column != GRAD for use in uses]
+    written = [use.update.rule.writes(use.column) for use in uses]
     if pair := overlap.find_overlap([use.footprint for use in uses], written):
         first, second = (uses[i].update.name(uses[i].column, uses[i].row) for i in pair)
         raise ValueError(

@@ -36,6 +36,12 @@ def _pack_step(
     )
 
 
+def _queue_of_host(update: Update) -> _native.Queue:
+    if update.backlog is not None:
+        return _native.Queue.of_backlog(update.backlog)
+    return _native.Queue.of_cpu(torch.get_num_threads())
+
+
 class Job:
     """One update's launches on one device.
 
@@ -47,7 +53,7 @@ class Job:
         self.update, self.place, self._param = update, place, param
         self.device: _cpu.Cpu | _devices.Device
         if place is None:
-            self.device, self.queue = _cpu.BEST, _native.Queue.of_cpu(torch.get_num_threads())
+            self.device, self.queue = _cpu.BEST, _queue_of_host(update)
         else:
             self.device, self.queue = place.device, _native.Queue.of_stream(place.stream)
         self.batches: list[tuple[_native.Batch, _native.Kernel | None, _native.Kernel]] = []

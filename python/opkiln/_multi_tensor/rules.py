@@ -36,6 +36,17 @@ LAMB = Rule(
 
 LION = Rule("lion", "lion", ("exp_avg",))
 
+# ACCUMULATE adds a 16-bit gradient to a sum, on the CPU. Its empty struct of options takes a byte.
+ACCUMULATE = Rule("adam", "accumulate", ())
+NO_OPTIONS = bytes(1)
+
+
+def in_two_passes(rule: Rule) -> tuple[Rule, Rule]:
+    """Returns the preview of ADAM or LION, and its step. Both take 16-bit gradients on the CPU."""
+    step = rule._replace(master_grads=("float16", "bfloat16"))
+    name = f"{rule.kernel}_preview"
+    return step._replace(kernel=name, copies=step.master_grads, is_preview=True), step
+
 
 def as_float(name: str, value: Any) -> float:
     """Takes one number of any type, or its text, which is how YAML 1.1 reads `1e-8`."""

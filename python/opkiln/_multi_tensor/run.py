@@ -1,5 +1,6 @@
 """Runs updates over many tensors: every check first, and then every launch."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from opkiln import _native, _placement
 from opkiln._core import overlap, tensor_reader
 from opkiln._multi_tensor import errors, grad_norm
 from opkiln._multi_tensor.job import Job
-from opkiln._multi_tensor.update import GRAD, PARAM, Update
+from opkiln._multi_tensor.update import PARAM, Rule, Update
 
 
 class _Copy(NamedTuple):
@@ -20,11 +21,22 @@ class _Copy(NamedTuple):
     written: bool
 
 
+@functools.cache
+def _written_columns(rule: Rule, count: int) -> tuple[int, ...]:
+    return tuple(filter(rule.writes, range(count)))
+
+
+@functools.cache
+def _read_only_bits(rule: Rule, count: int) -> int:
+    return sum(1 << column for column in range(count) if not rule.writes(column))
+
+
 def _batch(batcher: _native.Batcher, update: Update) -> tuple[list[_native.Batch], list[int]]:
     """Returns the regular rows in batches, and the indices of the others."""
     counts, origins = update.step_counts, update.origins
     options = update.host_only, update.rule.group_size
-    return batcher.add(update.columns, 1 << GRAD, counts, origins, *options)
+    read_only = _read_only_bits(update.rule, len(update.columns))
+    return batcher.add(update.columns, read_only, counts, origins, *options)
 
 
 def _restride(update: Update, copies: list[_Copy]) -> None:
@@ -38,7 +50,7 @@ def _restride(update: Update, copies: list[_Copy]) -> None:
             strides = (tensor.size(1), 1) if update.rule.holds_scales(column) else model.stride()
             if tensor.stride() != strides or errors.is_lazy(tensor):
                 copy = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
-                copies.append(_Copy(tensor, copy, written=column != GRAD))
+                copies.append(_Copy(tensor, copy, update.rule.writes(column)))
                 tensors[row] = copy
 
 
@@ -110,8 +122,8 @@ def run_updates(updates: Sequence[Update]) -> list[Job]:
                     each.original.detach().copy_(each.copy)
     # Version counters are bumped last, while the GPU is already at work.
     for update in updates:
-        written = update.all_columns()
-        del written[GRAD]
+        columns = update.all_columns()
+        written = [columns[each] for each in _written_columns(update.rule, len(columns))]
         if not update.marks_parameters:
             del written[PARAM]
         tensor_reader.mark_written(written)

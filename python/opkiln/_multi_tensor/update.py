@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from opkiln import _placement
+from opkiln import _native, _placement
 
 Number = float | torch.Tensor
 PARAM, GRAD, FIRST_STATE = range(3)  # The order of every kernel's operands.
@@ -24,6 +24,10 @@ class Rule(NamedTuple):
     copies: tuple[str, ...] = ()
     # Unless this is zero, the state is 8-bit codes, and then two scales for each such group.
     group_size: int = 0
+    is_preview: bool = False  # Whether it writes only the copy.
+
+    def writes(self, column: int) -> bool:
+        return column == FIRST_STATE + len(self.state) if self.is_preview else column != GRAD
 
     def holds_scales(self, column: int) -> bool:
         return bool(self.group_size) and column == FIRST_STATE + len(self.state) - 1
@@ -66,6 +70,9 @@ class Update(NamedTuple):
     sharding: Sharding | None = None
     host_only: bool = False
     marks_parameters: bool = True  # Whether their version counters advance, as the state's do.
+    # If there is one, the host's launches only join it. The caller runs it, and until then keeps
+    # the tensors alive. They must be contiguous and not lazy, as no copy would last that long.
+    backlog: _native.Backlog | None = None
 
     def placement(self, tensor: torch.Tensor) -> _placement.Placement | None:
         return None if self.host_only and tensor.is_cpu else _placement.placement(tensor)

@@ -11,9 +11,13 @@ STATE_BY_PARAM = {
 }
 
 
+def _state(rule: Rule, dtypes: tuple[str, ...]) -> str:
+    return dtypes[FIRST_STATE if rule.state else PARAM]
+
+
 def allowed(rule: Rule, dtypes: tuple[str, ...], column: int) -> tuple[str, ...]:
     """Returns what `dtypes[column]` may be, given the parameter's and the first state's."""
-    param, state = dtypes[PARAM], dtypes[FIRST_STATE]
+    param, state = dtypes[PARAM], _state(rule, dtypes)
     is_master = param == state == "float32"
     if column == PARAM:
         return (param,) if param in STATE_BY_PARAM else (*STATE_BY_PARAM,)
@@ -35,7 +39,7 @@ def kernel_names(
     """Returns the measuring kernel's name and the updating one's, or None if there are none."""
     if any(dtype not in allowed(rule, dtypes, column) for column, dtype in enumerate(dtypes)):
         return None
-    param, grad, state = dtypes[: FIRST_STATE + 1]
+    param, grad, state = dtypes[PARAM], dtypes[GRAD], _state(rule, dtypes)
     if stochastic and param == "float16":
         return None
     stem = param if state == param else f"{param}_state_{state}"

@@ -62,7 +62,10 @@ def modules(settings: Settings, name: str, notes: list[str]) -> dict[str, Any]:
     opkiln.deepspeed.enable()
     if not is_importable("deepspeed", "DeepSpeed", notes):
         return {}
-    builder = getattr(importlib.import_module("deepspeed.ops.op_builder"), _OPS[name].builder)
+    builder = getattr(importlib.import_module("deepspeed.ops.op_builder"), _OPS[name].builder, None)
+    if builder is None:
+        notes.append(f"This DeepSpeed has no {name}.")
+        return {}
     served = builder().load()
     if not isinstance(served, ServedOp):
         raise BenchmarkError("DeepSpeed did not get opkiln's op. Is OPKILN_DEEPSPEED_SKIP set?")

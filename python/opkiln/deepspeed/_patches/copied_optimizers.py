@@ -77,8 +77,9 @@ def _patch_class(kind: Any, op_attribute: str, load_op: Callable[[Any, ModuleTyp
     def __getstate__(optimizer: Any) -> dict[str, Any]:
         state: dict[str, Any] = get_state(optimizer)
         attributes = vars(optimizer)
-        # Reflow's subclasses hold another op, which is not ours, under the same name.
-        if not isinstance(attributes.get(op_attribute), ServedOp | FunctionType):
+        op = attributes.get(op_attribute)
+        # Reflow's subclasses hold another op under the same name, and step only within an engine.
+        if not isinstance(op, ServedOp | FunctionType) or op.__name__.startswith("reflow"):
             return state
         kept = {name: attributes[name] for name in _KEPT if name in attributes}
         return state | kept | {_MARK: True}

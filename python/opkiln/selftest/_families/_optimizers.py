@@ -93,6 +93,26 @@ def check_kernels(device: torch.device, rule: Rule, options: bytes, formula: For
         )
 
 
+def check_reflow(
+    name: str,
+    device: torch.device,
+    states: int,
+    formula: Formula,
+    preview: Callable[..., object],
+    commit: Callable[..., object],
+) -> Checks:
+    """Each pass takes the tensors, and then the loss scale. The preview's last is its output."""
+    for dtype in (F16, BF16):
+        *row, early = random_tensors(device, [F32, dtype, *[F32] * states, dtype], 70_000, 1)
+        param, grad, *state = in_float64(row)
+        preview(*row, early, 2.0)
+        commit(*row, 2.0)
+        label = f"{name} {dtype}".replace("torch.", "")
+        yield from compare(label, [row], [formula(param, grad / 2, *state)])
+        is_same = torch.tensor(torch.equal(early, row[0].to(dtype))).float()
+        yield Check(f"{label}, early weights", is_same, torch.ones(()).double())
+
+
 def check_op(
     name: str, device: torch.device, tensors: int, formula: Formula, call: Callable[..., object]
 ) -> Checks:

@@ -1,10 +1,13 @@
 """Every kernel of Lion, and DeepSpeed's ops for it, against the formula in float64."""
 
+import functools
+
 import torch
 
 from opkiln._multi_tensor import rules
 from opkiln._multi_tensor.run import run_updates
 from opkiln._multi_tensor.update import StepOptions, Update
+from opkiln.deepspeed._ops import reflow_cpu_lion as reflow
 from opkiln.deepspeed._ops.cpu_lion import lion_update
 from opkiln.deepspeed._ops.fused_lion import multi_tensor_lion
 from opkiln.selftest._check import Check, Checks
@@ -18,6 +21,7 @@ from opkiln.selftest._families._optimizers import (
     Tensors,
     check_kernels,
     check_op,
+    check_reflow,
 )
 
 
@@ -57,3 +61,10 @@ def cpu_lion(device: torch.device) -> Checks:
         _lion_formula,
         lambda *row: lion_update(0, STEP, LR, BETA1, BETA2, DECAY, *row),
     )
+
+
+def reflow_cpu_lion(device: torch.device) -> Checks:
+    reflow.reflow_create_lion(0, num_threads=2)
+    passes = reflow.reflow_lion_update_params_halfgrad, reflow.reflow_lion_update_state_halfgrad
+    calls = (functools.partial(each, 0, STEP, LR, BETA1, BETA2, DECAY) for each in passes)
+    return check_reflow("reflow_cpu_lion", device, 1, _lion_formula, *calls)
