@@ -19,7 +19,7 @@ from opkiln import _cpu, _native
 from opkiln.deepspeed._ops import reflow_cpu_adam as adam
 from opkiln.deepspeed._ops import reflow_cpu_lion as lion
 from opkiln.deepspeed._ops._reflow import huge_pages
-from tests.support import references
+from tests.support import processes, references
 
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 RULES = pytest.mark.parametrize("rule", ["Adam", "AdamW", "Lion"])
@@ -319,6 +319,23 @@ def test_a_workers_helpers_follow_it_from_core_to_core_and_end_with_it(monkeypat
     while any(Path(f"/proc/self/task/{each}").exists() for each in started):
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def test_a_forked_child_has_helpers_of_its_own_and_can_exit():
+    child = processes.python("""
+        import os, sys, torch
+        from opkiln.deepspeed._ops.reflow_cpu_adam import reflow_bf16_accumulate
+        os.sched_getaffinity, torch.get_num_threads = lambda _: range(3), lambda: 3
+        torch.set_num_threads(1)  # torch's own threads do not survive a fork.
+        total, term = torch.ones(2, 2**17, dtype=torch.bfloat16)
+        reflow_bf16_accumulate(total, term)
+        if os.fork() == 0:
+            reflow_bf16_accumulate(total, term)
+            print(len(os.listdir("/proc/self/task")), total.min().item())
+            sys.exit()
+        print(os.wait()[1])
+    """)
+    assert child.stdout.split() == ["3", "3.0", "0"]
 
 
 @pytest.mark.launches_nothing
