@@ -1,5 +1,8 @@
 """The pretrained SmolLM2 gives transformers' greedy text. It downloads 270 MB."""
 
+import re
+from pathlib import Path
+
 import torch
 import transformers
 
@@ -36,3 +39,12 @@ def test_the_greedy_text_is_the_same(tmp_path):
     for text in map(torch.tensor, greedy(NAME, prompts)):
         logits = exact(text[None, :-1]).logits[0, -NEW_TOKENS:]
         assert (logits.amax(1) - logits.gather(1, text[-NEW_TOKENS:, None])[:, 0]).max() < 0.125
+
+
+def test_the_example_in_the_manual(capsys):
+    example, *_ = re.findall(r"^```py\n(.*?)^```", Path("docs/fastgen.md").read_text(), re.M | re.S)
+    with mock_gpus("gfx942"):
+        exec(example, {})
+    printed = capsys.readouterr().out
+    assert "capital of France" in printed
+    assert "1, 2, 3, 4, 5" in printed
