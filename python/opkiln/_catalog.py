@@ -83,6 +83,23 @@ OPS = (
         keeps_state=True,
     ),
     Op(
+        "reflow_cpu_adam",
+        "ReflowCPUAdamBuilder",
+        "deepspeed.runtime.reflow.reflow_cpu_adam",
+        "adam",
+        purpose="An `Adam` or `AdamW` block under ZeRO-3's `reflow`, from 0.20",
+        benchmarks=("reflow", "cpu-reflow"),
+        keeps_state=True,
+    ),
+    Op(
+        "reflow_cpu_lion",
+        "ReflowCPULionBuilder",
+        "deepspeed.runtime.reflow.reflow_cpu_lion",
+        "lion",
+        purpose="A `Lion` block under ZeRO-3's `reflow`, from 0.20",
+        keeps_state=True,
+    ),
+    Op(
         "quantizer",
         "QuantizerBuilder",
         "deepspeed.ops.quantizer.quantizer",
@@ -208,6 +225,14 @@ OPS = (
         keeps_state=True,
     ),
     Op(
+        "deepspeed_ccl_comm",
+        "CCLCommBuilder",
+        "deepspeed.comm.ccl",
+        "transfers",
+        purpose="The `ccl` backend of the CPU accelerator",
+        keeps_state=True,
+    ),
+    Op(
         "ragged_device_ops",
         "RaggedOpsBuilder",
         "deepspeed.inference.v2.kernels.ragged_ops",
@@ -240,10 +265,6 @@ OPS = (
 NOT_SERVED = {
     "gds": "it needs NVIDIA's cuFile",
     "dc": "it links to torch's C++ internals and to NCCL, so no one build would fit",
-    "deepspeed_ccl_comm": "it needs oneCCL",
-    **dict.fromkeys(
-        ["reflow_cpu_adam", "reflow_cpu_lion"], "it is new in 0.20, and has not been written yet"
-    ),
     "fused_glu": "it is a prototype for NVIDIA, new in 0.20",
     "custom_collective": "it needs CUDA's IPC between two GPUs",
 }
@@ -253,6 +274,7 @@ SPELLINGS = {
     **{op.builder: op.deepspeed_name for op in OPS},
     **{name: name for name in [*(op.deepspeed_name for op in OPS), *NOT_SERVED]},
     "aio": "async_io",
+    "DeepCompileBuilder": "dc",
     "DeepSpeedTransformerLayer": "transformer",
     "DS4Sci_EvoformerAttention": "evoformer_attn",
     "FP_Quantize": "fp_quantizer",

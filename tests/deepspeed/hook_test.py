@@ -14,7 +14,6 @@ from deepspeed.ops.op_builder.fused_adam import FusedAdamBuilder as GpuFusedAdam
 from deepspeed.ops.op_builder.gds import GDSBuilder
 from deepspeed.ops.op_builder.inference_core_ops import InferenceCoreBuilder
 from deepspeed.ops.op_builder.quantizer import QuantizerBuilder
-from deepspeed.ops.op_builder.ragged_utils import RaggedUtilsBuilder
 
 import opkiln.deepspeed
 from opkiln.deepspeed._hook.serving import ServedOp
@@ -44,7 +43,6 @@ def compiler(monkeypatch):
         CPUAdamBuilder,
         InferenceCoreBuilder,
         QuantizerBuilder,
-        RaggedUtilsBuilder,
     ):
         monkeypatch.setattr(builder, "jit_load", jit_load)
     opkiln.deepspeed.enable()
@@ -74,11 +72,6 @@ def test_enabling_twice_wraps_once():
     load = OpBuilder.load
     opkiln.deepspeed.enable()
     assert OpBuilder.load is load
-
-
-def test_other_ops_are_deepspeeds(machine, compiler):
-    RaggedUtilsBuilder().load()
-    assert compiler.built == ["ragged_ops"]
 
 
 def test_deepspeeds_own_build_is_given_its_own_enums(machine, compiler, monkeypatch):

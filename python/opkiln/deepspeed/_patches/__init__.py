@@ -14,6 +14,7 @@ from typing import Any
 from opkiln import _catalog
 from opkiln.deepspeed._hook import serving
 from opkiln.deepspeed._patches import (
+    ccl_backend,
     client_optimizers,
     condensed_steps,
     copied_optimizers,
@@ -168,6 +169,7 @@ BY_MODULE = {
     **{op.front_end: _supply_builders for op in _catalog.OPS},
     **{f"deepspeed.runtime.swap_tensor.{name}_swapper": _supply_builders for name in _SWAPPERS},
     "deepspeed.comm.torch": routed_all_reduce.patch,
+    "deepspeed.comm.ccl": ccl_backend.patch,
     "deepspeed.ops.deepspeed4science": front_ends.patch_evoformer,
     "deepspeed.ops.sparse_attention": front_ends.patch_sparse,
     "deepspeed.ops.transformer": front_ends.patch_training_layer,
