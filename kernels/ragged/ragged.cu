@@ -24,7 +24,8 @@ struct Token {
 
 OPKILN_DEVICE Token token_of(const Row& row, const Batch& batch) {
   if (!row.exists()) return {};
-  const uint32_t tokens = load(batch.counts), sequence = load(batch.sequence_of_token + row.index());
+  const uint32_t tokens = load(batch.counts),
+                 sequence = load(batch.sequence_of_token + row.index());
   if (row.index() >= tokens || sequence >= batch.most_sequences) return {};
   const uint32_t* words = batch.sequences + sequence * kWordsInSequence;
   return {true, sequence, load(words + kCachedTokens) + row.index() - load(words + kFirstRow)};
@@ -85,7 +86,9 @@ OPKILN_DEVICE void append(const Row& row, const Append& op) {
     head -= is_query ? 0 : op.heads + is_value * op.key_heads;
     // A reference to one of the operands would copy the arguments to scratch memory.
     const rows::Operand query = op.query, key = op.key, value = op.value;
-    const auto from = row.of({is_query ? query.address : is_value ? value.address : key.address,
+    const auto from = row.of({is_query   ? query.address
+                              : is_value ? value.address
+                                         : key.address,
                               is_query   ? query.row_stride
                               : is_value ? value.row_stride
                                          : key.row_stride,
@@ -114,11 +117,13 @@ class RunGroup : public rows::RowGroup {
   OPKILN_DEVICE explicit RunGroup(const rows::Grid& grid) : RowGroup(grid, /*splits_rows=*/false) {}
 
   OPKILN_DEVICE void copy(uint32_t* destination, const uint32_t* source, uint32_t count) const {
-    for (uint32_t i = lane_; i < count; i += grid_.lanes) store(destination + i, load<1>(source + i));
+    for (uint32_t i = lane_; i < count; i += grid_.lanes)
+      store(destination + i, load<1>(source + i));
   }
 };
 
-// A row of the table is written only as far as its run has pages, which is all that attention reads.
+// A row of the table is written only as far as its run has pages, which is all that attention
+// reads.
 OPKILN_DEVICE void list_pages(const RunGroup& group, const ListPages& op) {
   if (!group.exists()) return;
   const uint32_t run = group.index(), at = run * op.stride;
@@ -136,7 +141,7 @@ OPKILN_DEVICE void list_pages(const RunGroup& group, const ListPages& op) {
 }
 
 // With one packet a thread, a batch of single tokens makes the fewest round trips to memory.
-#define OPKILN_RAGGED_KERNEL(function, Arguments)                                              \
+#define OPKILN_RAGGED_KERNEL(function, Arguments)                                               \
   OPKILN_ROW_KERNEL(ragged_##function##_streamed, 256, Row::kWidth, /*splits=*/true, Arguments, \
                     function, Row)
 

@@ -234,7 +234,7 @@ def test_a_later_subclass_that_overrides_load(machine, compiler):
 
 
 @pytest.mark.parametrize(
-    ("base", "served"), [(FusedAdamBuilder, True), (RaggedUtilsBuilder, False)]
+    ("base", "served"), [(FusedAdamBuilder, True), (GDSBuilder, False)]
 )
 def test_a_probe_that_raises(machine, base, served):
     class WithoutToolkit(base):

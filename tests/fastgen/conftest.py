@@ -1,4 +1,3 @@
-# ruff: noqa: ANN201
 """DeepSpeed may compile nothing, and the process group that an engine starts ends with its file."""
 
 import pytest

@@ -25,7 +25,9 @@ def test_bfloat16_with_a_tied_head_in_several_files(gpu, name, tmp_path):
 
 def test_the_text_of_exaone_4_5(gpu, tmp_path):
     exact = models.saved("exaone4", tmp_path / "text", rope_scaling=models.LLAMA_3)
-    transformers.Exaone4_5_Config(text_config=exact.config.to_dict() | {"dtype": "float16"}).save_pretrained(tmp_path)
+    transformers.Exaone4_5_Config(
+        text_config=exact.config.to_dict() | {"dtype": "float16"}
+    ).save_pretrained(tmp_path)
     weights = {
         name.replace("model.", "model.language_model.", 1): each.half()
         for name, each in exact.state_dict().items()
@@ -55,7 +57,11 @@ def test_a_serialized_engine_comes_back(gpu, tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("llama", {"attention_bias": True}, "llama model: attention_bias is True, and must be False"),
+        (
+            "llama",
+            {"attention_bias": True},
+            "llama model: attention_bias is True, and must be False",
+        ),
         ("llama", {"hidden_act": "mish"}, "hidden_act is 'mish', and must be one of silu"),
         ("llama", {"head_dim": 20}, "head size is 20"),
         ("llama", {"intermediate_size": 40}, "width is 40"),
@@ -84,7 +90,10 @@ def test_another_family_is_refused(gpu, tmp_path):
 @pytest.mark.launches_nothing
 @pytest.mark.parametrize(
     ("key", "message"),
-    [("model.layers.1.mlp.up_proj.weight", "up_proj.weight in layer 1"), ("lm_head.weight", "lm_h")],
+    [
+        ("model.layers.1.mlp.up_proj.weight", "up_proj.weight in layer 1"),
+        ("lm_head.weight", "lm_h"),
+    ],
 )
 def test_a_missing_weight_is_named(gpu, key, message, tmp_path):
     models.saved("llama", tmp_path)

@@ -31,7 +31,11 @@ def test_a_batch_that_does_not_fit_is_refused_and_the_engine_goes_on(gpu, tmp_pa
         ({2: 100, 1: 61}, "BatchToken", "161 tokens, and max_ragged_batch_size is 160"),
         (dict.fromkeys(range(5), 1), "BatchSequence", "max_ragged_sequence_count is 4"),
         ({2: 1, 3: 1, 4: 1}, "EngineSequence", "5 sequences, and max_tracked_sequences is 4"),
-        ({2: 1, 0: 81}, "SequenceToken", "Sequence 0 would have 201 tokens, and the model takes 200"),
+        (
+            {2: 1, 0: 81},
+            "SequenceToken",
+            "Sequence 0 would have 201 tokens, and the model takes 200",
+        ),
     ]:
         result = SchedulingResult[f"{result}LimitExceeded"]
         assert engine.can_schedule(lengths.keys(), lengths.values()) is result

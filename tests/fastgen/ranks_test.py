@@ -20,7 +20,9 @@ def on_rank(rank, exacts, odd):
             talk = models.Conversation(models.engine(folder, options=TWO), exact)
             talk.put({0: 12, 1: 1})
             talk.put({1: 3, 0: 1})
-        with pytest.raises(ValueError, match="vocab_size is 101, and must be a multiple of tp_size"):
+        with pytest.raises(
+            ValueError, match="vocab_size is 101, and must be a multiple of tp_size"
+        ):
             models.engine(odd, options=TWO)
     assert "ragged_append_streamed" in {launch.kernel for launch in machine.launches}
 

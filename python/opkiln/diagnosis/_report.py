@@ -172,7 +172,9 @@ def _wrap(lead: str, text: str, width: int | None = None) -> str:
 
 def as_text(facts: Facts) -> str:
     lines = [_wrap(f"{heading:<11}", text) for heading, text in _summary(facts)]
-    lines += ["", "DeepSpeed's ops", *_op_lines(facts), ""]
+    known = len(_catalog.OPS) + len(_catalog.NOT_SERVED)
+    lines += ["", f"DeepSpeed's ops: opkiln serves {len(_catalog.OPS)} of {known}"]
+    lines += [*_op_lines(facts), ""]
     found = findings(facts)
     for finding in found:
         lead = _terminal.bad("Problem:") + " " if finding.needs_fixing else "Note:    "

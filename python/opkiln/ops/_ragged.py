@@ -14,7 +14,8 @@ from opkiln._core.symbols import smaller
 from opkiln._core.tensor_spec import TensorSpec
 
 _EMBED, _APPEND, _LIST_PAGES, _LAST_ROWS = (
-    RowKernels("ragged", f"ragged_{name}") for name in ("embed", "append", "list_pages", "last_rows")
+    RowKernels("ragged", f"ragged_{name}")
+    for name in ("embed", "append", "list_pages", "last_rows")
 )
 _PACKET = 8  # The columns that a thread of a streamed kernel takes at a time.
 

@@ -39,7 +39,9 @@ class Batch:
 
     def atoms(self, most_queries):
         atoms, (counts, sequences, _, lists) = torch.empty(20, 8).int(), self.on_host
-        return atoms[: op.build_atoms(atoms, counts, sequences, lists, most_queries, self.page_size)]
+        return atoms[
+            : op.build_atoms(atoms, counts, sequences, lists, most_queries, self.page_size)
+        ]
 
 
 def rotated(heads, positions, frequencies):
@@ -140,7 +142,9 @@ def test_embedding_and_the_last_rows(put, dtype, id_dtype, width):
     ids = torch.randint(11, (batch.rows,), dtype=id_dtype)
     ids[:3] = torch.tensor([-1, 11, 2**32 + 1 if id_dtype is torch.int64 else 2**31 - 1])
     rows, last = (put(torch.full((count, width), 7, dtype=dtype)) for count in (batch.rows, 6))
-    op.ragged_embed(rows, put(ids), put(words), put(places) if id_dtype else None, 2, *batch.metadata)
+    op.ragged_embed(
+        rows, put(ids), put(words), put(places) if id_dtype else None, 2, *batch.metadata
+    )
     op.gather_for_logits(last, rows, *batch.metadata[:2])
 
     expected = torch.full((batch.rows, width), 7.0).double()
@@ -173,7 +177,17 @@ def test_misfits_are_refused_by_name(gpu):
         ("must be contiguous", op.linear_kv_copy, cache[:, :8], q, k, v, *metadata),
         ("at most the head size", op.kv_rotary_embeddings, cache, q, k, v, 16, 1e4, *metadata),
         ("must be even", op.kv_rotary_embeddings, cache, q, k, v, 7, 1e4, *metadata),
-        ("needs dense rows", op.kv_rotary_embeddings, cache, q[:1].expand_as(q), k, v, 8, 2, *metadata),
+        (
+            "needs dense rows",
+            op.kv_rotary_embeddings,
+            cache,
+            q[:1].expand_as(q),
+            k,
+            v,
+            8,
+            2,
+            *metadata,
+        ),
         ("share memory", op.gather_for_logits, q[:1].expand(4, 12), k, *metadata[:2]),
         ("multiple of 8", op.flash_attn_by_atoms, k, q, *cache.unbind(2), atoms, 1.0, True),
     ]:

@@ -139,7 +139,9 @@ def _supply_builders(module: ModuleType) -> None:
             and get_accelerator()._name == "cpu"
             and serving.is_offered(op.deepspeed_name)
         ):
-            source = importlib.import_module(f"{_BUILDERS}.{op.builder_module or op.deepspeed_name}")
+            source = importlib.import_module(
+                f"{_BUILDERS}.{op.builder_module or op.deepspeed_name}"
+            )
             setattr(module, op.builder, getattr(source, op.builder))
 
 

@@ -55,7 +55,9 @@ def ragged_device_ops(device: torch.device) -> Checks:
     batch = _batch(torch.tensor(_PAGES), device)  # These two functions read no pages.
     words, positions, ids = torch.randn(9, 40), torch.randn(14, 40), torch.randint(9, (6,))
     rows, last = (torch.zeros(count, 40).to(device, copy=True) for count in (6, 2))
-    op.ragged_embed(rows, *(each.to(device, copy=True) for each in (ids, words, positions)), 2, *batch)
+    op.ragged_embed(
+        rows, *(each.to(device, copy=True) for each in (ids, words, positions)), 2, *batch
+    )
     op.gather_for_logits(last, rows, *batch[:2])
     expected = words.double()[ids] + positions[2:][_POSITIONS]
     yield Check("ragged_device_ops, embedding", rows, expected)

@@ -1,6 +1,6 @@
 """DeepSpeed's `ragged_device_ops`: FastGen's steps that know how a batch is laid out.
 
-Each function writes its results to its leading arguments. `engine` mends the Python that calls them.
+Each function writes its results to its leading arguments. `engine` mends the Python around them.
 """
 
 from opkiln.deepspeed._ops.ragged_device_ops.atoms import build_atoms, flash_attn_by_atoms

@@ -40,7 +40,9 @@ def build_atoms(
         raise ValueError(f"The block sizes must be positive, not {most} and {page_size}.")
     count, rows = int(batch_metadata[1]), []
     addresses = kv_ptrs[:count, None].contiguous().view(torch.int32).tolist()
-    for address, (first, new, seen, _) in zip(addresses, seq_metadata[:count].tolist(), strict=True):
+    for address, (first, new, seen, _) in zip(
+        addresses, seq_metadata[:count].tolist(), strict=True
+    ):
         for start in range(0, new, most):
             queries = min(most, new - start)
             keys = seen + start + queries

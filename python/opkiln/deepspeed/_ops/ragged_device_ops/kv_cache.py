@@ -75,7 +75,10 @@ def kv_rotary_embeddings(
 ) -> None:
     """The same, with the frequency theta_base ** (-2 * i / rotary_dim) for pair i."""
     checks.check("q", q)
-    columns, base = scalars.integer("rotary_dim", rotary_dim), scalars.real("theta_base", theta_base)
+    columns, base = (
+        scalars.integer("rotary_dim", rotary_dim),
+        scalars.real("theta_base", theta_base),
+    )
     if columns <= 0 or columns % 2 or not base > 0:
         raise ValueError(
             f"rotary_dim must be even, and it and theta_base positive, not {columns} and {base}."

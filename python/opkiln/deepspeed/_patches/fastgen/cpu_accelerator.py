@@ -43,6 +43,6 @@ def patch(package: Any, modules: Sequence[ModuleType]) -> None:
     if get_accelerator()._name != "cpu" or not serving.is_offered(OP):
         return
     for module in modules:
-        if vars(module).get("get_accelerator") is get_accelerator:
+        if "get_accelerator" in vars(module):
             vars(module)["get_accelerator"] = lambda: _NamingItsDevice(get_accelerator())
     _unpin_free_list(package.ragged.blocked_allocator.BlockedAllocator)

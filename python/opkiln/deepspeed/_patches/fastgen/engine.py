@@ -44,7 +44,9 @@ def _start_one_rank() -> None:
     if "RANK" not in os.environ and not distributed.is_initialized():
         backend = "gloo" if get_accelerator()._name == "cpu" else "nccl"
         distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+        atexit.register(
+            lambda: distributed.is_initialized() and distributed.destroy_process_group()
+        )
 
 
 def _patch_engine(kind: Any, transformer: type) -> None:
@@ -65,7 +67,9 @@ def _patch_engine(kind: Any, transformer: type) -> None:
             return own_put(engine, batch_uids, batch_tokens, do_checks)
         # This checks even if told not to, as a full cache would overwrite another sequence's keys.
         admitted = _ours("admission").admit(engine, batch_uids, batch_tokens)
-        return own_put(engine, *admitted, False).clone()  # The next batch reuses DeepSpeed's result.
+        return own_put(
+            engine, *admitted, False
+        ).clone()  # The next batch reuses DeepSpeed's result.
 
     @functools.wraps(own_can_schedule)
     def can_schedule(engine: Any, uids: Iterable[Any], lengths: Iterable[int]) -> Any:

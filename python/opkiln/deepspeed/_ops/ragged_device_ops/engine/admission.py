@@ -32,7 +32,9 @@ def verdict(engine: Any, uids: Sequence[Any], lengths: Sequence[int]) -> Verdict
             f"{limits.max_ragged_batch_size}; raise that, or put a prompt in pieces",
         )
     sequences = [state.get_sequence(uid) or _NEW for uid in uids]
-    if (tracked := state.n_tracked_sequences + sequences.count(_NEW)) > limits.max_tracked_sequences:
+    if (
+        tracked := state.n_tracked_sequences + sequences.count(_NEW)
+    ) > limits.max_tracked_sequences:
         return Verdict(
             SchedulingResult.EngineSequenceLimitExceeded,
             f"The engine would hold {tracked} sequences, and max_tracked_sequences is "

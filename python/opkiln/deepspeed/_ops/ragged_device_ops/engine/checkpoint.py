@@ -1,4 +1,4 @@
-"""Loads a model's weights, with a tied head filled in and a clear error for any that are missing."""
+"""Loads a model's weights, fills in a tied head, and names any weight that is missing."""
 
 import copy
 from collections.abc import Callable, Iterator

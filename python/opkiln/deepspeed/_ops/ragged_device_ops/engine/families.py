@@ -1,4 +1,4 @@
-"""What each of FastGen's models must read from its config, and the options that it cannot honour."""
+"""What each of FastGen's models reads from its config, and the options that it cannot honour."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
