@@ -10,7 +10,7 @@ namespace opkiln::grouped {
 struct GroupedGemm {
   const void* input;                     // [rows, depth]
   const void* weights;                   // [groups, depth, columns]
-  const void* bias;                      // [groups, columns], contiguous, or null.
+  void* bias;                            // [groups, columns], contiguous, or null.
   const int64_t* ends;                   // [groups]: the row after each group's last.
   void* output;                          // [rows, columns], contiguous.
   uint64_t group_stride;                 // The bytes from one group's weights to the next's.

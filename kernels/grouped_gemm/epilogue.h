@@ -1,8 +1,4 @@
-// The epilogue: adds the bias to the fp32 sums, applies the activation, and rounds once.
-//
-// A lane holds short runs of several rows, whose stores would each fill only part of a sector. So
-// the sums go through shared memory (LDS), one strip of 16 rows from each warp at a time, and
-// neighbouring threads then store neighbouring columns.
+// The epilogue: adds the bias to the fp32 sums, applies the activation, rounds once and stores.
 #pragma once
 
 #include "kernels/activation/functions.h"
@@ -10,64 +6,61 @@
 
 namespace opkiln::grouped {
 
-template <typename V>
-struct Strips {
-  // The padding moves each row's runs to other banks than those of the row above.
-  static constexpr uint32_t kPadding = tile::kRun == 2 ? 8 : 4;
-  alignas(16) float sums[V::kWarpsDown * tile::kSize][V::kColumns + kPadding];
-};
-
-template <typename V>
-OPKILN_DEVICE void share_strip(Strips<V>& strips, const Vector<Tile<float>, V::kN>& tiles) {
-  constexpr uint32_t kRun = tile::kRun < 4 ? tile::kRun : 4;
-  using Runs = Vector<Vector<Vector<float, kRun>, tile::kColumns / kRun>, tile::kRows>;
-  float* const corner = &strips.sums[warp_row<V>() * tile::kSize + tile::row(0)]
-                                    [warp_column<V>() * V::kN * tile::kSize + tile::column(0)];
+// Like tile::store(), but each instruction fills whole sectors of 32 bytes. Where a lane has two
+// runs of only two columns in a row, it trades one with its neighbour for a run of four.
+template <typename T>
+OPKILN_DEVICE void store_sectors(const Matrix<T>& matrix, uint32_t top, uint32_t left,
+                                 const Tile<T>& values) {
+  if constexpr (tile::kRun > 2) {
+    tile::store(matrix, top, left, values);
+  } else {
+    const bool is_odd = tile::lane_in_row() % 2;
+    const uint32_t x = left + is_odd * 8 + tile::lane_in_row() / 2 * 4;
+    const auto rows = bit_cast<Vector<Vector<uint32_t, 2>, tile::kRows>>(values);
 #pragma unroll
-  for (uint32_t n = 0; n < V::kN; ++n) {
-    const Runs runs = bit_cast<Runs>(tiles[n]);
-    tile::for_each([&](uint32_t r, uint32_t c) {
-      float* const row = corner + tile::row_offset(r) * (V::kColumns + Strips<V>::kPadding);
-      if (c % kRun == 0)
-        store_shared(row + n * tile::kSize + tile::column_offset(c), runs[r][c / kRun]);
-    });
+    for (uint32_t r = 0; r < tile::kRows; ++r) {
+      const uint32_t first = rows[r][0], second = rows[r][1], y = top + tile::row(r);
+      const uint32_t theirs = shuffle_xor(is_odd ? first : second, tile::kLaneStride);
+      const Vector<uint32_t, 2> four = {is_odd ? theirs : first, is_odd ? second : theirs};
+      if (matrix.has(y, x)) store(reinterpret_cast<uint32_t*>(matrix.at(y, x)), four);
+    }
   }
 }
 
-// The whole block must call this.
 template <typename V>
-OPKILN_DEVICE void finish(const GroupedGemm& job, const Place& place, const Sums<V>& sums,
-                          Strips<V>& strips) {
+OPKILN_DEVICE void finish(const GroupedGemm& job, const Place& place, Sums<V>& sums) {
   using T = typename V::T;
-  constexpr uint32_t kWidth = 4, kThreadsInRow = V::kColumns / kWidth;
-  constexpr uint32_t kRowsInRound = V::kThreads / kThreadsInRow;
-  constexpr uint32_t kRounds = V::kWarpsDown * tile::kSize / kRowsInRound;
-  static_assert(kRounds * kRowsInRound == V::kWarpsDown * tile::kSize);
+  const Matrix<T> output = {static_cast<T*>(job.output) + uint64_t{place.top} * job.columns,
+                            job.columns, place.height, job.columns};
+  const uint32_t left = place.left + warp_column<V>() * V::kN * tile::kSize;
 
-  const uint32_t x = thread_index() % kThreadsInRow * kWidth, column = place.left + x;
-  const uint32_t height = column < job.columns ? place.height : 0;
-  T* const output = static_cast<T*>(job.output) + uint64_t{place.top} * job.columns + column;
-  Vector<float, kWidth> bias = {};
-  if (job.bias != nullptr && height > 0) {
-    const T* const biases = static_cast<const T*>(job.bias) + uint64_t{place.group} * job.columns;
-    bias = widen(load<kWidth>(biases + column));
+  Vector<Tile<T>, V::kN> biases = {};
+  if (job.bias != nullptr) {
+    // With a stride of zero, every row of a tile is the group's bias.
+    const Matrix<T> bias = {static_cast<T*>(job.bias) + uint64_t{place.group} * job.columns, 0,
+                            tile::kSize, job.columns};
+#pragma unroll
+    for (uint32_t n = 0; n < V::kN; ++n) biases[n] = tile::load(bias, 0, left + n * tile::kSize);
   }
 
-#pragma unroll
+  // Unrolled, the activations would be most of the kernel's code. Registers cannot be indexed, so
+  // each turn takes the first strip of 16 rows, and moves the others up.
+#pragma unroll 1
   for (uint32_t m = 0; m < V::kM; ++m) {
-    if (m > 0) block_barrier();  // Nobody still reads the strips before.
-    share_strip(strips, sums[m]);
-    block_barrier();
+    Vector<Tile<float>, V::kN> strip = sums[0];
+#pragma unroll
+    for (uint32_t later = 1; later < V::kM; ++later) sums[later - 1] = sums[later];
     with_function(job.function, [&](auto function) {
-#pragma unroll 2
-      for (uint32_t round = 0; round < kRounds; ++round) {
-        const uint32_t y = round * kRowsInRound + thread_index() / kThreadsInRow;
-        const uint32_t row = (y / tile::kSize * V::kM + m) * tile::kSize + y % tile::kSize;
-        const auto values = map([&](float sum, float bias) { return function(sum + bias).value; },
-                                load_shared<kWidth>(&strips.sums[y][x]), bias);
-        if (row < height) store(output + uint64_t{row} * job.columns, round_to<T>(values));
-      }
+      tile::for_each<1, V::kN>([&](tile::Element i) {
+        float& sum = strip[i.n][i.r][i.c];
+        sum = function(sum + widen(biases[i.n][0][i.c])).value;
+      });
     });
+    const uint32_t top = (warp_row<V>() * V::kM + m) * tile::kSize;
+#pragma unroll
+    for (uint32_t n = 0; n < V::kN; ++n) {
+      store_sectors(output, top, left + n * tile::kSize, tile::round_to<T>(strip[n]));
+    }
   }
 }
 

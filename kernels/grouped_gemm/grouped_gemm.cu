@@ -21,19 +21,16 @@
 namespace opkiln::grouped {
 
 template <typename V>
-union Memory {
-  Vector<Stage<V>, V::kStages> stages;
-  Strips<V> strips;
-};
+using Memory = Vector<Stage<V>, V::kStages>;
 
 template <typename V>
 OPKILN_DEVICE void multiply(const GroupedGemm& job) {
   const Place place = uniform(place_of_block<V>(job));
   if (place.height == 0) return;
-  Memory<V>& memory = dynamic_shared<Memory<V>>();
   Sums<V> sums = {};
-  add_products<V>(sums, memory.stages, Stream<V>(job, place), ceil_div(job.depth, V::kStep));
-  finish<V>(job, place, sums, memory.strips);
+  add_products<V>(sums, dynamic_shared<Memory<V>>(), Stream<V>(job, place),
+                  ceil_div(job.depth, V::kStep));
+  finish<V>(job, place, sums);
 }
 
 #define OPKILN_GROUPED_KERNEL(name, ...)                                          \

@@ -45,7 +45,7 @@ OPKILN_DEVICE void add_lifted(Sums<V>& sums, const Stage<V>& stage) {
   }
 }
 
-// The whole block must call this. Afterwards, the stages are free for another use.
+// The whole block must call this.
 template <typename V>
   requires(V::kStages == kStageCount)
 OPKILN_DEVICE void add_products(Sums<V>& sums, Stages<Stage<V>>& stages, const Stream<V>& stream,

@@ -6,26 +6,32 @@
 
 namespace opkiln::grouped {
 
-// A matrix in global memory, as tile::Staged reads one.
+// These two are matrices in global memory, as tile::Staged reads them. Their strides are in bytes
+// and their addresses opaque(), so that a chunk's address takes one multiply-add. nvcc would
+// otherwise take the address apart, and add its terms anew for each chunk.
 template <typename T>
-struct Source {
-  const char* address;
-  uint32_t stride;  // In bytes. A row's address then takes one multiply-add.
-  uint32_t rows, columns;
+struct InputSource {
+  const char* first_row;
+  uint32_t stride, rows, depth;
 
-  OPKILN_DEVICE bool has_column(uint32_t x) const { return x < columns; }
-  OPKILN_DEVICE const T* nearest(uint32_t y, uint32_t x) const {
-    const char* const column = address + uint64_t{smaller(x, columns - tile::kChunk)} * sizeof(T);
-    return reinterpret_cast<const T*>(column + uint64_t{smaller(y, rows - 1)} * stride);
+  OPKILN_DEVICE bool has_column(uint32_t k) const { return k < depth; }
+  OPKILN_DEVICE const T* nearest(uint32_t y, uint32_t k) const {
+    const char* const row = first_row + uint64_t{smaller(y, rows - 1)} * stride;
+    return reinterpret_cast<const T*>(row) + smaller(k, depth - tile::kChunk);
   }
 };
 
 // For MFMA, Staged shuffles each 32 rows as it transposes them, to suit a left operand that comes
 // from an earlier GEMM. Ours comes from memory, so the rows are loaded in the order that undoes it.
 template <typename T, bool kIsShuffled>
-struct WeightSource : Source<T> {
-  OPKILN_DEVICE const T* nearest(uint32_t y, uint32_t x) const {
-    return Source<T>::nearest(kIsShuffled ? (y & ~28u) | (y & 12) << 1 | (y & 16) >> 2 : y, x);
+struct WeightSource {
+  const char* own_column;  // A thread moves the same columns in every step.
+  uint32_t stride, depth;
+
+  OPKILN_DEVICE bool has_column(uint32_t /*x*/) const { return true; }
+  OPKILN_DEVICE const T* nearest(uint32_t k, uint32_t /*x*/) const {
+    if (kIsShuffled) k = (k & ~28u) | (k & 12) << 1 | (k & 16) >> 2;
+    return reinterpret_cast<const T*>(own_column + uint64_t{smaller(k, depth - 1)} * stride);
   }
 };
 
@@ -73,18 +79,22 @@ class Stream {
     bool is_present;
   };
 
-  OPKILN_DEVICE Stream(const GroupedGemm& job, const Place& place)
-      : input_{static_cast<const char*>(job.input) + uint64_t{place.top} * job.input_stride,
-               job.input_stride, place.height, job.depth},
-        weights_{{static_cast<const char*>(job.weights) + place.group * job.group_stride,
-                  job.weight_stride, job.depth, job.columns}},
-        left_(place.left) {}
+  OPKILN_DEVICE Stream(const GroupedGemm& job, const Place& place) {
+    const uint64_t column =
+        smaller(place.left + Stage<V>::Weights::own_column(), job.columns - tile::kChunk);
+    const char* const input =
+        static_cast<const char*>(job.input) + uint64_t{place.top} * job.input_stride;
+    const char* const weights =
+        static_cast<const char*>(job.weights) + place.group * job.group_stride;
+    input_ = {opaque(input), job.input_stride, place.height, job.depth};
+    weights_ = {opaque(weights + column * sizeof(T)), job.weight_stride, job.depth};
+  }
 
   OPKILN_DEVICE auto fetch_input(Stage<V>& stage, uint32_t k) const {
     return stage.input.template fetch</*kPads=*/true>(input_, 0, k);
   }
   OPKILN_DEVICE auto fetch_weights(Stage<V>& stage, uint32_t k) const {
-    return stage.weights.fetch(weights_, k, left_);
+    return stage.weights.fetch(weights_, k);
   }
   OPKILN_DEVICE Loads fetch(Stage<V>& stage, uint32_t k) const {
     const bool is_present = input_.has_column(k + Stage<V>::Input::own_column());
@@ -97,9 +107,8 @@ class Stream {
   }
 
  private:
-  Source<T> input_;
+  InputSource<T> input_;
   WeightSource<T, tile::kSlice<V::kK> == 2> weights_;
-  uint32_t left_;
 };
 
 }  // namespace opkiln::grouped

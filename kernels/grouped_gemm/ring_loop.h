@@ -73,7 +73,6 @@ OPKILN_DEVICE void add_products(Sums<V>& sums, Vector<Stage<V>, V::kStages>& sta
       current = next;
     }
   }
-  block_barrier();
 }
 
 }  // namespace opkiln::grouped

@@ -19,9 +19,12 @@ struct Tiling {
 
 // clang-format off
 //                                      kShort                   kMedium                 kTall
-#if OPKILN_HAS_ASYNC_COPY
-// These were tuned on Hopper, and fit the 99 KiB of smaller GPUs. A few tokens make so few blocks
-// that each must have many loads in flight. Four medium blocks at once do better than deeper ones.
+#if OPKILN_HAS_LARGE_SHARED_MEMORY
+// These were tuned on Hopper. A few tokens make so few blocks that each must have many loads in
+// flight. Tall groups reach the GPU's power limit, and a wide block spends less of it on the cache.
+constexpr Tiling kWithMatrixCores[] = {{1, 4, 1, 1, 128, 4, 2}, {1, 4, 4, 2, 64, 2, 4}, {2, 4, 4, 4, 64, 4, 2}};
+#elif OPKILN_HAS_ASYNC_COPY
+// A block must fit in 99 KiB.
 constexpr Tiling kWithMatrixCores[] = {{1, 4, 1, 1, 128, 4, 2}, {1, 4, 4, 2, 64, 2, 4}, {2, 2, 4, 4, 64, 3, 2}};
 #elif OPKILN_HAS_MFMA
 // CDNA's compute unit has 64 KiB of LDS, so two blocks must fit in that.

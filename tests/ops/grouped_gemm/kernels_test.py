@@ -25,7 +25,7 @@ def product(gpu, input, weights, bias, ends, activation=moe.IDENTITY):
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize(
-    ("height", "depth", "columns"), [("short", 520, 72), ("medium", 264, 136), ("tall", 200, 136)]
+    ("height", "depth", "columns"), [("short", 520, 72), ("medium", 264, 136), ("tall", 264, 264)]
 )
 def test_sums_of_integers_are_exact(gpu, dtype, height, depth, columns):
     """Neither the depth nor the width is a whole number of blocks, and three rows are padding."""

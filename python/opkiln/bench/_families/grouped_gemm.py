@@ -62,7 +62,7 @@ def _benchmark_of(rows: int, shape: Shape, contenders: dict[str, Contender]) -> 
     experts, depth, columns = shape
     moved = 1 + rows / columns + rows / depth  # The input and the output go with the weights.
     return OpBenchmark(
-        f"{rows} rows each by",
+        f"grouped, {rows} by",
         lambda shape: [(experts, rows, depth), shape],
         torch.bmm,
         (lambda size: size * moved) if rows < max(_workloads.ROWS_OF_AN_EXPERT) else None,
