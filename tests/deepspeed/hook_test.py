@@ -233,9 +233,7 @@ def test_a_later_subclass_that_overrides_load(machine, compiler):
     assert op.new == 42
 
 
-@pytest.mark.parametrize(
-    ("base", "served"), [(FusedAdamBuilder, True), (GDSBuilder, False)]
-)
+@pytest.mark.parametrize(("base", "served"), [(FusedAdamBuilder, True), (GDSBuilder, False)])
 def test_a_probe_that_raises(machine, base, served):
     class WithoutToolkit(base):
         def is_compatible(self, verbose=False):

@@ -62,6 +62,7 @@ def test_bad_tokens_are_refused_and_the_engine_goes_on(gpu, tmp_path):
         ([1], [torch.ones(3)], "needs integers as token ids, not torch.float32"),
         ([1], ["Hello"], "needs token ids, not 'Hello'"),
         ([1, 1], [ids(1), ids(1)], "Sequence 1 is in the batch twice"),
+        (torch.tensor([0]), [ids(1)], "not a tensor; call tolist"),
         ([1, 2], [ids(1)], "tokens for each, not 2 and 1"),
         ([], [], "one uid or more"),
     ]:
@@ -78,7 +79,7 @@ def test_every_form_of_the_same_tokens_gives_the_same_logits(gpu, tmp_path):
     for uids, tokens in [
         (iter([2, 3]), iter([[5, 9, 2], 5])),
         (["a", "b"], [prompt[None], prompt[0]]),
-        (torch.tensor([4, 5]), [gpu.on_gpu(prompt), prompt[:1].int().numpy()]),
+        (range(4, 6), [gpu.on_gpu(prompt), prompt[:1].int().numpy()]),
     ]:
         assert torch.equal(engine.put(uids, tokens), expected)
     assert set(state(engine)[1]) == {0, 1, 2, 3, "a", "b", 4, 5}
@@ -98,6 +99,9 @@ def test_batches_may_queue_up_and_keep_their_logits(gpu, tmp_path):
 def test_longrope_stops_where_transformers_would_change_its_frequencies(gpu, tmp_path):
     exact = models.saved("phi4-mini", tmp_path)
     talk = Conversation(models.engine(tmp_path), exact)
+    assert talk.engine.query(0, 200, 8) == (160, 2)
     talk.put({0: 160})
+    assert talk.engine.query(0, 1, 8) == (0, 0)
+    assert talk.engine._policy._checkpoint_engine.model_config.max_seq_length == 160  # For MII.
     with pytest.raises(RuntimeError, match="161 tokens, and the model takes 160"):
         talk.put({0: 1})

@@ -10,7 +10,7 @@ from opkiln.deepspeed._patches.fastgen.limits import OP
 
 
 class _NamingItsDevice:
-    """The accelerator's `current_device` is the local rank, which torch would take for a GPU."""
+    """The accelerator, with "cpu" as its device. Its own is a rank, which torch takes for a GPU."""
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
@@ -23,7 +23,7 @@ class _NamingItsDevice:
 
 
 def _unpin_free_list(kind: Any) -> None:
-    """DeepSpeed pins the list, which needs a GPU, although it never leaves the host."""
+    """Makes the allocator's list in plain memory. To pin it, as DeepSpeed does, needs a GPU."""
 
     @functools.wraps(kind.__init__)
     def __init__(allocator: Any, num_blocks: int) -> None:

@@ -17,7 +17,18 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
+def _check_sequences(uids: Sequence[Any], lengths: Sequence[int]) -> None:
+    if any(isinstance(each, Tensor) for each in uids):  # It would hash by identity.
+        raise TypeError("A uid must be an int or a string, not a tensor; call tolist().")
+    if len(set(uids)) != len(uids):
+        twice = next(uid for uid in uids if uids.count(uid) > 1)
+        raise ValueError(f"Sequence {twice} is in the batch twice; join its tokens.")
+    if min(lengths, default=1) < 1:
+        raise ValueError(f"Each sequence needs one new token or more, not {min(lengths)}.")
+
+
 def verdict(engine: Any, uids: Sequence[Any], lengths: Sequence[int]) -> Verdict:
+    _check_sequences(uids, lengths)
     limits, model, state = engine._config.state_manager, engine._model, engine._state_manager
     if len(uids) > limits.max_ragged_sequence_count:
         return Verdict(
@@ -77,16 +88,11 @@ def admit(
     engine: Any, batch_uids: Iterable[Any], batch_tokens: Iterable[Any]
 ) -> tuple[list[Any], list[Tensor]]:
     """Returns the uids, and their ids as vectors on the host, or raises if they cannot run."""
-    # A tensor's elements would each be a new key, as tensors hash by identity.
-    uids = [each.item() if isinstance(each, Tensor) else each for each in batch_uids]
-    rows = list(batch_tokens)
+    uids, rows = list(batch_uids), list(batch_tokens)
     if len(uids) != len(rows) or not uids:
         raise ValueError(
             f"A batch needs one uid or more, and tokens for each, not {len(uids)} and {len(rows)}."
         )
-    if len(set(uids)) != len(uids):
-        twice = next(uid for uid in uids if uids.count(uid) > 1)
-        raise ValueError(f"Sequence {twice} is in the batch twice; join its tokens.")
     rows = list(map(_as_ids, uids, rows))
 
     result, reason = verdict(engine, uids, [each.numel() for each in rows])

@@ -54,7 +54,9 @@ class Attention:
     It needs no atoms: one launch makes the batch's block table, and every layer reads that.
     """
 
-    def __init__(self, buffer: Tensor, layers: Sequence[Layer], scale: float, page_size: int) -> None:
+    def __init__(
+        self, buffer: Tensor, layers: Sequence[Layer], scale: float, page_size: int
+    ) -> None:
         self._buffer, self._layers, self._scale = buffer, layers, scale
         self.kv_block_size = page_size
 

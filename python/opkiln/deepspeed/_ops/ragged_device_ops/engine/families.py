@@ -100,7 +100,5 @@ def objections(family: Family, config: Any) -> Iterator[str]:
             yield f"{option} is {value!r}, and must be {needed!r}"
     if (name := getattr(config, family.activation)) not in family.activations:
         yield f"{family.activation} is {name!r}, and must be one of {', '.join(family.activations)}"
-    if getattr(config, "quantization_config", None):
-        yield "it has a quantization_config, and the checkpoint must be in float16 or bfloat16"
     if getattr(config, "is_causal", True) is False:
         yield "is_causal is False, and must be True"

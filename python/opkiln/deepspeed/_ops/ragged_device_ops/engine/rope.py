@@ -15,6 +15,10 @@ class Rope(NamedTuple):
 
 def of_config(config: Any) -> Rope:
     transformers = importlib.import_module("transformers")
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(
+            f"FastGen needs one of transformers' configs, not {type(config).__name__}."
+        )
     model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     name = model.__name__.replace("ForCausalLM", "RotaryEmbedding")
     module = getattr(importlib.import_module(model.__module__), name)(config=config)
