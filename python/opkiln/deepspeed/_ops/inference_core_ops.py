@@ -99,7 +99,7 @@ def _norm(
         checks.check_shape(name, output, input.shape, "like input")
     plan.lead_with(input)
     inputs = input, residual, gamma, beta
-    with in_place.writing(plan, inputs, elementwise=True, **outputs) as written:
+    with in_place.writing(plan, inputs, elementwise=True, keeps_values=False, **outputs) as written:
         normalize(plan, input.size(-1), epsilon, is_centered, *inputs, *written)
 
 
