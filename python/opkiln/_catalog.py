@@ -239,7 +239,7 @@ OPS = (
         "ragged",
         purpose="FastGen's embeddings, paged attention and routing to experts",
         gpu_families=("ragged", "attention", "moe"),
-        benchmarks=("fastgen",),
+        benchmarks=("fastgen", "routing"),
         builder_module="ragged_ops",
     ),
     Op(
@@ -257,6 +257,7 @@ OPS = (
         "grouped_gemm",
         purpose="The experts' products in FastGen",
         gpu_families=("grouped_gemm",),
+        benchmarks=("grouped-gemm",),
         builder_module="inference_cutlass_builder",
     ),
 )

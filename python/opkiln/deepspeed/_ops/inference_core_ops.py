@@ -13,9 +13,7 @@ from opkiln._core import checks, in_place
 from opkiln._core.plan import Plan
 from opkiln._core.planning import planned, planned_with_keywords
 from opkiln._core.tensor_spec import TensorSpec
-from opkiln.ops import _activation
-from opkiln.ops._fp6 import kernels as fp6
-from opkiln.ops._fp6 import packing
+from opkiln.ops import _activation, _fp6
 from opkiln.ops._norm import normalize
 
 __all__ = [
@@ -206,12 +204,12 @@ def preprocess_weight(weight: Tensor) -> list[Tensor]:
     # Each has its own storage, or saving one would save both.
     return [
         planes.clone(memory_format=torch.contiguous_format).view(-1)
-        for planes in packing.pack_values(weight).split([1, 2], dim=2)
+        for planes in _fp6.pack_values(weight).split([1, 2], dim=2)
     ]
 
 
 def _planes(plan: Plan, name: str, spec: TensorSpec, count: int, *matrix: int) -> TensorSpec:
-    shape = *packing.codes_shape(*matrix)[:2], count * packing.PLANE_BYTES
+    shape = *_fp6.codes_shape(*matrix)[:2], count * _fp6.PLANE_BYTES
     checks.check(name, spec, (torch.uint8,))
     if spec.numel() != math.prod(shape):
         raise ValueError(
@@ -249,7 +247,7 @@ def cuda_wf6af16_linear(
     checks.check("scales", scales, (torch.float16, torch.float32))
     if scales.numel() != M:
         raise ValueError(f"scales must have M = {M} elements, not {scales.numel()}.")
-    weights = fp6.Weights(
+    weights = _fp6.Weights(
         _planes(plan, "weights_2bit", weights_2bit, 1, M, K),
         _planes(plan, "weights_4bit", weights_4bit, 2, M, K),
         plan.dense(scales).view(M),
@@ -258,7 +256,7 @@ def cuda_wf6af16_linear(
     inputs = hidden_states, weights_2bit, weights_4bit, scales
     try:
         with in_place.writing(plan, inputs, elementwise=False, output=output) as (written,):
-            fp6.multiply(plan, hidden_states, weights, None, written)
+            _fp6.multiply(plan, hidden_states, weights, None, written)
     except _code_objects.NoCodeError as error:
         # That error would send the call to DeepSpeed's own build, which would misread the weights.
         raise RuntimeError(str(error)) from None

@@ -7,12 +7,13 @@ from opkiln._core.plan import Plan
 from opkiln._core.planning import planned_with_keywords
 from opkiln._core.tensor_spec import TensorSpec
 from opkiln.deepspeed._ops import _buffers
+from opkiln.deepspeed._ops.ragged_device_ops.metadata import INT32, INT64
 from opkiln.ops import _moe
 
-_INT32, _INT64, _FLOAT32 = [torch.int32], [torch.int64], [torch.float32]
+_FLOAT32 = (torch.float32,)
 
 
-def _top_k(name: str, tensor: TensorSpec, dtypes: list[torch.dtype], tokens: int) -> int:
+def _top_k(name: str, tensor: TensorSpec, dtypes: tuple[torch.dtype], tokens: int) -> int:
     """Checks the first of a call's tensors that has an element for each of a token's experts."""
     _buffers.check(name, tensor, dtypes, tokens=tokens, top_k=None)
     if tensor.size(1) == 0:
@@ -39,10 +40,10 @@ def top_k_gating(
     top_k = _top_k("scores", scores, _FLOAT32, tokens)
     if top_k > experts:
         raise ValueError(f"scores asks for each token's top {top_k} experts, of only {experts}.")
-    _buffers.check("expert_counts", expert_counts, _INT32, experts=experts)
-    _buffers.check("assignments", assignments, _INT32, tokens=tokens, top_k=top_k)
-    _buffers.check("offsets", offsets, _INT32, tokens=tokens, top_k=top_k)
-    _buffers.check("batch_metadata", batch_metadata, _INT32, fields=2)
+    _buffers.check("expert_counts", expert_counts, INT32, experts=experts)
+    _buffers.check("assignments", assignments, INT32, tokens=tokens, top_k=top_k)
+    _buffers.check("offsets", offsets, INT32, tokens=tokens, top_k=top_k)
+    _buffers.check("batch_metadata", batch_metadata, INT32, fields=2)
     plan.lead_with(logits)
     inputs = logits, batch_metadata
     with _buffers.writing(
@@ -70,17 +71,17 @@ def moe_scatter(
     """Sorts the tokens by expert, with a copy for each of a token's experts."""
     _buffers.check("activations", activations, DTYPES, tokens=None, channels=None)
     tokens, channels = activations.shape
-    top_k = _top_k("assignments", assignments, _INT32, tokens)
-    _buffers.check("offsets", offsets, _INT32, tokens=tokens, top_k=top_k)
-    _buffers.check("mapped_slots", mapped_slots, _INT32, tokens=tokens, top_k=top_k)
+    top_k = _top_k("assignments", assignments, INT32, tokens)
+    _buffers.check("offsets", offsets, INT32, tokens=tokens, top_k=top_k)
+    _buffers.check("mapped_slots", mapped_slots, INT32, tokens=tokens, top_k=top_k)
     _buffers.check(
         "moe_input", moe_input, [activations.dtype], rows=tokens * top_k, channels=channels
     )
-    _buffers.check("expert_counts", expert_counts, _INT32, experts=None)
+    _buffers.check("expert_counts", expert_counts, INT32, experts=None)
     if expert_counts.numel() == 0:
         raise ValueError("expert_counts must have an element for each expert, and has none.")
     _buffers.check(
-        "expert_count_cumsums", expert_count_cumsums, _INT64, experts=expert_counts.size(0)
+        "expert_count_cumsums", expert_count_cumsums, INT64, experts=expert_counts.size(0)
     )
     plan.lead_with(activations)
     inputs = activations, expert_counts, assignments, offsets
@@ -107,12 +108,12 @@ def moe_gather(
     """Sums each token's results by their scores, and zeroes `expert_count` for the next layer."""
     _buffers.check("layer_output", layer_output, DTYPES, tokens=None, channels=None)
     tokens, channels = layer_output.shape
-    top_k = _top_k("mapped_slots", mapped_slots, _INT32, tokens)
+    top_k = _top_k("mapped_slots", mapped_slots, INT32, tokens)
     _buffers.check("scores", scores, _FLOAT32, tokens=tokens, top_k=top_k)
     _buffers.check(
         "moe_output", moe_output, [layer_output.dtype], rows=tokens * top_k, channels=channels
     )
-    _buffers.check("expert_count", expert_count, _INT32, experts=None)
+    _buffers.check("expert_count", expert_count, INT32, experts=None)
     plan.lead_with(moe_output)
     inputs = moe_output, scores, mapped_slots
     with _buffers.writing(

@@ -4,7 +4,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from opkiln.deepspeed._patches.fastgen import cpu_accelerator, engine, limits
+from opkiln.deepspeed._patches.fastgen import cpu_accelerator, engine, fp6, limits
 
 PACKAGE = "deepspeed.inference.v2"
 
@@ -16,5 +16,6 @@ def modules() -> list[ModuleType]:
 
 def patch(package: Any) -> None:
     limits.patch(package, modules())
+    fp6.patch(package)
     cpu_accelerator.patch(package, modules())
     engine.patch(package)

@@ -22,7 +22,7 @@ def _is_ours(module: Any) -> bool:
     return isinstance(module.inf_module, serving.ServedOp)
 
 
-def patch_heuristics(module: Any) -> None:
+def _patch_heuristics(module: Any) -> None:
     """Has `instantiate_linear` choose the FP6 layer on any device."""
     own = module.instantiate_linear
 
@@ -36,7 +36,7 @@ def patch_heuristics(module: Any) -> None:
     module.instantiate_linear = instantiate_linear
 
 
-def patch_kernel(module: Any) -> None:
+def _patch_kernel(module: Any) -> None:
     """Has `CUDAWf6Af16Linear` take any shape, with no workspace and no warning about split-K."""
     own = module.CUDAWf6Af16Linear.__call__
 
@@ -95,12 +95,10 @@ def _patch_quantizer(module: Any) -> None:
         return own(input, num_bits, exp_bits, min_value, max_value, group_size)
 
     module.fp_quantize = fp_quantize
-    package = sys.modules[module.__package__]
-    if hasattr(package, "fp_quantize"):  # It has been imported already.
-        vars(package)["fp_quantize"] = fp_quantize
+    vars(sys.modules[module.__package__])["fp_quantize"] = fp_quantize
 
 
-def patch_layer(module: Any) -> None:
+def _patch_layer(module: Any) -> None:
     """Has `QuantizedWf6Af16Linear` quantize without qtorch, take bfloat16, and know its weights."""
     import torch
 
@@ -140,3 +138,13 @@ def patch_layer(module: Any) -> None:
     _patch_quantizer(module)
     layer.supports_config = staticmethod(supports_config)
     layer.transform_param, layer.forward = transform_param, forward
+
+
+def patch(package: Any) -> None:
+    # The packages' star imports hide some of their submodules.
+    for name, patch_module in [
+        ("modules.heuristics", _patch_heuristics),
+        ("kernels.core_ops.cuda_linear.cuda_linear", _patch_kernel),
+        ("modules.implementations.linear.quantized_linear", _patch_layer),
+    ]:
+        patch_module(sys.modules[f"{package.__name__}.{name}"])
