@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._dynamo  # Or each forked rank would.
 from torch import distributed
 
 import opkiln.deepspeed
@@ -47,6 +48,7 @@ def test_sums_of_floats_go_through_shared_memory(on_three_ranks):
     def work(rank):
         assert after(comm.all_reduce, rank + 1) == 6
         assert segments()
+        assert comm.all_reduce(torch.ones(1), async_op=True).is_completed()
         with mock.patch.object(distributed, "all_reduce", side_effect=AssertionError):
             for dtype in (torch.float32, torch.bfloat16, torch.float16):
                 assert after(comm.all_reduce, rank + 1, dtype=dtype, async_op=True) == 6
@@ -74,6 +76,22 @@ def test_a_smaller_group_leaves_the_other_rank_out(on_three_ranks):
             assert after(comm.inference_all_reduce, rank, group=group) == 3
             assert after(comm.broadcast, rank, 2, group=group, async_op=True) == 2
             comm.barrier(group)
+
+    on_three_ranks(work)
+
+
+def test_a_compiled_sum_keeps_to_its_group(on_three_ranks):
+    def work(rank):
+        group = [comm.new_group(each) for each in ([0], [1, 2])][rank > 0]
+
+        def twice_summed(x):
+            x = x + 1
+            comm.inference_all_reduce(x, group=group)
+            comm.all_reduce(x, group=group)
+            return x
+
+        summed = torch.compile(twice_summed, backend="eager")(torch.tensor([float(rank)]))
+        assert summed == (10 if rank else 1)
 
     on_three_ranks(work)
 

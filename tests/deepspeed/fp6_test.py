@@ -156,6 +156,7 @@ def test_the_quantizer_gives_the_nearest_values(gpu, fp6_layer):
     values, scales = fp6_layer(200, 8).quantizer(weight, num_bits=6, exp_bits=3)
     assert values.dtype == scales.dtype == torch.float16
     exact_scales = weight.double().abs().amax(1, keepdim=True) / 28
+    exact_scales[exact_scales == 0] = 1  # As DeepSpeed has it.
     assert_accurate(scales, exact_scales, exact_scales.half())
     scaled = (weight / exact_scales).nan_to_num()
     least = (scaled[..., None] - fp6.VALUES).abs().amin(-1)
@@ -171,3 +172,6 @@ def test_neither_kernel_takes_the_others_packing(gpu, fp6_layer):
     theirs = type(ours).initialize(two, weights_4bit=four, scales=ours.scales)
     with pytest.raises(ValueError, match="OPKILN_DEEPSPEED_SKIP=inference_core_ops"):
         layer(x, theirs)
+    layer.inf_module = object()  # As if DeepSpeed had built the op.
+    with pytest.raises(ValueError, match="opkiln packed this weight"):
+        layer(x, ours)

@@ -58,6 +58,19 @@ def times(comparisons: Sequence[Comparison], field: str, unit: str) -> str:
     return _table([unit, *names], rows)
 
 
+def generation(comparison: Comparison, tokens: int) -> str:
+    slowest = max(each.in_a_loop for each in comparison.timings)
+    rows = [
+        [
+            each.contender,
+            *(f"{it:,.0f}" for it in (each.in_a_loop, each.on_gpu, tokens / each.in_a_loop * 1e3)),
+            f"{slowest / each.in_a_loop:.2f}x",
+        ]
+        for each in comparison.timings
+    ]
+    return _table(["", "Milliseconds", "On the GPU", "New tokens a second", "Speedup"], rows)
+
+
 def rates(results: Results) -> str:
     """The TFLOP/s of dense attention, which its notes hold."""
     pattern = r"((?:full|causal)\S* .*), TFLOP/s on the GPU: (.*)\."

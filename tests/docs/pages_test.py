@@ -139,6 +139,16 @@ def test_the_figures_of_training_are_made_from_the_saved_results():
         assert f"| {timing.in_a_loop:.0f} ms | {peak} GiB |" in PAGES["README.md"]
 
 
+def test_the_figures_of_fastgen_and_reflow_are_made_from_the_saved_results():
+    *grouped, few, many = measured("h100-experts.json").comparisons
+    assert_in_benchmarks(
+        digests.generation(*measured("h100-fastgen.json").comparisons, 64 * 128),
+        *(digests.times(grouped, field, "Microseconds") for field in ("on_gpu", "replayed")),
+        digests.times([few, many], "on_gpu", "Microseconds"),
+        digests.race(measured("h200-reflow.json").comparisons, "Milliseconds"),
+    )
+
+
 def test_the_figures_of_offload_are_the_saved_results():
     results = measured("epyc-transfers.json")
     disk = [each for each in results.comparisons if "all-reduce" not in each.work]

@@ -43,8 +43,12 @@ def _with_torch(tokens: Tensor, logits: Tensor) -> Tensor:
     scores, assignments = logits.softmax(1, dtype=torch.float32).topk(_TOP_K)
     order = assignments.flatten().argsort(stable=True)
     by_expert = tokens.index_select(0, order // _TOP_K)
-    by_token = torch.empty_like(by_expert).index_copy_(0, order, by_expert)
-    return torch.bmm(scores.to(tokens.dtype)[:, None], by_token.view(len(tokens), _TOP_K, -1))
+    slots = torch.empty_like(order).scatter_(
+        0, order, torch.arange(len(order), device=order.device)
+    )
+    return torch.nn.functional.embedding_bag(
+        slots.view(-1, _TOP_K), by_expert, per_sample_weights=scores.to(tokens.dtype), mode="sum"
+    )
 
 
 def routing(settings: Settings) -> Outcomes:

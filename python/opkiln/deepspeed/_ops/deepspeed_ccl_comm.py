@@ -30,6 +30,8 @@ __all__ = [
 ]
 
 _ADDRESS_BYTES = 256  # As in oneCCL.
+# The compiler must not trace the ranks' handshake. It cannot enter DeepSpeed's op either.
+_untraced = torch.compiler.disable
 
 
 def _process_group(ranks: Sequence[int]) -> Any:
@@ -52,13 +54,17 @@ def _check_place(size: int, rank: int, group: Any) -> None:
         raise ValueError("This process is rank {} of {}, not {} of {}.".format(*actual, *given))
 
 
+class _Finished(distributed.Work):
+    def wait(self, timeout: Any = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
 def _handle(async_op: bool) -> Any:
     """DeepSpeed hands the result to callers that wait on it."""
-    if not async_op:
-        return None
-    finished: torch.futures.Future[None] = torch.futures.Future()
-    finished.set_result(None)
-    return finished
+    return _Finished() if async_op else None
 
 
 def get_kvs_addr(rank: int) -> list[int]:
@@ -89,6 +95,7 @@ def get_available_coll() -> list[str]:
     return ["broadcast", "all_reduce", "inference_all_reduce", "all_reduce_caching", "barrier"]
 
 
+@_untraced
 def broadcast(data: Tensor, src: int, group: Sequence[int], async_op: bool) -> Any:
     """`src` is an index into `group`."""
     if not 0 <= scalars.integer("src", src) < len(group):
@@ -97,6 +104,7 @@ def broadcast(data: Tensor, src: int, group: Sequence[int], async_op: bool) -> A
     return _handle(async_op)
 
 
+@_untraced
 def all_reduce(data: Tensor, op: Any, group: Sequence[int], async_op: bool) -> Any:
     world.all_reduce(data, op, _process_group(group))
     return _handle(async_op)
@@ -109,10 +117,12 @@ def all_reduce_caching(
     return all_reduce(data, op, group, async_op)
 
 
+@_untraced
 def inference_all_reduce(data: Tensor, op: Any) -> None:
     world.all_reduce(data, op)
 
 
+@_untraced
 def barrier(group: Sequence[int], async_op: bool) -> Any:
     distributed.barrier(_process_group(group))
     return _handle(async_op)

@@ -1,7 +1,7 @@
 """Lets DeepSpeed's `ccl` backend run without oneCCL, and keeps its collectives right.
 
-DeepSpeed chooses that backend only if oneCCL's bindings for torch are installed, so a run on gloo
-never comes here.
+DeepSpeed chooses that backend only if oneCCL's bindings for torch are installed. Without them, the
+one change is that gloo stands in for a `ccl` that is asked for by name.
 """
 
 import functools
@@ -31,16 +31,18 @@ _BY_TORCH = (
 
 
 def _has_our_op(backend: Any) -> bool:
-    return isinstance(backend.ccl_comm_op, serving.ServedOp)
+    """Whether it is a ServedOp, which torch.compile would take for a plain module."""
+    op = backend.ccl_comm_op
+    return op is not None and "_load_own" in op.__dict__
 
 
 def _inherit(kind: Any, name: str) -> None:
-    own = getattr(kind, name)
+    own, base = getattr(kind, name), kind.__base__
 
     @functools.wraps(own)
     def method(backend: Any, *args: Any, **kwargs: Any) -> Any:
         if _has_our_op(backend):
-            return getattr(super(kind, backend), name)(*args, **kwargs)
+            return getattr(base, name)(backend, *args, **kwargs)
         return own(backend, *args, **kwargs)
 
     setattr(kind, name, method)
@@ -61,16 +63,16 @@ def _connect_by_gloo(kind: Any) -> None:
     own = kind.init_process_group
 
     @functools.wraps(own)
-    def connecting(backend: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
+    def connecting(self: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
         from deepspeed.accelerator import get_accelerator
         from torch import distributed
 
-        is_lacking = name == "ccl" and name not in distributed.Backend.backend_list
+        is_lacking = backend == "ccl" and backend not in distributed.Backend.backend_list
         if is_lacking and get_accelerator()._name == "cpu" and serving.is_offered(_OP):
             if not distributed.is_initialized():
                 print("opkiln: torch has no ccl backend, so gloo stands in.", file=sys.stderr)
-            name = "gloo"
-        return own(backend, name, *args, **kwargs)
+            backend = "gloo"
+        return own(self, backend, *args, **kwargs)
 
     kind.init_process_group = connecting
 

@@ -7,14 +7,13 @@ import torch
 
 from opkiln import _native
 from opkiln._core import scalars
+from opkiln._core.dtypes import HALVES
 from opkiln._multi_tensor import errors, rules
 from opkiln._multi_tensor.run import run_updates
 from opkiln._multi_tensor.update import Rule, StepOptions, Update
 from opkiln.deepspeed._ops._optimizer_args import the_parameter
 from opkiln.deepspeed._ops._reflow import huge_pages
 from opkiln.deepspeed._ops._reflow.ready_work import ReadyWork
-
-_HALVES = torch.float16, torch.bfloat16
 
 
 class Hyperparameters(NamedTuple):
@@ -89,7 +88,7 @@ class Optimizer:
     def _named(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
         named = dict(zip(("params_fp32", "grads", *self._commit.state), tensors, strict=True))
         for name, tensor in named.items():
-            _check_dtype(name, tensor, *(_HALVES if name == "grads" else [torch.float32]))
+            _check_dtype(name, tensor, *(HALVES if name == "grads" else [torch.float32]))
         return named
 
     def preview(
@@ -131,7 +130,7 @@ class Optimizer:
 
 
 def accumulate(dst: torch.Tensor, src: torch.Tensor) -> None:
-    _check_dtype("dst", dst, *_HALVES)
+    _check_dtype("dst", dst, *HALVES)
     _check_dtype("src", src, dst.dtype)
     update = _update(rules.ACCUMULATE, rules.NO_OPTIONS, StepOptions(0), {"dst": dst, "src": src})
     _run_now(update, _threads(torch.get_num_threads()))

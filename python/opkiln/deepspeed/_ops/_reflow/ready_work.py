@@ -15,10 +15,9 @@ from opkiln._multi_tensor.update import Update
 
 class _Chunk(NamedTuple):
     blocks: int  # It is written once so many of the backlog's blocks have finished.
-    source: torch.Tensor  # The whole output of its preview.
-    start: int  # In the source.
-    size: int
-    offset: int  # In the destination.
+    # These views are made beforehand, as each call of torch's must win the GIL back afterwards.
+    source: torch.Tensor
+    destination: torch.Tensor
 
 
 class ReadyWork:
@@ -70,7 +69,8 @@ class ReadyWork:
             for start in range(0, size, self._chunk_size):
                 end = min(start + self._chunk_size, size)
                 blocks = first + -(-end // _native.CPU_TILE_SIZE)
-                self._chunks.append(_Chunk(blocks, source, start, end - start, offset + start))
+                destination = self._destination[offset + start : offset + end]
+                self._chunks.append(_Chunk(blocks, source[start:end], destination))
 
     def run(self, take_next: Callable[[], "ReadyWork | None"]) -> None:
         """Runs this work, and then each that `take_next` returns, until it returns None.
@@ -120,9 +120,8 @@ class ReadyWork:
 
         def copy(index: int) -> None:
             nonlocal successor
-            _, source, start, size, offset = self._chunks[index]
-            destination = self._destination.narrow(0, offset, size)
-            destination.copy_(source.narrow(0, start, size), non_blocking=True)
+            _, source, destination = self._chunks[index]
+            destination.copy_(source, non_blocking=True)
             if index == 0 and len(self._chunks) > 1:
                 successor = take()
 

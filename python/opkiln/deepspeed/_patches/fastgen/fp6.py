@@ -73,6 +73,7 @@ def _quantize_rows(weight: Any) -> tuple[Any, Any]:
     quantized = quantize(weight.detach().to(get_accelerator().current_device_name()), "e3m2")
     unscaled = dataclasses.replace(quantized, scales=torch.ones_like(quantized.scales))
     values, scales = dequantize(unscaled, dtype=torch.float16), quantized.scales
+    scales = scales.masked_fill(scales == 0, 1)  # As DeepSpeed has it, for a row of zeros.
     scales = scales.half() if weight.dtype == torch.float16 else scales
     return values.to(weight.device), scales.to(weight.device)
 
@@ -133,6 +134,11 @@ def _patch_layer(module: Any) -> None:
                     f"the engine from the original model, or set OPKILN_DEEPSPEED_SKIP={_OP}."
                 )
             w.weights_4bit = getattr(w, _OUR_WEIGHTS_4BIT)
+        elif hasattr(w, _OUR_WEIGHTS_4BIT):
+            raise ValueError(
+                "opkiln packed this weight for FP6, and DeepSpeed's own kernel cannot read it; "
+                "build the engine from the original model."
+            )
         return own_forward(layer, hidden_states, w, b)
 
     _patch_quantizer(module)
