@@ -73,7 +73,7 @@ _JSON = _flags.json(FLAGS)
 _CHART = flags.DEFINE_string(
     "chart",
     None,
-    "Draw a chart in this .svg, .png or .pdf file. It needs matplotlib.",
+    "Draw a chart in this .svg, .png or .pdf file, with matplotlib.",
     flag_values=FLAGS,
 )
 flags.register_validator(

@@ -5,7 +5,7 @@ ranks, so the addresses that they exchange for oneCCL's key-value store mean not
 DeepSpeed's op, a group is the list of its ranks, and every call has finished when it returns.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ __all__ = [
 
 _ADDRESS_BYTES = 256  # As in oneCCL.
 # The compiler must not trace the ranks' handshake. It cannot enter DeepSpeed's op either.
-_untraced = torch.compiler.disable
+_untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
 
 
 def _process_group(ranks: Sequence[int]) -> Any:

@@ -70,8 +70,8 @@ def inference_core_ops(device: torch.device) -> Checks:
     # The whole numbers up to 8 are values of FP6.
     weight, x = torch.randint(-8, 9, (70, 136)).half(), torch.randn(ROWS, 136).half()
     scales = (2.0 ** -torch.randint(8, (70,))).half()
-    output = x.new_empty((ROWS, 70), device=device)
-    tensors = (each.to(device) for each in (x, *preprocess_weight(weight), scales))
+    output = x.new_zeros((ROWS, 70)).to(device, copy=True)
+    tensors = (each.to(device, copy=True) for each in (x, *preprocess_weight(weight), scales))
     cuda_wf6af16_linear(output, *tensors, None, 70, ROWS, 136, 1)
     expected = x.double() @ weight.double().t() * scales.double()
     yield Check("inference_core_ops cuda_wf6af16_linear", output, expected, 1e-4)
