@@ -25,11 +25,12 @@ struct Weights {
 
 struct Fp6Linear {
   Weights weights;
-  void* input;            // [tokens, features]
-  uint64_t input_stride;  // The elements from one token's row to the next.
+  const void* input;      // [tokens, features]
+  uint32_t input_stride;  // The elements from one token's row to the next, fewer than 2^27.
   uint32_t tokens;
-  const void* bias;  // [channels], or null.
-  void* output;      // [tokens, channels]
+  uint32_t row_bits;  // A block takes 2^row_bits rows of panels.
+  const void* bias;   // [channels], or null.
+  void* output;       // [tokens, channels]
 };
 
 // The arguments with which the whole matrix is dequantized.

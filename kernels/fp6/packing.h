@@ -6,11 +6,26 @@
 
 #include "kernels/fp6/arguments.h"
 #include "kernels/portable/floats.h"
+#include "kernels/portable/math.h"
+#include "kernels/portable/packed/packed.h"
 
 namespace opkiln::fp6 {
 
 constexpr uint32_t kPanel = 64;  // A panel is a square of this many channels by this many features.
 constexpr uint32_t kPlaneWords = kPanel * kPanel * 2 / 32;
+constexpr uint32_t kQuarters = 4;
+
+// A channel's 64 features in a panel fall into four parts, each of which is two runs of eight.
+constexpr uint32_t kParts = 4;
+OPKILN_DEVICE uint32_t start_of(uint32_t part, uint32_t run) { return 32 * run + 8 * part; }
+
+// With its exponent in the low bits of an fp16's, a code reads as its value over this, subnormals
+// included.
+constexpr float kFp16Bias = 1 << (15 - 3);
+
+OPKILN_DEVICE uint32_t panels_across(const Weights& weights) {
+  return (weights.features + kPanel - 1) / kPanel;
+}
 
 OPKILN_DEVICE float scale_of(const Weights& weights, uint32_t channel) {
   if (weights.has_fp16_scales) {
@@ -19,55 +34,78 @@ OPKILN_DEVICE float scale_of(const Weights& weights, uint32_t channel) {
   return load(static_cast<const float*>(weights.scales) + channel);
 }
 
-// A channel's 64 features in a panel fall into four parts, each of which is two runs of eight.
-constexpr uint32_t kParts = 4;
-OPKILN_DEVICE uint32_t start_of(uint32_t part, uint32_t run) { return 32 * run + 8 * part; }
+// Where the planes of one panel begin.
+struct PanelAddress {
+  const uint32_t *first, *others;
+
+  OPKILN_DEVICE PanelAddress(const Weights& weights, uint32_t panel)
+      : first(weights.first.words + uint64_t{panel} * weights.first.stride),
+        others(weights.others.words + uint64_t{panel} * weights.others.stride) {}
+};
 
 // The codes of one part, for each of the four channels `row` + 16 * quarter. A channel's 16 codes
 // take three words, one in each plane.
+//
+// Each byte holds a code, with the sign on top and the rest in the low five bits, as in the high
+// byte of an fp16. The two spare bits in each byte of the three words make up a fourth word of
+// codes.
 struct Codes {
-  static constexpr uint32_t kQuarters = 4;
+  static constexpr uint32_t kWords = 4;
   Vector<Vector<uint32_t, kQuarters>, 3> planes;
 
-  OPKILN_DEVICE static Codes at(const Weights& weights, uint32_t panel, uint32_t row,
-                                uint32_t part) {
-    const auto words_in = [&](const Planes& planes, uint32_t plane) {
-      const uint32_t* words = planes.words + uint64_t{panel} * planes.stride + plane * kPlaneWords;
-      return load<kQuarters>(words + (row * kParts + part) * kQuarters);
-    };
-    return {words_in(weights.first, 0), words_in(weights.others, 0), words_in(weights.others, 1)};
+  // The bytes from the beginning of a plane to these codes.
+  OPKILN_DEVICE static uint32_t offset_of(uint32_t row, uint32_t part) {
+    return (row * kParts + part) * kWidestAccess;
   }
 
-  // Returns one channel's 16 values, without its scale. Each byte holds a code, with the sign on
-  // top and the rest in the low five bits, as in the high byte of an fp16. The two spare bits in
-  // each byte of the three words make up a fourth word of codes.
-  template <typename T>
-  OPKILN_DEVICE Vector<Vector<T, 8>, 2> decoded(uint32_t quarter) const {
-    const uint32_t a = planes[0][quarter], b = planes[1][quarter], c = planes[2][quarter];
-    const uint32_t top = blend(0x80808080, a << 1, a >> 1);
-    const uint32_t fourth = blend(0xf0f0f0f0, top, blend(0x0c0c0c0c, b >> 3, c >> 5));
-    const uint32_t pairs[] = {
-        high_bytes<T>(a << 8), high_bytes<T>(a), high_bytes<T>(b << 8),      high_bytes<T>(b),
-        high_bytes<T>(c << 8), high_bytes<T>(c), high_bytes<T>(fourth << 8), high_bytes<T>(fourth)};
-    return bit_cast<Vector<Vector<T, 8>, 2>>(pairs);
+  // AMD's loads add a lane's 32-bit offset and a constant one to the warp's address for free.
+  OPKILN_DEVICE static Codes at(const PanelAddress& panel, uint32_t offset, uint32_t constant = 0) {
+    const auto words_at = [&](const uint32_t* planes, uint32_t plane) {
+      const char* own = reinterpret_cast<const char*>(planes) + offset + constant;
+      return load_once(reinterpret_cast<const uint32_t*>(own) + plane * kPlaneWords);
+    };
+    return {words_at(panel.first, 0), words_at(panel.others, 0), words_at(panel.others, 1)};
+  }
+
+  // Returns the values of a channel's codes from 4 * i on, over kFp16Bias.
+  OPKILN_DEVICE Vector<Half, 4> as_fp16(uint32_t quarter, uint32_t i) const {
+    const uint32_t codes = word(quarter, i);
+    Vector<uint32_t, 2> pairs = {codes << 8 & 0x9f009f00, codes & 0x9f009f00};
+#if defined(OPKILN_LOOKS_UP_BYTES)
+    // The fourth word's spare bits are clear, so its bytes only have to move.
+    if (i == 3) pairs = {look_up_bytes(codes, 0x020c000c), look_up_bytes(codes, 0x030c010c)};
+#endif
+    return bit_cast<Vector<Half, 4>>(pairs);
+  }
+
+  // Returns the values themselves. A bf16 that read as its value over 2^124 would leave the
+  // products no room in fp32.
+  OPKILN_DEVICE Vector<BFloat16, 4> as_bf16(uint32_t quarter, uint32_t i) const {
+    Vector<uint32_t, 2> pairs;
+#pragma unroll
+    for (uint32_t j = 0; j < 2; ++j) {
+      if constexpr (OPKILN_HAS_MMA_K16) {  // One instruction multiplies a pair of bf16.
+        const uint32_t codes = j ? word(quarter, i) : word(quarter, i) << 8;
+        pairs[j] = scale_pair<BFloat16, 127 - 3>(blend<0x80008000>(codes, codes >> 3) & 0x83e083e0);
+      } else {  // One instruction widens either fp16 of a pair and multiplies it.
+        const auto halves = opaque(bit_cast<Vector<Vector<Half, 2>, 2>>(as_fp16(quarter, i))[j]);
+        const auto value = [&](uint32_t k) { return fma(widen(halves[k]), kFp16Bias, 0.0f); };
+        pairs[j] = vendor::high_halves(bit_cast<uint32_t>(value(0)), bit_cast<uint32_t>(value(1)));
+      }
+    }
+    return bit_cast<Vector<BFloat16, 4>>(pairs);
   }
 
  private:
-  // A bitwise select, which is one instruction on both vendors.
-  OPKILN_DEVICE static uint32_t blend(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
-    return (where_set & mask) | (elsewhere & ~mask);
-  }
-
-  // Converts the codes in bytes 1 and 3 to a pair of T. With its exponent in the low bits of T's, a
-  // code reads as its value over 2^(T's bias - 3), subnormals included, so one multiply corrects
-  // it.
-  template <typename T>
-  OPKILN_DEVICE static uint32_t high_bytes(uint32_t word) {
-    if constexpr (kIsSame<T, Half>) {
-      return scale_pair<T, 15 - 3>(word & 0x9f009f00);
-    } else {
-      return scale_pair<T, 127 - 3>(blend(0x80008000, word, word >> 3) & 0x83e083e0);
-    }
+  OPKILN_DEVICE uint32_t word(uint32_t quarter, uint32_t i) const {
+    if (i < 3) return planes[i][quarter];
+    const uint32_t a = planes[0][quarter], b = planes[1][quarter], c = planes[2][quarter];
+    const uint32_t low = blend<0x60606060>(b, c >> 2) >> 3;
+#if defined(OPKILN_LOOKS_UP_BYTES)
+    return look_up_bytes(0x90801000, a >> 5 & 0x03030303) | (low & 0x0f0f0f0f);
+#else
+    return blend<0x0f0f0f0f>(low, blend<0x80808080>(a << 1, a >> 1));
+#endif
   }
 };
 

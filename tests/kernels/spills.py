@@ -14,7 +14,7 @@ TILE_FAMILIES = list(_MULTIPLYING)
 # Volta and Turing multiply bfloat16 with plain FMAs, whose operands take twice the registers. From
 # Ampere on, attention's tiles fill the registers, and a few words of addresses may not fit.
 MOST_BYTES_FROM_AMPERE_ON = 64
-_SPILLING_ON = {"attention": ("sm_",), "fp6": ("sm_70", "sm_75")}
+_SPILLING_ON = {"attention": ("sm_",)}
 
 
 def multiplying(family: str, kernels: Collection[str]) -> set[str]:

@@ -1,4 +1,4 @@
-"""How FP6 and decoding wait for memory, as counted on AMD's machine code.
+"""The main loops of FP6 and decoding, as counted on AMD's machine code.
 
 Each count is the difference between a longer and a shorter run, which leaves only the main loop.
 """
@@ -12,33 +12,66 @@ import opkiln.nn
 from opkiln.ops import _decode
 from tests.mock_device.counts import command
 
-pytestmark = pytest.mark.parametrize(
-    "architecture", os.environ["OPKILN_TEST_ARCHITECTURES"].split()
-)
+ARCHITECTURES = os.environ["OPKILN_TEST_ARCHITECTURES"].split()
 
 # These multiply bfloat16 with plain FMAs, which the interpreter cannot tell from other arithmetic.
 WITHOUT_MATRIX_CORES = ["gfx906", "gfx1030"]
 PANEL, HEAD_SIZE = 64, 128
 
+FP6_PANELS = 32  # That is at least two for each wave, whose loop takes them in pairs.
+FP6_PRODUCTS = FP6_PANELS * (PANEL // 16) ** 2
+FP6_DTYPES = ["float16", "bfloat16"]
+# The most instructions of the vector unit for a product, in each of those dtypes.
+FP6_VALU = {
+    "gfx906": (41, 89),
+    "gfx908": (5.75, 11.5),
+    "gfx90a": (7.25, 11),
+    "gfx942": (5, 11),
+    "gfx950": (5, 11),
+    "gfx1030": (82, 162),
+    "gfx1100": (13, 25),
+    "gfx1201": (9.25, 21.5),
+}
+FP6_SHUFFLING = [*WITHOUT_MATRIX_CORES, "gfx1100"]
+
 
 def added_by_doubling(architecture, kernel, run, size):
+    """Returns the totals, and the instructions by class."""
     longer = command.count(architecture, kernel, lambda: run(2 * size))
-    return longer.totals - command.count(architecture, kernel, lambda: run(size)).totals
+    shorter = command.count(architecture, kernel, lambda: run(size))
+    return (longer.totals + longer.classes) - (shorter.totals + shorter.classes)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_a_panel_of_fp6_takes_one_trip_that_products_overlap(architecture, dtype):
+def fp6_loop(architecture, dtype, tokens):
     def run(features):
         layer = opkiln.nn.FP6Linear.from_linear(torch.nn.Linear(features, PANEL))
-        layer(torch.randn(16, features).to(getattr(torch, dtype)))
+        layer(torch.randn(tokens, features).to(getattr(torch, dtype)))
 
-    panels = 16  # That is at least one for each wave.
-    added = added_by_doubling(architecture, f"fp6_linear_{dtype}", run, panels * PANEL)
-    assert added["round_trips"] == panels
+    return added_by_doubling(architecture, f"fp6_linear_{dtype}", run, FP6_PANELS * PANEL)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("dtype", FP6_DTYPES)
+def test_a_panel_of_fp6_takes_one_trip_and_little_of_the_vector_unit(architecture, dtype):
+    added = fp6_loop(architecture, dtype, 16)
+    assert added["round_trips"] == FP6_PANELS
     if dtype == "float16" or architecture not in WITHOUT_MATRIX_CORES:
-        assert added["overlapped_trips"] == panels
+        assert added["overlapped_trips"] == FP6_PANELS
+    assert added["VALU"] / FP6_PRODUCTS <= FP6_VALU[architecture][FP6_DTYPES.index(dtype)]
+    assert added["LDS"] / FP6_PRODUCTS <= (8 if architecture in FP6_SHUFFLING else 0)
 
 
+@pytest.mark.parametrize("architecture", WITHOUT_MATRIX_CORES)
+@pytest.mark.parametrize("dtype", FP6_DTYPES)
+@pytest.mark.parametrize(("tokens", "share"), [(2, 0.25), (8, 0.55)])
+def test_without_matrix_cores_fewer_tokens_take_less_arithmetic(architecture, dtype, tokens, share):
+    limit = FP6_VALU[architecture][FP6_DTYPES.index(dtype)]
+    added = fp6_loop(architecture, dtype, tokens)
+    assert added["round_trips"] == FP6_PANELS
+    assert added["VALU"] / FP6_PRODUCTS <= share * limit
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("mask_dtype", [None, "bool", "float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_decoding_has_128_bytes_a_lane_in_flight(architecture, dtype, mask_dtype):

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from opkiln._core import planning
 from opkiln.nn import FP6Linear
+from opkiln.ops._fp6 import kernels
 from tests.support import fp6
 from tests.support.tensors import assert_accurate
 
@@ -22,7 +24,7 @@ def test_every_code_at_every_place_of_a_panel(gpu, dtype):
 
 @pytest.mark.parametrize(
     ("tokens", "features", "channels"),
-    [(1, 1, 1), (3, 2120, 17), (16, 64, 130), (21, 203, 70), (65, 203, 70)],
+    [(1, 1, 1), (2, 3400, 17), (8, 1160, 200), (16, 64, 130), (21, 203, 70), (65, 203, 70)],
 )
 def test_any_shape_with_its_gradients(gpu, dtype, tokens, features, channels):
     linear = fp6.exact_linear(features, channels)
@@ -41,3 +43,34 @@ def test_any_shape_with_its_gradients(gpu, dtype, tokens, features, channels):
     actual = results(lambda x, bias: layer(x), gpu.on_gpu(x), layer.bias)
     for three in zip(actual, exact, torchs, strict=True):
         assert_accurate(*three)
+
+
+@pytest.mark.parametrize("row_bits", range(4))
+def test_every_division_of_a_block_gives_the_exact_sums(gpu, dtype, row_bits, monkeypatch, request):
+    planning.forget()
+    request.addfinalizer(planning.forget)
+    monkeypatch.setattr(
+        kernels,
+        "_choose_row_bits",
+        lambda down, across, geometry, _: min(row_bits, geometry["most_rows"].bit_length() - 1),
+    )
+    linear, x = fp6.exact_linear(328, 520, bias=False), torch.randint(-4, 5, (9, 328)).to(dtype)
+    expected = (x.double() @ linear.weight.double().t()).to(dtype)
+    assert torch.equal(FP6Linear.from_linear(linear.to(gpu.device))(gpu.on_gpu(x)).cpu(), expected)
+
+
+def test_an_infinity_stays_in_its_token_and_nothing_past_a_row_is_read(gpu, dtype):
+    linear = torch.nn.Linear(72, 20, bias=False).requires_grad_(False)
+    linear.weight.fill_(28 / 32)
+    wider = torch.full((3, 136), torch.nan, dtype=dtype)
+    wider[:, :72], wider[2, 71] = 1, torch.inf
+    output = FP6Linear.from_linear(linear.to(gpu.device))(gpu.on_gpu(wider)[:, :72])
+    assert output.tolist() == [[63] * 20, [63] * 20, [torch.inf] * 20]
+
+
+def test_inputs_from_the_whole_range_of_the_dtype(gpu, dtype):
+    linear, limits = fp6.exact_linear(64, 64, bias=False), torch.finfo(dtype)
+    sizes = torch.tensor([limits.tiny * 2**11, 1, limits.max / 32])
+    x = (torch.eye(3, 64) * sizes[:, None]).to(dtype)
+    expected = (x.double() @ linear.weight.double().t()).to(dtype)
+    assert torch.equal(FP6Linear.from_linear(linear.to(gpu.device))(gpu.on_gpu(x)).cpu(), expected)

@@ -41,3 +41,14 @@ def test_every_code_times_one_input_is_rounded_once(value):
     assert torch.equal(
         output_on("gfx90a", linear, input), (input.float() @ linear.weight.t()).half()
     )
+
+
+def test_a_large_input_costs_only_its_own_panel_of_its_own_token():
+    """Each wave takes four panels, so it has sums from before the large one and from after it."""
+    torch.manual_seed(0)
+    linear = fp6.exact_linear(2048, 64, bias=False)
+    input = (torch.randint(-8, 9, (3, 2048)) * 2.0**-20).half()
+    input[1, 1024:1088], linear.weight[:, 1024] = 0, 0
+    input[1, 1024] = 1000
+    expected = (input.double() @ linear.weight.double().t()).half()
+    assert torch.equal(output_on("gfx90a", linear, input), expected)

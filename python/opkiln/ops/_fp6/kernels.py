@@ -1,5 +1,6 @@
 """Plans the launches of kernels/fp6, or torch's ops in their place off a GPU."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,9 @@ _MOST_FUSED_TOKENS = 64
 # They are decoded about this many bytes at a time. Whole, the largest matrix of a 70B model would
 # take all the memory that FastGen leaves free.
 _MOST_DECODED_BYTES = 512 << 20
+_STRIDE_LIMIT = 2**27  # The fused kernel reaches a block's tokens by 32-bit offsets in bytes.
+# Starting and finishing a block take about as long as this many panels in each of its warps.
+_PANELS_OF_OVERHEAD = 2
 
 
 class Weights(NamedTuple):
@@ -96,28 +100,47 @@ def _multiply_decoded(
             )
 
 
+def _choose_row_bits(down: int, across: int, geometry: Mapping[str, int], processors: int) -> int:
+    """Returns the logarithm of the rows of panels in a block with which the last one ends soonest.
+
+    The number of tokens has no say, so a token's result does not depend on the others in its batch.
+    """
+
+    def time(bits: int) -> int:
+        rounds = ceil_div(down, processors << bits)
+        return rounds * (ceil_div(across, geometry["waves"] >> bits) + _PANELS_OF_OVERHEAD)
+
+    return min(range(geometry["most_rows"].bit_length()), key=time)
+
+
 def multiply(
     plan: Plan, input: TensorSpec, weights: Weights, bias: TensorSpec | None, output: TensorSpec
 ) -> None:
     """Writes `input @ weights^T + bias` to `output`, which is dense."""
-    name = f"fp6_linear_{checks.dtype_name('input', input)}" if plan.gpu else None
+    if plan.gpu is not None:
+        checks.dtype_name("input", input)
     rows, bias = plan.as_rows(input, weights.features), bias and plan.dense(bias, input.dtype)
     tokens = rows.size(0)
-    if name is None or not 0 < tokens <= _MOST_FUSED_TOKENS:
+    is_fused = 0 < tokens <= _MOST_FUSED_TOKENS and weights.width < _STRIDE_LIMIT
+    if plan.gpu is None or not is_fused:
         _multiply_decoded(plan, rows, weights, bias, output.view(tokens, weights.channels))
         return
 
     if weights.width != weights.features:
         rows, unpadded = plan.zeros((tokens, weights.width), input.dtype), rows
         plan.copy(rows.narrow(1, 0, weights.features), unpadded)
-    kernel, rows = plan.kernel("fp6", name), plan.aligned(rows)
+    rows = plan.aligned(rows if rows.stride(0) < _STRIDE_LIMIT else plan.dense(rows))
+    kernel = plan.kernel("fp6", f"fp6_linear_{DTYPE_NAMES[input.dtype]}")
+    down, across = weights.first.shape[:2]
+    row_bits = _choose_row_bits(down, across, kernel.geometry, plan.gpu.processors)
     plan.launch(
         kernel,
-        weights.first.size(0) * ceil_div(tokens, kernel.geometry["tokens_in_block"]),
+        ceil_div(down, 1 << row_bits) * ceil_div(tokens, kernel.geometry["tokens_in_block"]),
         weights=weights.fields(),
         input=rows,
         input_stride=rows.stride(0),
         tokens=tokens,
+        row_bits=row_bits,
         bias=bias,
         output=output,
     )

@@ -18,7 +18,7 @@ def fp6(device: torch.device) -> Checks:
     linear = torch.nn.Linear(_FEATURES, _CHANNELS)
     linear.load_state_dict({"weight": weight, "bias": weight[:, 1]})
     layer = opkiln.nn.FP6Linear.from_linear(linear.to(device)).requires_grad_(False)
-    for dtype, tokens in itertools.product([torch.float16, torch.bfloat16], [19, 70]):
+    for dtype, tokens in itertools.product([torch.float16, torch.bfloat16], [2, 7, 19, 70]):
         input = torch.randn(tokens, _FEATURES).to(dtype)
         expected = input.double() @ weight.double().t() + weight[:, 1]
         # torch's product may round partial sums to the dtype.
