@@ -140,9 +140,9 @@ def test_the_figures_of_training_are_made_from_the_saved_results():
 
 
 def test_the_figures_of_fastgen_and_reflow_are_made_from_the_saved_results():
-    *grouped, few, many = measured("h100-experts.json").comparisons
+    *grouped, few, many = measured("h200-experts.json").comparisons
     assert_in_benchmarks(
-        digests.generation(*measured("h100-fastgen.json").comparisons, 64 * 128),
+        digests.generation(*measured("h200-fastgen.json").comparisons, 64 * 128),
         *(digests.times(grouped, field, "Microseconds") for field in ("on_gpu", "replayed")),
         digests.times([few, many], "on_gpu", "Microseconds"),
         digests.race(measured("h200-reflow.json").comparisons, "Milliseconds"),

@@ -78,7 +78,6 @@ def patch(package: Any, modules: Sequence[ModuleType]) -> None:
         kind.supported_q_ratios = _Sizes(kind.supported_q_ratios)
     _accept_any_size(ragged.BlockedFlashAttn, OP)
     _accept_any_size(core.CUDABiasActivation, "inference_core_ops")
-    _accept_any_size(core.CUDAGatedActivation, "inference_core_ops")
     _accept_any_top_k(package.modules.implementations.moe.DSMultiGemmMoE)
     _replace("get_q_block_size", _queries_in_atom, modules)
     _replace("get_kv_block_size", _tokens_in_block, modules)
