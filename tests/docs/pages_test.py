@@ -149,6 +149,10 @@ def test_the_figures_of_fastgen_and_reflow_are_made_from_the_saved_results():
     )
 
 
+def test_the_table_of_fp6_is_made_from_the_saved_results():
+    assert_in_benchmarks(digests.race(measured("h100-fp6.json").comparisons, "Microseconds"))
+
+
 def test_the_figures_of_offload_are_the_saved_results():
     results = measured("epyc-transfers.json")
     disk = [each for each in results.comparisons if "all-reduce" not in each.work]
