@@ -149,8 +149,9 @@ def test_the_figures_of_fastgen_and_reflow_are_made_from_the_saved_results():
     )
 
 
-def test_the_table_of_fp6_is_made_from_the_saved_results():
-    assert_in_benchmarks(digests.race(measured("h100-fp6.json").comparisons, "Microseconds"))
+@pytest.mark.parametrize("name", ["h100-fp6.json", "h200-fp6.json"])
+def test_the_tables_of_fp6_are_made_from_the_saved_results(name):
+    assert_in_benchmarks(digests.race(measured(name).comparisons, "Microseconds"))
 
 
 def test_the_figures_of_offload_are_the_saved_results():
