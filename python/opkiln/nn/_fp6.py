@@ -125,7 +125,7 @@ class FP6Linear(torch.nn.Module):
         """Computes `input @ weight^T + bias`. Gradients flow to `input` and the bias.
 
         On a GPU, one kernel decodes and multiplies for up to 64 tokens (rows of `input`). With more
-        tokens, and on the CPU, the whole matrix is decoded for torch's matmul.
+        tokens, and on the CPU, the matrix is decoded for torch's matmul.
 
         Args:
             input: `[..., in_features]` in float16 or bfloat16, and on the CPU also in float32.

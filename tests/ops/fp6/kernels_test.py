@@ -1,5 +1,7 @@
 """FP6Linear against float64. This runs on each family of matrix instructions."""
 
+import copy
+
 import pytest
 import torch
 from torch.nn import functional
@@ -66,6 +68,17 @@ def test_an_infinity_stays_in_its_token_and_nothing_past_a_row_is_read(gpu, dtyp
     wider[:, :72], wider[2, 71] = 1, torch.inf
     output = FP6Linear.from_linear(linear.to(gpu.device))(gpu.on_gpu(wider)[:, :72])
     assert output.tolist() == [[63] * 20, [63] * 20, [torch.inf] * 20]
+
+
+def test_every_weight_meets_the_extremes_of_float16(gpu, dtype):
+    """The weights reach most matrix units as subnormals, and here some of the inputs are too."""
+    linear = fp6.exact_linear(64, 64, bias=False)
+    linear.weight.data *= 2.0**-5
+    layer = FP6Linear.from_linear(copy.deepcopy(linear).to(gpu.device))
+    for size in (2.0**-24, 2.0**-15, 2.0**-14, 65504):
+        x = (torch.eye(64) * size).to(dtype)
+        expected = (x.double() @ linear.weight.double().t()).to(dtype)
+        assert torch.equal(layer(gpu.on_gpu(x)).cpu(), expected)
 
 
 def test_inputs_from_the_whole_range_of_the_dtype(gpu, dtype):

@@ -103,7 +103,7 @@ def _multiply_decoded(
 def _choose_row_bits(down: int, across: int, geometry: Mapping[str, int], processors: int) -> int:
     """Returns the logarithm of the rows of panels in a block with which the last one ends soonest.
 
-    The number of tokens has no say, so a token's result does not depend on the others in its batch.
+    The number of tokens has no say, so on matrix cores a token's bits do not depend on its batch.
     """
 
     def time(bits: int) -> int:
