@@ -289,9 +289,12 @@ def _stem(spelling: str) -> str:
 
 
 _BY_STEM = {_stem(spelling): name for spelling, name in SPELLINGS.items()}
+# A whole spelling comes before a stem, as `RaggedOpsBuilder` builds `ragged_device_ops`.
+_BY_WHOLE = {_spelling.folded(spelling): name for spelling, name in SPELLINGS.items()}
 
 
 def name_of(spelling: str) -> str | None:
     """Returns the name of the op that is meant, or None. Its path in DeepSpeed may come first."""
     is_path = spelling.startswith(("deepspeed.", "op_builder."))
-    return _BY_STEM.get(_stem(spelling.rpartition(".")[2] if is_path else spelling))
+    last = spelling.rpartition(".")[2] if is_path else spelling
+    return _BY_WHOLE.get(_spelling.folded(last)) or _BY_STEM.get(_stem(last))

@@ -39,6 +39,8 @@ def test_an_op_goes_by_any_of_its_names(value, ops):
 
 def test_no_two_ops_share_a_spelling():
     assert {each: _catalog.name_of(each) for each in _catalog.SPELLINGS} == _catalog.SPELLINGS
+    assert _catalog.name_of("op_builder.RaggedOpsBuilder") == "ragged_device_ops"
+    assert _catalog.name_of("DS_BUILD_RAGGED_OPS") == "ragged_ops"
 
 
 def test_a_word_that_is_no_op_is_named_and_the_others_still_count():
