@@ -18,8 +18,6 @@ struct Share {
         split(wave >> row_bits),
         splits(kWaves >> row_bits) {}
 
-  OPKILN_DEVICE uint32_t wave_of(uint32_t a_split) const { return a_split << row_bits | row; }
-
   // The warp's panels in a row of `across`. A division by `splits` would delay the first load.
   OPKILN_DEVICE uint32_t count_of(uint32_t across) const {
     return ((across + splits - 1 - split) << row_bits) / kWaves;
@@ -44,50 +42,65 @@ class Epilogue {
     memory().biases[thread_index()] = widen(T{static_cast<uint16_t>(opaque(bias))});
   }
 
-  // The warps of a row deal out the registers of its sums, and each adds up its share over all of
-  // them. Every lane keeps to its own elements, so no two share a bank of the shared memory (LDS).
+  // The sums are transposed through shared memory (LDS), so that neighbouring threads add up and
+  // store neighbouring channels.
   OPKILN_DEVICE void finish(const Sums& sums, float factor) const {
-    const auto passes = bit_cast<Vector<Vector<float, kInPass>, kPasses>>(sums);
-    const Share<kWaves> share(job_);
-    auto& partials = memory().partials;
+    auto& partials = memory().partials[wave_index()];
 #pragma unroll
-    for (uint32_t pass = 0; pass < kPasses; ++pass) {
+    for (uint32_t pass = 0; pass < kPanel / kInPass; ++pass) {
       if (pass > 0) block_barrier();
 #pragma unroll
-      for (uint32_t i = 0; i < kInPass; ++i)
-        partials[share.wave][i][lane_index()] = passes[pass][i];
+      for (uint32_t x = 0; x < kInPass; x += tile::kSize) {
+        tile::for_each([&](uint32_t r, uint32_t c) {
+          partials[tile::column(c)][x + tile::row(r)] =
+              sums[(pass * kInPass + x) / tile::kSize][r][c];
+        });
+      }
       block_barrier();
-#pragma unroll 1
-      for (uint32_t i = share.split; i < kInPass; i += share.splits) {
-        float total = 0.0f;
-#pragma unroll 4
-        for (uint32_t split = 0; split < share.splits; ++split) {
-          total += partials[share.wave_of(split)][i][lane_index()];
-        }
-        write(total * factor, share.row, pass * kInPass + i);
+#pragma unroll
+      for (uint32_t first = 0; first < tile::kSize; first += kThreads / kInPass) {
+        const uint32_t token = first + thread_index() / kInPass, x = thread_index() % kInPass;
+        if (first_token_ + token >= job_.tokens) break;
+        write(totals_of(token, x), factor, first_token_ + token, pass * kInPass + x);
       }
     }
   }
 
  private:
-  // All at once, the sums would fill the LDS of AMD's GPUs.
-  static constexpr uint32_t kPasses = 2, kInTile = tile::kRows * tile::kColumns;
-  static constexpr uint32_t kInPass = kQuarters * kInTile / kPasses, kWaves = kThreads / kWaveSize;
+  // All 64 channels at once would fill the LDS of AMD's GPUs.
+  static constexpr uint32_t kInPass = 32, kWaves = kThreads / kWaveSize;
 
   struct Memory {
-    float partials[kWaves][kInPass][kWaveSize];
+    float partials[kWaves][tile::kSize][kInPass + 4];  // The padding avoids bank conflicts.
     float scales[kThreads], biases[kThreads];
   };
   OPKILN_DEVICE static Memory& memory() { return shared<Memory>(); }
 
-  // Writes the result that stands at `index` of this lane's sums.
-  OPKILN_DEVICE void write(float total, uint32_t row, uint32_t index) const {
-    const uint32_t quarter = index / kInTile, r = index / tile::kColumns % tile::kRows;
-    const uint32_t x = row * kPanel + quarter * tile::kSize + tile::row(r);
-    const uint32_t token = first_token_ + tile::column(index % tile::kColumns);
-    if (token >= job_.tokens || top_ + x >= job_.weights.channels) return;
-    T* output = static_cast<T*>(job_.output) + uint64_t{token} * job_.weights.channels + top_ + x;
-    store(output, Vector<T, 1>{round_to<T>(fma(total, memory().scales[x], memory().biases[x]))});
+  // Returns one total for each of the block's rows of panels, followed by leftovers. A warp's row
+  // is in the low bits of its index, so each fold adds warps of the same row.
+  OPKILN_DEVICE Vector<float, kWaves> totals_of(uint32_t token, uint32_t x) const {
+    Vector<float, kWaves> totals;
+#pragma unroll
+    for (uint32_t wave = 0; wave < kWaves; ++wave) totals[wave] = memory().partials[wave][token][x];
+#pragma unroll
+    for (uint32_t half = kWaves / 2; half > 0; half /= 2) {
+#pragma unroll
+      for (uint32_t wave = 0; wave < kWaves / 2; ++wave) {
+        if (wave < half && half >> job_.row_bits) totals[wave] += totals[wave + half];
+      }
+    }
+    return totals;
+  }
+
+  OPKILN_DEVICE void write(const Vector<float, kWaves>& totals, float factor, uint32_t token,
+                           uint32_t x) const {
+    T* output = static_cast<T*>(job_.output) + uint64_t{token} * job_.weights.channels + top_;
+#pragma unroll
+    for (uint32_t row = 0; row < kMostRows; ++row, x += kPanel) {
+      if (row >> job_.row_bits || top_ + x >= job_.weights.channels) return;
+      const float result = fma(totals[row] * factor, memory().scales[x], memory().biases[x]);
+      store(output + x, Vector<T, 1>{round_to<T>(result)});
+    }
   }
 
   const Fp6Linear& job_;

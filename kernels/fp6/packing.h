@@ -51,7 +51,8 @@ struct PanelAddress {
 // codes.
 struct Codes {
   static constexpr uint32_t kWords = 4;
-  Vector<Vector<uint32_t, kQuarters>, 3> planes;
+  using OfQuarters = Vector<uint32_t, kQuarters>;
+  Vector<OfQuarters, 3> planes;
 
   // The bytes from the beginning of a plane to these codes.
   OPKILN_DEVICE static uint32_t offset_of(uint32_t row, uint32_t part) {
@@ -69,8 +70,8 @@ struct Codes {
 
   // Returns the values of a channel's codes from 4 * i on, over kFp16Bias.
   OPKILN_DEVICE Vector<Half, 4> as_fp16(uint32_t quarter, uint32_t i) const {
-    const uint32_t codes = word(quarter, i);
-    Vector<uint32_t, 2> pairs = {codes << 8 & 0x9f009f00, codes & 0x9f009f00};
+    const uint32_t codes = words(i)[quarter];
+    Vector<uint32_t, 2> pairs = {shift<8>(words(i))[quarter] & 0x9f009f00, codes & 0x9f009f00};
 #if defined(OPKILN_LOOKS_UP_BYTES)
     // The fourth word's spare bits are clear, so its bytes only have to move.
     if (i == 3) pairs = {look_up_bytes(codes, 0x020c000c), look_up_bytes(codes, 0x030c010c)};
@@ -85,7 +86,7 @@ struct Codes {
 #pragma unroll
     for (uint32_t j = 0; j < 2; ++j) {
       if constexpr (OPKILN_HAS_MMA_K16) {  // One instruction multiplies a pair of bf16.
-        const uint32_t codes = j ? word(quarter, i) : word(quarter, i) << 8;
+        const uint32_t codes = words(i)[quarter] << (j ? 0 : 8);
         pairs[j] = scale_pair<BFloat16, 127 - 3>(blend<0x80008000>(codes, codes >> 3) & 0x83e083e0);
       } else {  // One instruction widens either fp16 of a pair and multiplies it.
         const auto halves = opaque(bit_cast<Vector<Vector<Half, 2>, 2>>(as_fp16(quarter, i))[j]);
@@ -97,15 +98,26 @@ struct Codes {
   }
 
  private:
-  OPKILN_DEVICE uint32_t word(uint32_t quarter, uint32_t i) const {
-    if (i < 3) return planes[i][quarter];
-    const uint32_t a = planes[0][quarter], b = planes[1][quarter], c = planes[2][quarter];
-    const uint32_t low = blend<0x60606060>(b, c >> 2) >> 3;
+  // Returns the i-th word of each of the four channels.
+  OPKILN_DEVICE OfQuarters words(uint32_t i) const {
+    if (i < 3) return planes[i];
+    OfQuarters low, fourth;
+#pragma unroll
+    for (uint32_t q = 0; q < kQuarters; ++q) {
+      low[q] = blend<0x60606060>(planes[1][q], shift<-2>(planes[2])[q]);
+    }
+    low = shift<-3>(low);
+#pragma unroll
+    for (uint32_t q = 0; q < kQuarters; ++q) {
 #if defined(OPKILN_LOOKS_UP_BYTES)
-    return look_up_bytes(0x90801000, a >> 5 & 0x03030303) | (low & 0x0f0f0f0f);
+      const uint32_t high = look_up_bytes(0x90801000, shift<-5>(planes[0])[q] & 0x03030303);
+      fourth[q] = high | (low[q] & 0x0f0f0f0f);
 #else
-    return blend<0x0f0f0f0f>(low, blend<0x80808080>(a << 1, a >> 1));
+      const uint32_t high = blend<0x80808080>(planes[0][q] << 1, planes[0][q] >> 1);
+      fourth[q] = blend<0x0f0f0f0f>(low[q], high);
 #endif
+    }
+    return fourth;
   }
 };
 

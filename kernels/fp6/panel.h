@@ -29,11 +29,9 @@ struct Panel {
   InLane<Vector<Run, 2>> inputs;
 
   // Has the wait for these loads come before the next panel's start. Those are behind a branch,
-  // past which clang can only wait for every load in flight.
+  // past which both clang and ptxas can only wait for every load in flight.
   OPKILN_DEVICE void wait() const {
-    const auto words = bit_cast<Vector<float, sizeof(Panel) / 4>>(*this);
-#pragma unroll
-    for (const float word : words.elements) vendor::compute_now(word);
+    wait_for(bit_cast<Vector<uint32_t, sizeof(Panel) / 4>>(*this));
   }
 };
 

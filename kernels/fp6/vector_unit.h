@@ -4,6 +4,7 @@
 // The four lanes of a row add up their sums once, at the end.
 #pragma once
 
+#include "kernels/fp6/narrowing.h"
 #include "kernels/fp6/panel.h"
 #include "kernels/portable/reduce.h"
 #include "kernels/portable/tile/arithmetic.h"
@@ -14,10 +15,10 @@ template <typename T, uint32_t kTokens>
 class VectorUnitGemm {
  public:
   // The true sums are those of sums() times this.
-  static constexpr float kFactor = kFp16Bias;
+  static constexpr float kFactor = kIsSame<T, Half> ? kFp16Bias : 1.0f;
 
   OPKILN_DEVICE void add(const Panel& panel) {
-    const auto inputs = bit_cast<Vector<Vector<uint32_t, kPairs>, tile::kRows>>(panel.inputs);
+    const Pairs inputs = as_fp16(panel);
     // Hoisted out of the main loop, each token's source lane would hold a register.
     const uint32_t part = opaque(tile::lane_in_row()) % kParts;
 #pragma unroll
@@ -27,9 +28,7 @@ class VectorUnitGemm {
         Vector<uint32_t, kTokensInLane> pairs;
 #pragma unroll
         for (uint32_t t = 0; t < kTokensInLane; ++t) {
-          const uint32_t token = t * kSharing + part % kSharing;
-          pairs[t] = shuffle_xor(inputs[t * kSharing * tile::kRows / tile::kSize][k],
-                                 tile::detail::xor_mask_to(token, part ^ partner));
+          pairs[t] = shuffle_xor(inputs[row_of(t)][k], xor_mask_to(t, part, partner));
         }
 #pragma unroll
         for (uint32_t i = 0; i < kChannels; ++i) {
@@ -38,7 +37,7 @@ class VectorUnitGemm {
           const uint32_t weights = partner ? from_neighbour(own) : own;
 #pragma unroll
           for (uint32_t t = 0; t < kTokensInLane; ++t) {
-            sums_[t][i] = dot(weights, pairs[t], sums_[t][i]);
+            sums_[t][i] = tile::detail::dot_pairs<Half>(weights, pairs[t], sums_[t][i]);
           }
         }
       }
@@ -46,7 +45,10 @@ class VectorUnitGemm {
     }
   }
 
-  OPKILN_DEVICE Sums sums() const {
+  OPKILN_DEVICE Sums sums() {
+    if constexpr (kIsSame<T, BFloat16>) {
+      scale_tokens([&](uint32_t r) { return kFp16Bias / narrowings_[r].scale(); });
+    }
     Sums tiles = {};
 #pragma unroll
     for (uint32_t token = 0; token < kTokens; ++token) {
@@ -69,6 +71,17 @@ class VectorUnitGemm {
   // weights and take alternate tokens.
   static constexpr uint32_t kSharing = kTokens > 8 ? 2 : 1, kTokensInLane = kTokens / kSharing;
 
+  using Pairs = Vector<Vector<uint32_t, kPairs>, tile::kRows>;
+
+  // The inputs of a lane's t-th token are in this row of another lane, which has the same part or,
+  // with `partner` set, its neighbour's.
+  OPKILN_DEVICE static constexpr uint32_t row_of(uint32_t t) {
+    return t * kSharing * tile::kRows / tile::kSize;
+  }
+  OPKILN_DEVICE static uint32_t xor_mask_to(uint32_t t, uint32_t part, uint32_t partner = 0) {
+    return tile::detail::xor_mask_to(t * kSharing + part % kSharing, part ^ partner);
+  }
+
   OPKILN_DEVICE static uint32_t from_neighbour(uint32_t word) {
 #if defined(OPKILN_PERMUTES_QUADS)
     return vendor::permute_quad<0b10'11'00'01>(word);
@@ -77,14 +90,42 @@ class VectorUnitGemm {
 #endif
   }
 
-  // The weights are a pair of fp16, whatever the inputs are.
-  OPKILN_DEVICE static float dot(uint32_t weights, uint32_t inputs, float sum) {
-    if constexpr (kIsSame<T, Half>) return tile::detail::dot_pairs<T>(weights, inputs, sum);
-    const auto left = widen(bit_cast<Vector<Half, 2>>(weights));
-    const auto right = widen(bit_cast<Vector<T, 2>>(inputs));
-    return fma(left[1], right[1], fma(left[0], right[0], sum));
+  OPKILN_DEVICE Pairs as_fp16(const Panel& panel) {
+    if constexpr (kIsSame<T, Half>) {
+      return bit_cast<Pairs>(panel.inputs);
+    } else {
+      const auto inputs = bit_cast<Vector<Narrowing::Inputs, tile::kRows>>(panel.inputs);
+      bool overflows = false;
+#pragma unroll
+      for (uint32_t r = 0; r <= row_of(kTokensInLane - 1); ++r) {
+        overflows |= narrowings_[r].overflows(inputs[r]);
+      }
+      if (vendor::ballot(overflows)) {
+        scale_tokens([&](uint32_t r) { return narrowings_[r].fit(inputs[r]); });
+      }
+      Pairs narrowed;
+#pragma unroll
+      for (uint32_t r = 0; r < tile::kRows; ++r) narrowed[r] = narrowings_[r].narrow(inputs[r]);
+      return narrowed;
+    }
   }
 
+  // Multiplies each token's sums by what `factor_of(r)` gives in the lanes that hold its inputs.
+  template <typename Function>
+  OPKILN_DEVICE void scale_tokens(Function factor_of) {
+    Vector<float, tile::kRows> factors;
+#pragma unroll
+    for (uint32_t r = 0; r < tile::kRows; ++r) factors[r] = factor_of(r);
+    const uint32_t part = opaque(tile::lane_in_row()) % kParts;
+#pragma unroll
+    for (uint32_t t = 0; t < kTokensInLane; ++t) {
+      const float factor = shuffle_xor(factors[row_of(t)], xor_mask_to(t, part));
+#pragma unroll
+      for (float& sum : sums_[t].elements) sum *= factor;
+    }
+  }
+
+  Narrowing narrowings_[tile::kRows];
   Vector<Vector<float, kChannels>, kTokensInLane> sums_ = {};
 };
 

@@ -14,8 +14,6 @@ from tests.mock_device.counts import command
 
 ARCHITECTURES = os.environ["OPKILN_TEST_ARCHITECTURES"].split()
 
-# These multiply bfloat16 with plain FMAs, which the interpreter cannot tell from other arithmetic.
-WITHOUT_MATRIX_CORES = ["gfx906", "gfx1030"]
 PANEL, HEAD_SIZE = 64, 128
 
 FP6_PANELS = 32  # That is at least two for each wave, whose loop takes them in pairs.
@@ -23,16 +21,23 @@ FP6_PRODUCTS = FP6_PANELS * (PANEL // 16) ** 2
 FP6_DTYPES = ["float16", "bfloat16"]
 # The most instructions of the vector unit for a product, in each of those dtypes.
 FP6_VALU = {
-    "gfx906": (41, 89),
+    "gfx906": (41, 46),
     "gfx908": (5.75, 11.5),
-    "gfx90a": (7.25, 11),
-    "gfx942": (5, 11),
-    "gfx950": (5, 11),
-    "gfx1030": (82, 162),
+    "gfx90a": (6.5, 10),
+    "gfx942": (4, 10),
+    "gfx950": (4, 10),
+    "gfx1030": (82, 91),
     "gfx1100": (13, 25),
     "gfx1201": (9.25, 21.5),
 }
-FP6_SHUFFLING = [*WITHOUT_MATRIX_CORES, "gfx1100"]
+# The same for fewer than 16 tokens, which cost less only without matrix cores.
+FP6_VALU_BY_TOKENS = {
+    ("gfx906", 2): (10, 15),
+    ("gfx906", 8): (22, 27),
+    ("gfx1030", 2): (20, 26),
+    ("gfx1030", 8): (44, 50),
+}
+FP6_SHUFFLING = ["gfx906", "gfx1030", "gfx1100"]
 
 
 def added_by_doubling(architecture, kernel, run, size):
@@ -54,21 +59,18 @@ def fp6_loop(architecture, dtype, tokens):
 @pytest.mark.parametrize("dtype", FP6_DTYPES)
 def test_a_panel_of_fp6_takes_one_trip_and_little_of_the_vector_unit(architecture, dtype):
     added = fp6_loop(architecture, dtype, 16)
-    assert added["round_trips"] == FP6_PANELS
-    if dtype == "float16" or architecture not in WITHOUT_MATRIX_CORES:
-        assert added["overlapped_trips"] == FP6_PANELS
+    assert added["round_trips"] == added["overlapped_trips"] == FP6_PANELS
     assert added["VALU"] / FP6_PRODUCTS <= FP6_VALU[architecture][FP6_DTYPES.index(dtype)]
     assert added["LDS"] / FP6_PRODUCTS <= (8 if architecture in FP6_SHUFFLING else 0)
 
 
-@pytest.mark.parametrize("architecture", WITHOUT_MATRIX_CORES)
+@pytest.mark.parametrize(("architecture", "tokens"), FP6_VALU_BY_TOKENS)
 @pytest.mark.parametrize("dtype", FP6_DTYPES)
-@pytest.mark.parametrize(("tokens", "share"), [(2, 0.25), (8, 0.55)])
-def test_without_matrix_cores_fewer_tokens_take_less_arithmetic(architecture, dtype, tokens, share):
-    limit = FP6_VALU[architecture][FP6_DTYPES.index(dtype)]
+def test_without_matrix_cores_fewer_tokens_take_less_arithmetic(architecture, dtype, tokens):
+    limit = FP6_VALU_BY_TOKENS[architecture, tokens][FP6_DTYPES.index(dtype)]
     added = fp6_loop(architecture, dtype, tokens)
     assert added["round_trips"] == FP6_PANELS
-    assert added["VALU"] / FP6_PRODUCTS <= share * limit
+    assert added["VALU"] / FP6_PRODUCTS <= limit
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

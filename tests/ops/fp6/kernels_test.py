@@ -87,3 +87,19 @@ def test_inputs_from_the_whole_range_of_the_dtype(gpu, dtype):
     x = (torch.eye(3, 64) * sizes[:, None]).to(dtype)
     expected = (x.double() @ linear.weight.double().t()).to(dtype)
     assert torch.equal(FP6Linear.from_linear(linear.to(gpu.device))(gpu.on_gpu(x)).cpu(), expected)
+
+
+@pytest.mark.parametrize("tokens", [2, 7, 16])
+def test_small_inputs_stay_exact_before_and_after_large_ones(gpu, dtype, tokens):
+    """Each channel reads one panel, and each warp takes several, whose sizes are 2^28 apart."""
+    panels = 48
+    linear = torch.nn.Linear(64 * panels, panels, bias=False).requires_grad_(False)
+    places = 64 * torch.arange(panels) + torch.randint(64, (panels,))
+    linear.weight.copy_(functional.one_hot(places, 64 * panels) * 28 / 16)
+    exponents = torch.randint(-14, 15, (tokens, panels)).repeat_interleave(64, 1)
+    if dtype == torch.bfloat16:
+        exponents += torch.linspace(-110, 106, tokens).long()[:, None]
+    x = ((1 + torch.rand(exponents.shape)) * 2.0**exponents).to(dtype)
+    x *= 1 - 2 * torch.randint(2, x.shape)
+    expected = (x.double() @ linear.weight.double().t()).to(dtype)
+    assert torch.equal(FP6Linear.from_linear(linear.to(gpu.device))(gpu.on_gpu(x)).cpu(), expected)
