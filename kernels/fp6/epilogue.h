@@ -2,27 +2,8 @@
 #pragma once
 
 #include "kernels/fp6/panel.h"
-#include "kernels/portable/uniform.h"
 
 namespace opkiln::fp6 {
-
-// A warp's share of its block's work: one of the rows of panels, and every `splits`-th panel there.
-template <uint32_t kWaves>
-struct Share {
-  uint32_t row_bits, wave, row, split, splits;
-
-  OPKILN_DEVICE explicit Share(const Fp6Linear& job)
-      : row_bits(job.row_bits),
-        wave(uniform_wave_index()),
-        row(wave & ((1 << row_bits) - 1)),
-        split(wave >> row_bits),
-        splits(kWaves >> row_bits) {}
-
-  // The warp's panels in a row of `across`. A division by `splits` would delay the first load.
-  OPKILN_DEVICE uint32_t count_of(uint32_t across) const {
-    return ((across + splits - 1 - split) << row_bits) / kWaves;
-  }
-};
 
 template <typename T, uint32_t kThreads>
 class Epilogue {
@@ -36,7 +17,7 @@ class Epilogue {
   // Call this before the main loop, when the trip to memory is shared with the first panel's.
   OPKILN_DEVICE void fetch() const {
     const uint32_t channel = top_ + thread_index();
-    if (thread_index() >= kPanel << job_.row_bits || channel >= job_.weights.channels) return;
+    if (thread_index() >= kPanel * rows() || channel >= job_.weights.channels) return;
     const uint32_t bias = job_.bias ? load(static_cast<const T*>(job_.bias) + channel).bits : 0;
     memory().scales[thread_index()] = scale_of(job_.weights, channel);
     memory().biases[thread_index()] = widen(T{static_cast<uint16_t>(opaque(bias))});
@@ -71,10 +52,13 @@ class Epilogue {
   static constexpr uint32_t kInPass = 32, kWaves = kThreads / kWaveSize;
 
   struct Memory {
-    float partials[kWaves][tile::kSize][kInPass + 4];  // The padding avoids bank conflicts.
+    // The padding spreads a warp's stores over all the banks, or over half of them with WMMA.
+    float partials[kWaves][tile::kSize][kInPass + 4];
     float scales[kThreads], biases[kThreads];
   };
   OPKILN_DEVICE static Memory& memory() { return shared<Memory>(); }
+
+  OPKILN_DEVICE uint32_t rows() const { return 1 << job_.row_bits; }
 
   // Returns one total for each of the block's rows of panels, followed by leftovers. A warp's row
   // is in the low bits of its index, so each fold adds warps of the same row.
@@ -86,7 +70,7 @@ class Epilogue {
     for (uint32_t half = kWaves / 2; half > 0; half /= 2) {
 #pragma unroll
       for (uint32_t wave = 0; wave < kWaves / 2; ++wave) {
-        if (wave < half && half >> job_.row_bits) totals[wave] += totals[wave + half];
+        if (wave < half && half >= rows()) totals[wave] += totals[wave + half];
       }
     }
     return totals;
@@ -97,7 +81,7 @@ class Epilogue {
     T* output = static_cast<T*>(job_.output) + uint64_t{token} * job_.weights.channels + top_;
 #pragma unroll
     for (uint32_t row = 0; row < kMostRows; ++row, x += kPanel) {
-      if (row >> job_.row_bits || top_ + x >= job_.weights.channels) return;
+      if (row >= rows() || top_ + x >= job_.weights.channels) return;
       const float result = fma(totals[row] * factor, memory().scales[x], memory().biases[x]);
       store(output + x, Vector<T, 1>{round_to<T>(result)});
     }

@@ -11,6 +11,7 @@
 #include "kernels/fp6/epilogue.h"
 #include "kernels/fp6/matrix_cores.h"
 #include "kernels/fp6/vector_unit.h"
+#include "kernels/portable/uniform.h"
 
 namespace opkiln::fp6 {
 
@@ -18,6 +19,22 @@ namespace opkiln::fp6 {
 constexpr bool kLacksBf16Mma = OPKILN_HAS_MMA_VOLTA || (OPKILN_HAS_MMA && !OPKILN_HAS_MMA_K16);
 constexpr uint32_t kThreads = kLacksBf16Mma ? 256 : 512;
 constexpr uint32_t kWaves = kThreads / kWaveSize;
+
+// A warp's share of its block's work: one of the rows of panels, and every `splits`-th panel there.
+struct Share {
+  uint32_t row_bits, row, split, splits;
+
+  OPKILN_DEVICE Share(const Fp6Linear& job, uint32_t wave)
+      : row_bits(job.row_bits),
+        row(wave & ((1 << row_bits) - 1)),
+        split(wave >> row_bits),
+        splits(kWaves >> row_bits) {}
+
+  // The warp's panels in a row of `across`. A division by `splits` would delay the first load.
+  OPKILN_DEVICE uint32_t count_of(uint32_t across) const {
+    return ((across + splits - 1 - split) << row_bits) / kWaves;
+  }
+};
 
 // Multiplies `count` panels, of which `current` is the first. Each arrives during the products of
 // the one before. Nothing here waits for another warp.
@@ -47,7 +64,7 @@ OPKILN_DEVICE Sums multiply(PanelReader reader, Panel current, uint32_t count) {
       gemm.add(panel);
     }
   }
-  return gemm.sums();
+  return gemm.finish();
 }
 
 template <typename T, typename Gemm>
@@ -55,7 +72,7 @@ OPKILN_DEVICE void linear_with(const Fp6Linear& job) {
   const uint32_t token_tiles = (job.tokens + tile::kSize - 1) / tile::kSize;
   const uint32_t first_token = block_index() % token_tiles * tile::kSize;
   const uint32_t first_row = block_index() / token_tiles << job.row_bits;
-  const Share<kWaves> share(job);
+  const Share share(job, uniform_wave_index());
   const uint32_t row = first_row + share.row, across = panels_across(job.weights);
   const uint32_t count = row * kPanel < job.weights.channels ? share.count_of(across) : 0;
 

@@ -9,7 +9,7 @@ namespace opkiln::fp6 {
 template <typename T>
 class MatrixCoreGemm {
  public:
-  // The true sums are those of sums() times this. The matrix cores multiply fp16 subnormals
+  // The true sums are those of finish() times this. The matrix cores multiply fp16 subnormals
   // exactly, so the weights go in as they are decoded, except where the inputs are lifted too.
   static constexpr float kFactor = tile::kNeedsScaling<T> ? 0x1p-10f
                                    : kIsSame<T, Half>     ? kFp16Bias
@@ -24,7 +24,7 @@ class MatrixCoreGemm {
     }
   }
 
-  OPKILN_DEVICE Sums sums() const { return sums_; }
+  OPKILN_DEVICE Sums finish() const { return sums_; }
 
  private:
   static constexpr uint32_t kTiles = kPanel / tile::kSize;

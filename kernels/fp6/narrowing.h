@@ -1,5 +1,4 @@
-// Converts bf16 inputs to fp16, for GPUs without matrix cores, which have a dot product only for
-// fp16.
+// Converts bf16 inputs to fp16, for GPUs that have no matrix cores but a dot product for fp16.
 //
 // fp16 has the more precision and the less range, so each token is scaled by a power of two that
 // follows its largest input so far, as an online softmax follows its largest score. Inputs down to

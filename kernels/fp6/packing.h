@@ -70,8 +70,9 @@ struct Codes {
 
   // Returns the values of a channel's codes from 4 * i on, over kFp16Bias.
   OPKILN_DEVICE Vector<Half, 4> as_fp16(uint32_t quarter, uint32_t i) const {
-    const uint32_t codes = words(i)[quarter];
-    Vector<uint32_t, 2> pairs = {shift<8>(words(i))[quarter] & 0x9f009f00, codes & 0x9f009f00};
+    // The compiler merges the calls for the four quarters, so each shift is done once.
+    const uint32_t codes = words(i)[quarter], raised = shift_unmasked<8>(words(i))[quarter];
+    Vector<uint32_t, 2> pairs = {raised & 0x9f009f00, codes & 0x9f009f00};
 #if defined(OPKILN_LOOKS_UP_BYTES)
     // The fourth word's spare bits are clear, so its bytes only have to move.
     if (i == 3) pairs = {look_up_bytes(codes, 0x020c000c), look_up_bytes(codes, 0x030c010c)};
@@ -101,17 +102,15 @@ struct Codes {
   // Returns the i-th word of each of the four channels.
   OPKILN_DEVICE OfQuarters words(uint32_t i) const {
     if (i < 3) return planes[i];
-    OfQuarters low, fourth;
+    OfQuarters low = shift_unmasked<-2>(planes[2]), fourth;
 #pragma unroll
-    for (uint32_t q = 0; q < kQuarters; ++q) {
-      low[q] = blend<0x60606060>(planes[1][q], shift<-2>(planes[2])[q]);
-    }
-    low = shift<-3>(low);
+    for (uint32_t q = 0; q < kQuarters; ++q) low[q] = blend<0x60606060>(planes[1][q], low[q]);
+    low = shift_unmasked<-3>(low);
 #pragma unroll
     for (uint32_t q = 0; q < kQuarters; ++q) {
 #if defined(OPKILN_LOOKS_UP_BYTES)
-      const uint32_t high = look_up_bytes(0x90801000, shift<-5>(planes[0])[q] & 0x03030303);
-      fourth[q] = high | (low[q] & 0x0f0f0f0f);
+      const uint32_t high = shift_unmasked<-5>(planes[0])[q] & 0x03030303;
+      fourth[q] = look_up_bytes(0x90801000, high) | (low[q] & 0x0f0f0f0f);
 #else
       const uint32_t high = blend<0x80808080>(planes[0][q] << 1, planes[0][q] >> 1);
       fourth[q] = blend<0x0f0f0f0f>(low[q], high);

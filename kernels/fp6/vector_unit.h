@@ -11,14 +11,22 @@
 
 namespace opkiln::fp6 {
 
+#if defined(OPKILN_DOTS_FP16_PAIRS)
+constexpr bool kHasFp16Dot = true;
+#else
+constexpr bool kHasFp16Dot = false;
+#endif
+
 template <typename T, uint32_t kTokens>
 class VectorUnitGemm {
+  static constexpr bool kNarrows = kIsSame<T, BFloat16> && kHasFp16Dot;
+
  public:
-  // The true sums are those of sums() times this.
-  static constexpr float kFactor = kIsSame<T, Half> ? kFp16Bias : 1.0f;
+  // The true sums are those of finish() times this.
+  static constexpr float kFactor = kNarrows ? 1.0f : kFp16Bias;
 
   OPKILN_DEVICE void add(const Panel& panel) {
-    const Pairs inputs = as_fp16(panel);
+    const Pairs inputs = inputs_of(panel);
     // Hoisted out of the main loop, each token's source lane would hold a register.
     const uint32_t part = opaque(tile::lane_in_row()) % kParts;
 #pragma unroll
@@ -37,7 +45,7 @@ class VectorUnitGemm {
           const uint32_t weights = partner ? from_neighbour(own) : own;
 #pragma unroll
           for (uint32_t t = 0; t < kTokensInLane; ++t) {
-            sums_[t][i] = tile::detail::dot_pairs<Half>(weights, pairs[t], sums_[t][i]);
+            sums_[t][i] = dot(weights, pairs[t], sums_[t][i]);
           }
         }
       }
@@ -45,8 +53,8 @@ class VectorUnitGemm {
     }
   }
 
-  OPKILN_DEVICE Sums sums() {
-    if constexpr (kIsSame<T, BFloat16>) {
+  OPKILN_DEVICE Sums finish() {
+    if constexpr (kNarrows) {
       scale_tokens([&](uint32_t r) { return kFp16Bias / narrowings_[r].scale(); });
     }
     Sums tiles = {};
@@ -90,8 +98,18 @@ class VectorUnitGemm {
 #endif
   }
 
-  OPKILN_DEVICE Pairs as_fp16(const Panel& panel) {
-    if constexpr (kIsSame<T, Half>) {
+  // The weights are a pair of fp16, whatever the inputs are.
+  OPKILN_DEVICE static float dot(uint32_t weights, uint32_t inputs, float sum) {
+    if constexpr (kIsSame<T, Half> || kNarrows) {
+      return tile::detail::dot_pairs<Half>(weights, inputs, sum);
+    }
+    const auto left = widen(bit_cast<Vector<Half, 2>>(weights));
+    const auto right = widen(bit_cast<Vector<T, 2>>(inputs));
+    return fma(left[1], right[1], fma(left[0], right[0], sum));
+  }
+
+  OPKILN_DEVICE Pairs inputs_of(const Panel& panel) {
+    if constexpr (!kNarrows) {
       return bit_cast<Pairs>(panel.inputs);
     } else {
       const auto inputs = bit_cast<Vector<Narrowing::Inputs, tile::kRows>>(panel.inputs);

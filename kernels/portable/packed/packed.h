@@ -24,10 +24,10 @@ OPKILN_DEVICE Vector<uint32_t, 4> load_once(const uint32_t* address) {
 template <uint32_t kWords>
 OPKILN_DEVICE void wait_for(const Vector<uint32_t, kWords>& words) {
 #if defined(__CUDACC__)
-  // ptxas waits only for an operand of an instruction that it cannot delete, such as this pause,
-  // which is next to never taken. It counts all the loads on one scoreboard, so one word will do.
-  asm volatile(
-      "{.reg .pred p; setp.eq.u32 p, %0, 0x5ca1ab1e; @p nanosleep.u32 0;}" ::"r"(words[0]));
+  // ptxas waits only for an operand of an instruction that it cannot delete. This one signals a
+  // profiler's counter for some arbitrary value, and needs no branch. ptxas counts all the loads on
+  // one scoreboard, so one word will do.
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0x5ca1ab1e; @p pmevent 0;}" ::"r"(words[0]));
 #else
 #pragma unroll
   for (const uint32_t word : words.elements) vendor::compute_now(bit_cast<float>(word));
@@ -36,12 +36,13 @@ OPKILN_DEVICE void wait_for(const Vector<uint32_t, kWords>& words) {
 
 // Shifts each word left by kBits, or right by -kBits. The bits that come in may be anything.
 template <int32_t kBits, uint32_t kWords>
-OPKILN_DEVICE Vector<uint32_t, kWords> shift(Vector<uint32_t, kWords> words) {
+OPKILN_DEVICE Vector<uint32_t, kWords> shift_unmasked(Vector<uint32_t, kWords> words) {
+  static_assert(kWords % 2 == 0);
   uint32_t distance = kBits < 0 ? -kBits : kBits;
   const auto shifted = [&](auto bits) { return kBits < 0 ? bits >> distance : bits << distance; };
 #if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
-  // From CDNA 2 on, a 64-bit shift runs at full rate. Clang would make it two again if it knew the
-  // distance, or if the words were joined by arithmetic.
+  // From CDNA 2 on, LLVM's scheduling model has a 64-bit shift at full rate. Clang would make it
+  // two again if it knew the distance, or if the words were joined by arithmetic.
   using Pair = uint32_t __attribute__((ext_vector_type(2)));
   asm("" : "+s"(distance));
 #pragma unroll

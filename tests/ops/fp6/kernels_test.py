@@ -91,7 +91,7 @@ def test_inputs_from_the_whole_range_of_the_dtype(gpu, dtype):
 
 @pytest.mark.parametrize("tokens", [2, 7, 16])
 def test_small_inputs_stay_exact_before_and_after_large_ones(gpu, dtype, tokens):
-    """Each channel reads one panel, and each warp takes several, whose sizes are 2^28 apart."""
+    """Each channel reads one panel, and each warp takes several, of sizes up to 2^28 apart."""
     panels = 48
     linear = torch.nn.Linear(64 * panels, panels, bias=False).requires_grad_(False)
     places = 64 * torch.arange(panels) + torch.randint(64, (panels,))
@@ -103,3 +103,23 @@ def test_small_inputs_stay_exact_before_and_after_large_ones(gpu, dtype, tokens)
     x *= 1 - 2 * torch.randint(2, x.shape)
     expected = (x.double() @ linear.weight.double().t()).to(dtype)
     assert torch.equal(FP6Linear.from_linear(linear.to(gpu.device))(gpu.on_gpu(x)).cpu(), expected)
+
+
+def test_a_token_keeps_its_sums_while_another_outgrows_float16(gpu, dtype):
+    """Scaled for an input of 1, an input of 16 is exactly the first that overflows."""
+    linear = torch.nn.Linear(2048, 3, bias=False).requires_grad_(False)
+    linear.weight.fill_(1.75)
+    # The last panel is the first of a warp, which later takes the 16th.
+    x = torch.zeros(2, 2048, dtype=dtype)
+    x[0, -1], x[1, -1], x[1, 1022], x[1, 1023] = 2**14, -1, -15, 16
+    output = FP6Linear.from_linear(linear.to(gpu.device))(gpu.on_gpu(x))
+    assert output.tolist() == [[1.75 * 2**14] * 3, [0] * 3]
+
+
+def test_the_word_that_wait_for_looks_for_is_like_any_other(gpu, dtype):
+    """On NVIDIA's GPUs, the lanes that have loaded it signal a counter."""
+    layer = FP6Linear.from_linear(fp6.exact_linear(2048, 64, bias=False).to(gpu.device))
+    layer.codes.view(torch.int32).view(-1)[::3] = 0x5CA1AB1E
+    x = torch.randint(-4, 5, (16, 2048)).to(dtype)
+    expected = (x.double() @ layer.dequantize().cpu().double().t()).to(dtype)
+    assert torch.equal(layer(gpu.on_gpu(x)).cpu(), expected)
