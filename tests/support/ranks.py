@@ -1,5 +1,6 @@
 """The ranks of a distributed test. They are forks, so that none has to import torch again."""
 
+import multiprocessing
 import os
 
 import torch
@@ -7,10 +8,11 @@ import torch
 from tests.support import processes
 
 
-def _as_launched(rank, variables, function, arguments):
+def _as_launched(rank, variables, finished, function, arguments):
     os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank % 2))
     torch.set_num_threads(1)
     function(rank, *arguments)
+    finished.wait()  # Rank 0 serves the store, which the others may still be reading.
 
 
 def run(count, function, *arguments):
@@ -23,6 +25,7 @@ def run(count, function, *arguments):
         "LOCAL_SIZE": "2",  # DeepSpeed's CPU accelerator counts this many devices in a node.
     }
     torch.optim.SGD([torch.ones(1)])  # The first optimizer imports torch's compiler.
+    finished = multiprocessing.get_context("fork").Barrier(count)
     torch.multiprocessing.start_processes(
-        _as_launched, (variables, function, arguments), count, start_method="fork"
+        _as_launched, (variables, finished, function, arguments), count, start_method="fork"
     )
