@@ -37,8 +37,13 @@ MATRIX_FAMILIES = INTERPRETED + NVIDIA_MATRIX_FAMILIES
 # For a kernel without tiles, the mock runs the same library for NVIDIA as for AMD's 32 lanes.
 WAVES = ["wave32", "wave64"]
 
+# These add main loops beside the portable ones, which stay for the cases that they do not take. So
+# sm_90 compiles everything that sm_100 does, and stands for it.
+_ONLY_ADDING = ["async_barriers", "bulk_copy", "wgmma"]
+
 def _check_representatives():
     kinds = [(TABLE[name].wave_size, TABLE[name].capabilities) for name in REPRESENTATIVES]
+    kinds += [(size, [each for each in names if each not in _ONLY_ADDING]) for size, names in kinds]
     for name, each in TABLE.items():
         if (each.wave_size, each.capabilities) not in kinds:
             fail(name, "compiles code that no other architecture does; add it to REPRESENTATIVES.")

@@ -6,7 +6,9 @@ visibility("//...")
 
 # A kernel sees each as the macro OPKILN_HAS_<NAME>, 0 or 1.
 TILE_CAPABILITIES = [
+    "async_barriers",  # At an mbarrier, arriving and waiting are apart, and copies can arrive too.
     "async_copy",  # cp.async copies from global to shared memory without using registers.
+    "bulk_copy",  # One instruction copies a box of a tensor to shared memory (TMA).
     "flushing_mfma",  # CDNA 2's fp16 and bf16 MFMAs take subnormal inputs and results for zero.
     "large_shared_memory",  # A block may have 227 KiB of shared memory, and not only 99 or fewer.
     "mfma",  # CDNA has the MFMA matrix instructions.
@@ -15,6 +17,7 @@ TILE_CAPABILITIES = [
     "mma",  # Turing's mma.sync has K = 8, and takes only fp16.
     "mma_k16",  # Ampere's mma.sync has K = 16, and also takes bf16.
     "mma_volta",  # Volta's mma.sync takes only fp16, in a fragment layout of its own.
+    "wgmma",  # Hopper's four warps multiply together, while they go on with other work.
     "wmma_gfx11",  # RDNA 3 has the WMMA matrix instructions.
     "wmma_gfx12",  # RDNA 4's WMMA has another fragment layout than RDNA 3's.
 ]
@@ -33,9 +36,9 @@ SelectionInfo = provider(
     },
 )
 
-def architecture(name, wave_size, capabilities, cards):
-    """One row of a vendor's table."""
-    return struct(name = name, wave_size = wave_size, capabilities = capabilities, cards = cards)
+def architecture(name, wave_size, capabilities, cards, suffix = ""):
+    """One row of a vendor's table. Only the compiler sees the name with its `suffix`."""
+    return struct(name = name, wave_size = wave_size, capabilities = capabilities, cards = cards, suffix = suffix)
 
 def target_macros(wave_size, capabilities):
     """Returns the definitions through which kernels/portable learns of its target."""

@@ -56,7 +56,7 @@ def code_objects_rule(vendor):
             )
             arguments = ctx.actions.args()
             arguments.add_all(toolchain.arguments)
-            arguments.add(target.name, format = toolchain.architecture_format)
+            arguments.add(target.name + target.suffix, format = toolchain.architecture_format)
             arguments.add_all(target_macros(target.wave_size, target.capabilities), format_each = "-D%s")
             arguments.add_all(headers.defines, format_each = "-D%s")
             arguments.add_all(include_paths, format_each = "-I%s")

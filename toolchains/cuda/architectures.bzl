@@ -5,6 +5,7 @@ load("//toolchains:architecture.bzl", "architecture")
 visibility("//...")
 
 _AMPERE = ["async_copy", "bf16_rounding", "mma", "mma_k16"]
+_LARGE_AMPERE = _AMPERE + ["large_shared_memory"]
 
 _ARCHITECTURES = [
     architecture("sm_70", 32, ["mma_volta"], "V100"),
@@ -12,13 +13,14 @@ _ARCHITECTURES = [
     architecture("sm_80", 32, _AMPERE, "A100, A30"),
     architecture("sm_86", 32, _AMPERE, "A10, A40, RTX 30 series"),
     architecture("sm_89", 32, _AMPERE, "L4, L40S, RTX 40 series"),
-    architecture("sm_90", 32, _AMPERE + ["large_shared_memory"], "H100, H200"),
-    architecture("sm_100", 32, _AMPERE + ["large_shared_memory"], "B200, B300"),
+    # wgmma needs the target sm_90a. Its code runs on no later chip, but neither does sm_90's.
+    architecture("sm_90", 32, _LARGE_AMPERE + ["async_barriers", "bulk_copy", "wgmma"], "H100, H200", suffix = "a"),
+    architecture("sm_100", 32, _LARGE_AMPERE, "B200, B300"),
     architecture("sm_120", 32, _AMPERE, "RTX 50 series, RTX PRO 6000"),
 ]
 
 def _canonical_name(word):
-    # No PTX is shipped, and no kernel needs the instructions that the suffixes `a` and `f` add.
+    # No PTX is shipped, and the table decides which rows get the instructions that a suffix adds.
     number = word.removesuffix("+ptx").removesuffix("-real").removesuffix("-virtual").rstrip("af")
     number = number.removeprefix("compute").removeprefix("sm").lstrip("_-")
     name = "sm_" + number.replace(".", "").replace("_", "")
