@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <memory>
 
+#include "kernels/portable/warpgroup/tensor_map.h"
 #include "kernels/runtime/driver.h"
 
 namespace opkiln {
@@ -12,6 +13,12 @@ constexpr int kAttributeProcessorCount = 16;
 constexpr int kAttributeCapabilityMajor = 75;
 constexpr int kAttributeCapabilityMinor = 76;
 constexpr int kFunctionAttributeDynamicShared = 8;
+
+constexpr int kTypeUint16 = 1;
+constexpr int kInterleaveNone = 0;
+constexpr int kSwizzle64Bytes = 2, kSwizzle128Bytes = 3;
+constexpr int kPromote128Bytes = 2;
+constexpr int kFillWithZeros = 0;
 
 class CudaDriver final : public Driver {
  public:
@@ -30,6 +37,8 @@ class CudaDriver final : public Driver {
 
   Status resolve(const MappedLibrary& library) {
     OPKILN_RETURN_IF_FAILED(resolve_common(library));
+    // It came with CUDA 12. An older driver still serves every kernel that has no tensor map.
+    can_encode_ = library.resolve(encode_tiled_);
     return library.resolve(get_error_name_, get_device_, get_attribute_, set_function_attribute_,
                            retain_context_, get_context_, push_context_, pop_context_);
   }
@@ -63,6 +72,20 @@ class CudaDriver final : public Driver {
                 static_cast<int>(bytes));
   }
 
+  Status encode(TensorMap* map) override {
+    if (map->box_rows == 0) return {};
+    OPKILN_RETURN_IF_FAILED(can_encode_);
+    const uint64_t sizes[] = {map->columns, map->rows.size, map->third.size, map->fourth.size,
+                              map->fifth.size};
+    const uint64_t strides_in_bytes[] = {2 * map->rows.stride, 2 * map->third.stride,
+                                         2 * map->fourth.stride, 2 * map->fifth.stride};
+    const uint32_t box[] = {map->box_columns, map->box_rows, 1, 1, 1};
+    static constexpr uint32_t kSteps[] = {1, 1, 1, 1, 1};
+    return call(encode_tiled_, map, kTypeUint16, /*rank=*/5u, map->address, sizes, strides_in_bytes,
+                box, kSteps, kInterleaveNone, box[0] == 32 ? kSwizzle64Bytes : kSwizzle128Bytes,
+                kPromote128Bytes, kFillWithZeros);
+  }
+
   // torch works in each device's primary context, but a thread has it only after calling into the
   // CUDA runtime, which autograd's threads and the user's may never have done.
   Status enter(int device, int* has_pushed) override {
@@ -92,6 +115,10 @@ class CudaDriver final : public Driver {
   Entry<void**> get_context_{"cuCtxGetCurrent"};
   Entry<void*> push_context_{"cuCtxPushCurrent_v2"};
   Entry<void**> pop_context_{"cuCtxPopCurrent_v2"};
+  Entry<TensorMap*, int, uint32_t, const void*, const uint64_t*, const uint64_t*, const uint32_t*,
+        const uint32_t*, int, int, int, int>
+      encode_tiled_{"cuTensorMapEncodeTiled"};
+  Status can_encode_;
 
   std::array<std::atomic<void*>, 256> primary_contexts_{};
 };

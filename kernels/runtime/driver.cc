@@ -85,6 +85,21 @@ Status Driver::launch(const Kernel& kernel, Stream stream, uint32_t blocks, uint
   });
 }
 
+// ptxas aligns such a struct within the constant bank, which leaves a gap before it in the buffer
+// of arguments. Only the driver knows that gap, so it gets a list of one pointer instead.
+Status Driver::launch_with_tensor_maps(const Kernel& kernel, Stream stream, uint32_t blocks,
+                                       uint32_t threads, std::byte* arguments,
+                                       std::span<const uint32_t> offsets) {
+  return on_device(kernel.device, [&] {
+    for (const uint32_t offset : offsets) {
+      OPKILN_RETURN_IF_FAILED(encode(reinterpret_cast<TensorMap*>(arguments + offset)));
+    }
+    void* parameters[] = {arguments};
+    return call(common_.launch, kernel.handle, blocks, 1u, 1u, threads, 1u, 1u, kernel.shared_bytes,
+                stream, parameters, /*extras=*/nullptr);
+  });
+}
+
 Status Driver::is_capturing(int device, Stream stream, bool* capturing) {
   int state = 0;
   OPKILN_RETURN_IF_FAILED(

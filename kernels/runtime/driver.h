@@ -13,6 +13,7 @@
 namespace opkiln {
 
 class Driver;
+struct TensorMap;
 
 using Stream = void*;
 
@@ -49,6 +50,11 @@ class OPKILN_EXPORT Driver {
   Status find_kernel(const Module& module, const char* name, uint32_t shared_bytes, Kernel* kernel);
   Status launch(const Kernel& kernel, Stream stream, uint32_t blocks, uint32_t threads,
                 std::span<const std::byte> arguments);
+  // This is for a struct that has a TensorMap at each of the offsets, and is aligned as they are.
+  // It encodes them in place, but for those that have no box, which the kernel must not use.
+  Status launch_with_tensor_maps(const Kernel& kernel, Stream stream, uint32_t blocks,
+                                 uint32_t threads, std::byte* arguments,
+                                 std::span<const uint32_t> offsets);
 
   Status is_capturing(int device, Stream stream, bool* capturing);
   Status synchronize(int device, Stream stream);
@@ -86,6 +92,7 @@ class OPKILN_EXPORT Driver {
   virtual const char* take_error(int code) = 0;
   // Has the kernel's launches ask for shared memory, unless its code declares that already.
   virtual Status reserve_shared(uint32_t /*bytes*/, Kernel* /*kernel*/) { return {}; }
+  virtual Status encode(TensorMap* /*map*/) { return {"a tensor map", "only CUDA has those"}; }
   // `previous` is whatever leave() needs to undo enter().
   virtual Status enter(int device, int* previous) = 0;
   virtual Status leave(int device, int previous) = 0;

@@ -32,7 +32,7 @@ class StructLayout {
     return layout;
   }
 
-  static constexpr size_t kMaxFields = 256;
+  static constexpr size_t kMaxFields = 384;
   const size_t size;
   Field fields[kMaxFields];
   size_t field_count = 0;

@@ -124,7 +124,14 @@ class Conform:
 
 class Launch:
     def __init__(
-        self, kernel: Kernel, blocks: int, threads: int, arguments: bytes, patches: list[Patch], /
+        self,
+        kernel: Kernel,
+        blocks: int,
+        threads: int,
+        arguments: bytes,
+        patches: list[Patch],
+        tensor_maps: list[int],
+        /,
     ) -> None: ...
 
 class Arithmetic:

@@ -13,6 +13,7 @@ from elftools.elf.elffile import ELFFile
 _NT_AMDGPU_METADATA = 32
 _EIATTR_MAX_THREADS = 0x05
 _EIATTR_FRAME_SIZE = 0x11
+_EIATTR_KPARAM_INFO = 0x17
 _EIATTR_CBANK_PARAM_SIZE = 0x19
 
 
@@ -28,6 +29,8 @@ class KernelInfo(NamedTuple):
     vgprs: int = 0
     agprs: int = 0
     sgprs: int = 0
+    # ptxas leaves a gap before a struct that is aligned to more than 16 bytes.
+    argument_offset: int = 0
 
 
 class CodeObject(NamedTuple):
@@ -90,8 +93,10 @@ def _parse_nvidia(elf: Any) -> CodeObject:
     for name in (each.removeprefix(".text.") for each in sections if each.startswith(".text.")):
         attributes = dict(_nvidia_attributes(sections[f".nv.info.{name}"].data()))
         shared = sections.get(f".nv.shared.{name}")
+        offset = attributes[_EIATTR_KPARAM_INFO][1] >> 16
         kernels[name] = KernelInfo(
-            argument_bytes=attributes[_EIATTR_CBANK_PARAM_SIZE][0],
+            argument_bytes=attributes[_EIATTR_CBANK_PARAM_SIZE][0] - offset,
+            argument_offset=offset,
             max_threads=attributes[_EIATTR_MAX_THREADS][0],
             wave_size=32,
             shared_bytes=0 if shared is None else shared["sh_size"],

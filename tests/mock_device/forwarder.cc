@@ -9,12 +9,12 @@ extern "C" {
 __attribute__((visibility("default"))) Word (*opkiln_mock_handler)(const char*, const Word*);
 }
 
-// Every parameter of these functions is an integer or a pointer, and none has more than eleven.
+// Every parameter of these functions is an integer or a pointer, and none has more than twelve.
 // Words beyond those that the caller passed are junk, which the handler does not look at.
 #define FORWARD(name)                                                                              \
   EXPORT Word name(Word a, Word b, Word c, Word d, Word e, Word f, Word g, Word h, Word i, Word j, \
-                   Word k) {                                                                       \
-    const Word words[] = {a, b, c, d, e, f, g, h, i, j, k};                                        \
+                   Word k, Word l) {                                                               \
+    const Word words[] = {a, b, c, d, e, f, g, h, i, j, k, l};                                     \
     return opkiln_mock_handler(#name, words);                                                      \
   }
 
@@ -58,5 +58,8 @@ FORWARD(cuModuleGetFunction)
 FORWARD(cuModuleLoadData)
 FORWARD(cuStreamIsCapturing)
 FORWARD(cuStreamSynchronize)
+#if !defined(BEFORE_CUDA_12)
+FORWARD(cuTensorMapEncodeTiled)
+#endif
 FORWARD(cuThreadExchangeStreamCaptureMode)
 #endif

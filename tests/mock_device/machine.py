@@ -217,6 +217,10 @@ class Machine:
         if size != self._dynamic_shared.get(kernel, 0):
             raise Refusal(INVALID_VALUE, "a launch must have the shared memory that was allowed")
 
+    def kernel_info(self, kernel: int) -> code_object.KernelInfo:
+        module, name = self._kernels[kernel]
+        return module.code.kernels[name]
+
     def launch(
         self, device: int, kernel: int, stream: int, blocks: int, threads: int, arguments: bytes
     ) -> None:

@@ -10,6 +10,7 @@ import re
 import traceback
 from pathlib import Path
 
+from tests.mock_device import tensor_maps
 from tests.mock_device.machine import (
     INVALID_CONTEXT,
     INVALID_VALUE,
@@ -27,6 +28,10 @@ _CONTEXT_OF_DEVICE_0 = 0xC000
 def _int(word: int) -> int:
     """Reads a C int from a machine word, whose upper half is undefined."""
     return ctypes.c_int(word).value
+
+
+def _word_at(address: int) -> int:
+    return ctypes.c_size_t.from_address(address).value
 
 
 def _put_int(address: int, value: int) -> None:
@@ -109,12 +114,19 @@ class Runtime:
         if [_int(each) for each in (blocks_y, blocks_z, threads_y, threads_z)] != [1, 1, 1, 1]:
             raise Refusal(INVALID_VALUE, "the mock has one dimension")
         self._machine.check_dynamic_shared(kernel, _int(shared_bytes))
+        arguments = self._arguments(kernel, parameters, extras)
+        grid = blocks & 0xFFFFFFFF, threads & 0xFFFFFFFF
+        self._machine.launch(self._current_device(), kernel, stream, *grid, arguments)
+
+    def _arguments(self, kernel: int, parameters: int, extras: int) -> bytes:
+        """Returns the kernel's struct, from either of the two forms that a launch may take."""
+        info = self._machine.kernel_info(kernel)
+        if parameters and not extras:
+            return ctypes.string_at(_word_at(parameters), info.argument_bytes)
         buffer_tag, buffer, size_tag, size, end = (ctypes.c_size_t * 5).from_address(extras)
         if parameters or (buffer_tag, size_tag, end) != (1, 2, self._end_of_extras):
             raise Refusal(INVALID_VALUE, "`extra` is malformed")
-        arguments = ctypes.string_at(buffer, ctypes.c_size_t.from_address(size).value)
-        grid = blocks & 0xFFFFFFFF, threads & 0xFFFFFFFF
-        self._machine.launch(self._current_device(), kernel, stream, *grid, arguments)
+        return ctypes.string_at(buffer, _word_at(size))[info.argument_offset :]
 
     def _is_capturing(self, stream: int, status: int) -> None:
         self._current_device()
@@ -220,6 +232,36 @@ class Cuda(Runtime):
 
     def cuFuncSetAttribute(self, kernel: int, attribute: int, value: int) -> None:
         {8: self._machine.allow_dynamic_shared}[_int(attribute)](kernel, _int(value))
+
+    def cuTensorMapEncodeTiled(
+        self,
+        tensor_map: int,
+        dtype: int,
+        rank: int,
+        address: int,
+        sizes: int,
+        strides: int,
+        box: int,
+        steps: int,
+        interleave: int,
+        swizzle: int,
+        promotion: int,
+        fill: int,
+    ) -> None:
+        self._current_device()
+        form = [_int(each) for each in (dtype, rank, interleave, fill)]
+        if form != [1, 5, 0, 0] or list((ctypes.c_uint32 * 5).from_address(steps)) != [1] * 5:
+            raise Refusal(INVALID_VALUE, "the mock has only plain tensors of five axes and 16 bits")
+        if tensor_map % 64 or not 0 <= _int(promotion) <= 3:
+            raise Refusal(INVALID_VALUE, "a tensor map is misaligned, or has no such L2 promotion")
+        encoded = tensor_maps.encode(
+            address,
+            list((ctypes.c_uint64 * 5).from_address(sizes)),
+            list((ctypes.c_uint64 * 4).from_address(strides)),
+            list((ctypes.c_uint32 * 5).from_address(box)),
+            _int(swizzle),
+        )
+        ctypes.memmove(tensor_map, encoded, len(encoded))
 
     def cuDevicePrimaryCtxRetain(self, context: int, device: int) -> None:
         _put_pointer(context, _CONTEXT_OF_DEVICE_0 + _int(device))

@@ -89,9 +89,10 @@ inline void bind_steps(py::module_& module) {
 
   py::class_<Launch>(module, "Launch")
       .def(py::init([](Kernel kernel, uint32_t blocks, uint32_t threads, std::string arguments,
-                       std::vector<Launch::Patch> patches) {
+                       std::vector<Launch::Patch> patches, std::vector<uint32_t> tensor_maps) {
         if (arguments.size() > Launch::kMostBytes) throw py::value_error("The struct is too big.");
-        return Launch{kernel, blocks, threads, arguments, patches};
+        if (!tensor_maps.empty() && !kernel.driver) throw py::value_error("The CPU has no TMA.");
+        return Launch{kernel, blocks, threads, arguments, patches, tensor_maps};
       }));
 }
 

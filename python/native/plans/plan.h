@@ -131,9 +131,10 @@ struct Launch {
   uint32_t blocks, threads;  // Registers.
   std::string arguments;     // The struct, with its constant fields filled in.
   std::vector<Patch> patches;
+  std::vector<uint32_t> tensor_maps;  // The offsets of the struct's fields of that type.
 
   void run(const Environment& environment, const Frame& frame) const {
-    alignas(16) std::byte bytes[kMostBytes];
+    alignas(64) std::byte bytes[kMostBytes];
     std::memcpy(bytes, arguments.data(), arguments.size());
     TensorView view;
     for (const Patch& patch : patches) {
@@ -152,8 +153,10 @@ struct Launch {
                             : Queue::of_cpu(call(environment.count_threads).cast<uint32_t>());
     // A driver may block on a full queue, and on the CPU a launch lasts as long as its work.
     const py::gil_scoped_release released;
-    check(queue.launch(kernel, frame.numbers[blocks], frame.numbers[threads],
-                       {bytes, arguments.size()}));
+    const uint32_t grid = frame.numbers[blocks], block = frame.numbers[threads];
+    check(tensor_maps.empty() ? queue.launch(kernel, grid, block, {bytes, arguments.size()})
+                              : kernel.driver->launch_with_tensor_maps(kernel, frame.stream, grid,
+                                                                       block, bytes, tensor_maps));
   }
 };
 

@@ -57,7 +57,8 @@ class Steps:
             elif value is not None or field.format != "P":
                 struct.pack_into(field.format, arguments, field.offset, value)
         grid = self._program.needed_register(blocks), self._program.needed_register(threads)
-        self._add(_native.Launch(kernel.handle, *grid, bytes(arguments), patches))
+        maps = list(structs.tensor_maps(kernel.arguments.fields))
+        self._add(_native.Launch(kernel.handle, *grid, bytes(arguments), patches, maps))
 
     def conform(self, spec: TensorSpec, repair: Callable[..., Any], *arguments: Any) -> None:
         """Has a call replace the tensor, unless that is dense, aligned, and as the spec says."""

@@ -51,6 +51,15 @@ def assign(owner: str, fields: dict[str, Field], values: Any) -> Iterator[tuple[
             yield from assign(f"{owner}.{name}", field.fields, named[name])
 
 
+def tensor_maps(fields: dict[str, Field]) -> Iterator[int]:
+    """Yields the offset of each TensorMap at any depth, which is that of its first field."""
+    for field in fields.values():
+        if field.type.rpartition("::")[2] == "TensorMap":
+            yield field.fields["address"].offset
+        elif field.fields:
+            yield from tensor_maps(field.fields)
+
+
 @functools.cache
 def _packer(name: str) -> tuple[struct.Struct, list[str]]:
     size, listed = _native.struct_layout(name)
