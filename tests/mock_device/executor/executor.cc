@@ -1,17 +1,14 @@
 // The mock device's executor. It runs a kernel that was compiled for the host, more strictly than a
 // GPU would.
 //
-// Blocks run one at a time, and so do the warps (waves) of a block, each until it reaches a
-// barrier. Their order is shuffled, so code that counts on an order that it has not enforced reads
+// Blocks run one at a time, and so do the warps (waves) of a block, each until it must wait for
+// another. Their order is shuffled, so code that counts on an order that it has not enforced reads
 // poison.
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <format>
-#include <map>
-#include <memory>
 #include <numeric>
 #include <random>
 #include <span>
@@ -21,7 +18,9 @@
 
 #include "kernels/portable/async/mock_interface.h"
 #include "kernels/portable/vendor/mock_interface.h"
+#include "tests/mock_device/executor/block.h"
 #include "tests/mock_device/executor/fiber.h"
+#include "tests/mock_device/executor/holds.h"
 #include "tests/mock_device/executor/wave.h"
 
 namespace opkiln::mock {
@@ -32,7 +31,7 @@ uint32_t current_block;
 namespace {
 
 // Why a lane last stopped.
-enum class State { kAtShuffle, kAtBarrier, kDone, kMisaligned };
+enum class State { kAtShuffle, kAtBarrier, kDone };
 
 // An asynchronous copy that has not arrived.
 struct Copy {
@@ -65,7 +64,8 @@ void exchange(std::span<void* const> lanes) {
 class Launch {
  public:
   Launch(const Kernel& kernel, const void* arguments, uint32_t threads, uint64_t seed)
-      : kernel_(kernel), arguments_(arguments), lanes_(threads), random_(seed) {
+      : kernel_(kernel), lanes_(threads), random_(seed) {
+    std::memcpy(arguments_, arguments, kernel.argument_bytes);
     while (fibers_.size() < threads) fibers_.emplace_back(fibers_.size());
   }
 
@@ -76,12 +76,14 @@ class Launch {
     std::vector<uint32_t> waves = shuffled((lanes_.size() - 1) / kernel_.wave_size + 1);
     for (const uint32_t block : shuffled(blocks)) {
       current_block = block;
-      shared_.clear();
+      begin_block();
       for (Lane& lane : lanes_) lane.context = nullptr;
       do {
         std::ranges::shuffle(waves, random_);
         for (const uint32_t wave : waves) run_wave(wave);
+        while (const auto wave = release_a_wave(random_)) run_wave(*wave);
       } while (have_met(lanes_, State::kAtBarrier, "barrier"));
+      for (const auto& state : block_states) state->check_at_end();
     }
   }
 
@@ -96,22 +98,18 @@ class Launch {
     switch_context(&lane.context, ++current_thread < end_of_wave_ ? current_context() : scheduler_);
   }
 
-  // Each variable is its own allocation, so that AddressSanitizer guards both of its ends.
-  void* shared(const void* variable, size_t bytes, size_t alignment) {
-    auto& storage = shared_[variable];
-    if (!storage) {
-      void* memory = nullptr;
-      if (posix_memalign(&memory, std::max(alignment, sizeof(void*)), bytes) != 0) std::abort();
-      storage.reset(std::memset(memory, 0xff, bytes));  // NaN in every float format.
-    }
-    return storage.get();
+  bool is_in_arguments(const void* pointer) const {
+    return uintptr_t(pointer) - uintptr_t(arguments_) < kernel_.argument_bytes;
+  }
+
+  // No exception can leave a fiber, so a lane has the scheduler throw, and is never resumed.
+  [[noreturn]] void fail(const std::string& problem) {
+    problem_ = problem;
+    if (is_in_lane_) switch_context(&current_lane().context, scheduler_);
+    throw std::runtime_error(std::format("in block {}, {}", current_block, problem));
   }
 
  private:
-  struct Free {
-    void operator()(void* memory) const { std::free(memory); }
-  };
-
   std::vector<uint32_t> shuffled(uint32_t count) {
     std::vector<uint32_t> order(count);
     std::iota(order.begin(), order.end(), 0u);
@@ -126,7 +124,10 @@ class Launch {
     end_of_wave_ = first + size;
     while (true) {
       current_thread = first;
+      is_in_lane_ = true;
       switch_context(&scheduler_, current_context());
+      is_in_lane_ = false;
+      if (!problem_.empty()) fail(problem_);
       for (const Lane& lane : lanes) check(lane);
       if (!have_met(lanes, State::kAtShuffle, "shuffle")) return;
       void* registers[64];
@@ -135,6 +136,7 @@ class Launch {
         registers[lane] = lanes[lane].registers;
       }
       lanes[0].instruction({registers, size});
+      if (is_held(wave)) return;
     }
   }
 
@@ -157,13 +159,10 @@ class Launch {
     if (lane.state == State::kDone && !lane.copies.empty()) {
       fail(std::format("thread {} ended with copies under way", &lane - lanes_.data()));
     }
-    if (lane.state == State::kMisaligned) {
-      fail(std::format("thread {} made a misaligned access", &lane - lanes_.data()));
-    }
   }
 
   // Returns whether the lanes are waiting at such a meeting point. It must be all or none.
-  static bool have_met(std::span<const Lane> lanes, State waiting, const char* what) {
+  bool have_met(std::span<const Lane> lanes, State waiting, const char* what) {
     const auto first = std::ranges::find(lanes, waiting, &Lane::state);
     if (first == lanes.end()) return false;
     const size_t present = std::ranges::count_if(
@@ -176,21 +175,22 @@ class Launch {
   }
 
   const Kernel& kernel_;
-  const void* arguments_;
+  alignas(64) char arguments_[4096];  // A tensor map needs that alignment.
   std::vector<Lane> lanes_;
   std::mt19937_64 random_;
   Context scheduler_ = nullptr;
   uint32_t end_of_wave_ = 0;
+  bool is_in_lane_ = false;
+  std::string problem_;
   // They are reused, as mapping them takes longer than most launches.
   static inline std::deque<Fiber> fibers_;
-  std::map<const void*, std::unique_ptr<void, Free>> shared_;
 };
 
 }  // namespace
 
-void fail(const std::string& problem) {
-  throw std::runtime_error(std::format("in block {}, {}", current_block, problem));
-}
+void fail(const std::string& problem) { Launch::running->fail(problem); }
+
+bool is_in_arguments(const void* pointer) { return Launch::running->is_in_arguments(pointer); }
 
 void run_with_wave(WaveInstruction instruction, void* registers, uint32_t line) {
   Lane& lane = Launch::running->current_lane();
@@ -241,13 +241,9 @@ void finish_copies() {
   finish_groups_but(0);
 }
 
-void* shared(const void* variable, size_t bytes, size_t alignment) {
-  return Launch::running->shared(variable, bytes, alignment);
-}
-
-// -fsanitize=alignment calls this on a misaligned access. The lane is never resumed.
+// -fsanitize=alignment calls this on a misaligned access.
 extern "C" void __ubsan_handle_type_mismatch_minimal() {
-  Launch::running->stop(State::kMisaligned);
+  fail(std::format("thread {} made a misaligned access", current_thread));
 }
 
 extern "C" __attribute__((visibility("default"))) const char* opkiln_mock_architectures(
