@@ -11,6 +11,7 @@
 //   streams.h    what the loop stages        tensors.h   rows in global memory
 //   products.h   the two GEMMs               scores.h    soft caps, biases, masks and dropout
 //   cache.h      KV caches                   backward/   the gradients
+//   warpgroups/  Hopper's own main loop
 //
 // The general passes have every feature, each behind a branch. From Ampere on, NVIDIA's GPUs also
 // have plain passes for the commonest heads, whose registers hold larger tiles instead.
@@ -19,6 +20,9 @@
 #include "kernels/attention/cache.h"
 #if OPKILN_HAS_ASYNC_COPY
 #include "kernels/attention/backward/fused.h"
+#endif
+#if OPKILN_HAS_WGMMA
+#include "kernels/attention/warpgroups/kernels.h"
 #endif
 
 namespace opkiln::attention {

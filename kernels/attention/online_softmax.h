@@ -25,6 +25,12 @@ class OnlineSoftmax {
   // Turns scores into weights. One vote shows that no peak must move, so most steps need no
   // shuffle.
   OPKILN_DEVICE void weigh(Block<V>& scores) {
+    weigh(scores, [&](const OfRows<V>& fades) { tile::scale_rows(output, fades); });
+  }
+
+  // The same, but if a peak moves, it leaves the output to `fade(factors)`.
+  template <typename Fade>
+  OPKILN_DEVICE void weigh(Block<V>& scores, Fade fade) {
     OfRows<V> largest;
     for_each<V::kStrips, V::kTiles>(
         [&](Element i) { largest[i] = i.n + i.c == 0 ? scores[i] : max(largest[i], scores[i]); });
@@ -35,7 +41,7 @@ class OnlineSoftmax {
     });
     OfRows<V> factors = for_all_rows(scale_);
     if (vendor::ballot(is_too_low) || (V::kIsPlain && has_huge_peak_)) {
-      move_peaks(largest);
+      fade(move_peaks(largest));
       if (V::kIsPlain) scale_huge_rows(scores, factors);
     }
     add_to_totals(exponentiate(scores, factors));
@@ -82,14 +88,14 @@ class OnlineSoftmax {
   }
 
   // Each row decides for itself, so that its bits do not depend on its neighbours.
-  OPKILN_DEVICE void move_peaks(const OfRows<V>& largest) {
+  OPKILN_DEVICE OfRows<V> move_peaks(const OfRows<V>& largest) {
     OfRows<V> fades;
     for_each_row<V>(0, [&](Element i, uint32_t) {
       const float was = peaks[i], top = tile::reduce_row(largest[i], Max{});
       peaks[i] = top - was > kHeadroom ? top : was;
       totals[i] *= fades[i] = quick_exp2(was - peaks[i]);
     });
-    tile::scale_rows(output, fades);
+    return fades;
   }
 
   // Scales the rows that have a huge peak now, and leaves `factors` of 1 for them.

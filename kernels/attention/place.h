@@ -178,10 +178,9 @@ OPKILN_DEVICE Span cached_keys(const Attention& job, uint32_t sequence) {
 // keys have the most work, so they go first, and short blocks fill the tail. That order runs over a
 // few heads at a time, whose streamed operands stay in the L2 cache.
 template <typename V>
-OPKILN_DEVICE Place find_place(const Attention& job) {
+OPKILN_DEVICE Place find_place(const Attention& job, uint32_t index = block_index()) {
   const Grid& grid = job.grid;
   Place place = whole(job);
-  uint32_t index = block_index();
   if (V::kIsCached || V::kParts > 1) place.part = split_off(index, grid.parts);
   place.panel = split_off(index, grid.blocks_in_round);
   index = index * grid.heads_in_round.value + split_off(place.panel, grid.heads_in_round);

@@ -48,7 +48,7 @@ class Scores {
   const Band band;
 
   OPKILN_DEVICE Scores(const Attention& job, const Place& place)
-      : band(band_of<V>(job, place)), job_(job), top_(top_of<V>(place)) {
+      : band(padded(band_of<V>(job, place))), job_(job), top_(top_of<V>(place)) {
     const uint32_t first = query_of<V>(job, top_);
     const uint32_t last = query_of<V>(job, top_ + V::kRowsInWarp - 1);
     with_any_ = uniform(band.with_any(first, last, kWidth));
@@ -67,7 +67,9 @@ class Scores {
       if (const PairBias& bias = job.pair_bias; bias.address) {
         features_ |= bias.is_float32 ? kWidePairs : kPairs;
         // A warp that has rows has them all in one stretch, to which the bias is padded.
-        const uint64_t first = place.offset_in(bias) + top_ / tile::kSize * bias.tile_row_stride +
+        const uint32_t top =
+            V::kRunsEmptyWarps ? smaller<uint32_t>(top_, band_of<V>(job, place).rows - 1) : top_;
+        const uint64_t first = place.offset_in(bias) + top / tile::kSize * bias.tile_row_stride +
                                lane_index() * kInLane;
         pairs_ = static_cast<const char*>(bias.address) + (first << (1 + bias.is_float32));
       }
@@ -193,12 +195,20 @@ class Scores {
     kWidePairs = 16,
     kDropout = 32,
   };
-  static constexpr uint32_t kCompiled = V::kIsPlain    ? 0
-                                        : V::kIsCached ? kSoftcap | kKeyBias | kSlopes
-                                                       : ~0u;
+  static constexpr uint32_t kCompiled = V::kIsPlain         ? 0
+                                        : V::kIsCached      ? kSoftcap | kKeyBias | kSlopes
+                                        : V::kHasOnlyBiases ? kKeyBias | kPairs
+                                                            : ~0u;
 
   OPKILN_DEVICE bool has(uint32_t features) const {
     return features & kCompiled && opaque_uniform(features_) & features;
+  }
+
+  // Nothing sums over a panel's queries, so those past the end need no mask, which would only slow
+  // the panel down.
+  OPKILN_DEVICE static Band padded(Band band) {
+    if (V::kRunsEmptyWarps && !V::kIsByKey) band.rows += V::kPanel;
+    return band;
   }
 
   OPKILN_DEVICE static bool has_gaps(Step step) {

@@ -18,8 +18,9 @@ struct alignas(16) StagedFloats {
   OPKILN_DEVICE static uint32_t own_index(uint32_t first, uint32_t count) {
     return smaller(first + vendor::keep_in_loop(thread_index()) % V::kStep, count - 1);
   }
-  OPKILN_DEVICE void land(float value) {
-    if (thread_index() < V::kStep) values[thread_index()] = value;
+  // A lone warp takes them in several parts, each at its own `offset`.
+  OPKILN_DEVICE void land(float value, uint32_t offset = 0) {
+    if (thread_index() < V::kStep) values[offset + thread_index()] = value;
   }
 };
 
@@ -46,9 +47,9 @@ class KeyBias {
                      dtype_);
   }
 
-  OPKILN_DEVICE void land(StagedFloats<V>& staged, uint32_t bits) const {
+  OPKILN_DEVICE void land(StagedFloats<V>& staged, uint32_t bits, uint32_t offset = 0) const {
     if (dtype_ != kAbsent && uniform_wave_index() * kWaveSize < V::kStep) {
-      staged.land(decode_bias(bits, dtype_, job_.lowest_bias) * kLog2E);
+      staged.land(decode_bias(bits, dtype_, job_.lowest_bias) * kLog2E, offset);
     }
   }
 
@@ -136,14 +137,14 @@ struct Softmax {
 template <typename V>
 class StagedSoftmax {
  public:
-  OPKILN_DEVICE void land(Softmax own) {
+  OPKILN_DEVICE void land(Softmax own, uint32_t offset = 0) {
     if constexpr (V::kIsPlain) {
       own.huge_peak = is_huge(own.peak) ? own.peak : 0.0f;
       own.peak = (is_huge(own.peak) ? 0.0f : own.peak) - quick_log2(own.normalizer);
     }
-    peaks_.land(own.peak);
-    others_.land(V::kIsPlain ? own.huge_peak : own.normalizer);
-    deltas_.land(own.delta);
+    peaks_.land(own.peak, offset);
+    others_.land(V::kIsPlain ? own.huge_peak : own.normalizer, offset);
+    deltas_.land(own.delta, offset);
   }
 
   OPKILN_DEVICE bool has_huge_peak() const {

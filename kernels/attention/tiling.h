@@ -89,8 +89,13 @@ constexpr Tiling kTilings[][5] = {
 };
 // clang-format on
 
+template <uint32_t kHeadSize>
+constexpr uint32_t kColumnFor =
+    (kHeadSize > 16) + (kHeadSize > 32) + (kHeadSize > 64) + (kHeadSize > 128);
+
 // One kernel: a pass, for elements of type T and heads of up to kHeadSize.
-template <typename Element, Pass kPass, uint32_t kHeadSize>
+template <typename Element, Pass kPass, uint32_t kHeadSize,
+          Tiling kTiling = kTilings[kPass][kColumnFor<kHeadSize>]>
 struct Variant {
   using T = Element;
   static constexpr bool kIsPlain = kPass >= kSparseForward;
@@ -103,10 +108,14 @@ struct Variant {
       kPass == kKeyGrads || kPass == kSparseKeyGrads || kPass == kPlainGrads;  // The rows are keys.
   static constexpr bool kIsByPair = kPass == kPairGrads;
   static constexpr bool kIsFused = kPass == kPlainGrads;
+  // With no dropout in between, a GEMM's sums can start from -delta, which saves a subtraction.
+  static constexpr bool kStartsFromDelta = kIsPlain && kIsByKey;
+  static constexpr bool kHasOnlyBiases =
+      false;  // Whether it lacks a general pass's other features.
+  static constexpr bool kRunsEmptyWarps =
+      false;  // Whether a warp with no rows takes the steps too.
 
   static constexpr uint32_t kDepth = kHeadSize / tile::kSize;
-  static constexpr Tiling kTiling =
-      kTilings[kPass][(kDepth > 1) + (kDepth > 2) + (kDepth > 4) + (kDepth > 8)];
   static constexpr uint32_t kWarps = kTiling.warps, kStrips = kTiling.strips, kStep = kTiling.step,
                             kTiles = kTiling.tiles, kParts = kTiling.parts,
                             kInShared = kTiling.in_shared, kOccupancy = kTiling.occupancy;

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 
@@ -28,15 +30,21 @@ def test_dense(run):
     assert ["TFLOP/s" in each for each in notes] == [True] * 4
 
 
-def test_packed_and_windowed(run, monkeypatch):
+def test_packed_windowed_and_capped(run, monkeypatch):
     """The clock gives every call one time, so a share of the rate is a share of the tiles."""
     monkeypatch.setattr(_workloads, "PACKED_LENGTHS", [3, 66, 1])
     monkeypatch.setattr(_workloads, "WINDOW", 5)
+    # FlexAttention has no backward pass for the CPU, so the formula takes its place.
+    monkeypatch.setattr(
+        flash, "_flex", lambda *given: flash.Contender(functools.partial(flash._formula, *given))
+    )
     rows, notes = run(flash.flash_packed)
-    assert len(rows) == 6
+    assert len(rows) == 8
+    assert rows["soft cap 50+backward 2x20x1x16 bfloat16"] == ["opkiln", "FlexAttention"]
     assert [each.partition(" of the causal")[0] for each in notes if "causal rate" in each] == [
         "packed, heads of 16: 250%",
         "window 5, heads of 16: 150%",
+        "soft cap 50, heads of 16: 100%",
     ]
 
 

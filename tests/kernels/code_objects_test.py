@@ -14,6 +14,7 @@ from tests.mock_device import code_object
 MANIFEST = _code_objects.manifest()
 BUILT = list(MANIFEST.families["adam"])
 AMD = [name for name in BUILT if MANIFEST.architectures[name].vendor == "rocm"]
+HGMMA = 0x9F0
 
 
 def image(family, architecture):
@@ -24,12 +25,13 @@ def image(family, architecture):
 def kernels(family, architecture):
     """Returns the names that an architecture must have.
 
-    They are those of gfx942 or, from Ampere on, of sm_90. For those two,
-    tests/selftest/family_test.py holds them to be exactly the kernels that Python launches.
+    They are those of gfx942 or, from Ampere on, of sm_90, less the ones for its warpgroups. For
+    those two, tests/selftest/family_test.py holds them to be exactly what Python launches.
     """
     is_like_ampere = architecture.startswith("sm_") and int(architecture[3:]) >= 80
     model = "sm_90" if is_like_ampere and family == "attention" else "gfx942"
-    return code_object.parse(image(family, model)).kernels.keys()
+    names = code_object.parse(image(family, model)).kernels
+    return {name for name in names if architecture == "sm_90" or "_warpgroup_" not in name}
 
 
 def test_the_table():
@@ -79,4 +81,5 @@ def test_nvidia_code_uses_the_tensor_cores(architecture, family):
         code = elf.get_section_by_name(f".text.{kernel}").data()
         opcodes = {word & 0xFFF for (word,) in struct.iter_unpack("<H14x", code)}
         lacks_dtype = architecture in ("sm_70", "sm_75") and "bfloat16" in kernel
-        assert (hmma in opcodes) == (kernel in multiplying and not lacks_dtype), kernel
+        opcode = HGMMA if "_warpgroup_" in kernel else hmma
+        assert (opcode in opcodes) == (kernel in multiplying and not lacks_dtype), kernel

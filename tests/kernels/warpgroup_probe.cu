@@ -1,5 +1,5 @@
 // Exercises each wrapper of kernels/portable/warpgroup. A producer streams the two factors of a
-// product through a ring, and two consumers take turns to multiply 64 rows each.
+// product through a ring, and two consumers multiply 64 rows each.
 #include "kernels/portable/tile.h"
 
 #if OPKILN_HAS_WGMMA
@@ -17,7 +17,6 @@ enum Mistake : uint32_t {
   kCopiesTooOften,
   kReleasesEarly,
   kNeverReleases,
-  kKeepsTurn,
   kReadsSumsEarly,
   kChangesSums,
   kChangesRegisters,
@@ -76,6 +75,7 @@ class Product {
   OPKILN_DEVICE void run(const Probe& probe) {
     if (thread_index() == 0) {
       ring_.init(kConsumers * warpgroup::kWarps);
+      for (warpgroup::Barrier& each : stored_) each.init(warpgroup::kWarps);
       vendor::publish_stores();
     }
     block_barrier();
@@ -121,7 +121,8 @@ class Product {
           vendor::store_matrices(reinterpret_cast<char*>(&left_[slot]) + 128 * top,
                                  &strip.tiles[0][0][0]);
         }
-        vendor::wait_at_named(1 + kConsumers + warpgroup::consumer_index(), warpgroup::kThreads);
+        stored_[warpgroup::consumer_index()].arrive();
+        stored_[warpgroup::consumer_index()].wait(step);
       }
     }
     if constexpr (kLeft != kInRegisters) {
@@ -132,7 +133,6 @@ class Product {
   // Each step's product is added three times: once by the lanes, while two chained GEMMs add it to
   // other sums.
   OPKILN_DEVICE void consume(const Probe& probe) {
-    const warpgroup::Turns<kConsumers> turns;
     Sums by_lanes = {}, chained = {}, fresh;
     Cursor at;
     for (uint32_t step = 0; step < probe.steps; ++step, at.advance()) {
@@ -140,12 +140,10 @@ class Product {
       auto a = left_of(probe, step, at.slot);
       const auto b = right_[at.slot].view(0);
 
-      turns.await();
       if (probe.makes(kSkipsBegin)) warpgroup::detail::start_tile<T, false>(fresh, a, b, 0);
       warpgroup::start_gemm<T, kDeep>(fresh, a, b);
       warpgroup::start_adding<T, kDeep>(chained, a, b);
       warpgroup::start_adding<T, kDeep>(chained, a, b);
-      if (!probe.makes(kKeepsTurn)) turns.pass();
 
       if (!probe.makes(kReadsSumsEarly)) warpgroup::finish_gemms_but<2>(fresh);
       tile::for_each<1, kWide>([&](tile::Element i) { by_lanes[i] += fresh[i]; });
@@ -173,6 +171,7 @@ class Product {
   Factor<kLeft, kHeight, kK> left_[kSlots];
   Factor<kRight, kN, kK> right_[kSlots];
   warpgroup::Ring<kSlots> ring_;
+  warpgroup::Barrier stored_[kConsumers];
 };
 
 #define PROBE(name, ...)                                                  \

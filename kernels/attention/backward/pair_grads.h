@@ -6,6 +6,7 @@
 
 #include "kernels/attention/arrange.h"
 #include "kernels/attention/backward/square_stream.h"
+#include "kernels/attention/backward/squares.h"
 #include "kernels/attention/backward/two_passes.h"
 
 namespace opkiln::attention {
@@ -24,19 +25,10 @@ struct PairGrads {
   using Item = typename Stream::Item;
 
   Stages<Stage> stages;
-  Parked<Place> parked;  // It has the first head and sequence. Its `part` is the matrix to write.
+  Parked<Place> parked;
 
   OPKILN_DEVICE void run(const Attention& job) {
-    const PairSums& to = job.pair_sums;
-    Place place = whole(job);
-    uint32_t index = block_index();
-    const uint32_t left = split_off(index, ceil_div(job.keys, V::kStep)) * V::kStep;
-    place.panel = split_off(index, ceil_div(job.queries, V::kPanel));
-    place.part = index;
-    place.head = split_off(index, to.heads);
-    place.sequence = split_off(index, to.sequences);
-    place.batch = split_off(index, job.batches);
-    place.sequence += index;  // It is the chunk, if the sequences are summed.
+    const auto [place, left] = find_square<V>(job, block_index());
     parked.park(place);
     block_barrier();
 
@@ -47,17 +39,13 @@ struct PairGrads {
     for (uint32_t head = 0; tiles != 0 && head < count_heads(reread(job)); ++head) {
       add_head(sums, reread(job), head, square);
     }
-    store_square(reread(job), parked.get(), left, sums);
-  }
-
-  OPKILN_DEVICE static uint32_t count_heads(const Attention& job) {
-    return job.pair_sums.heads == 1 ? job.heads : 1;
+    store_square<V>(reread(job), parked.get(), left, sums);
   }
 
   OPKILN_DEVICE static uint32_t tiles_seen(const Attention& job, const Place& place,
                                            uint32_t left) {
+    if (!is_in_band<V>(job, place, left)) return 0;
     const uint32_t top = place.panel * V::kPanel;
-    if (!band_of<V>(job, place).with_any(top, top + V::kPanel - 1, V::kStep).has(left)) return 0;
     const Layout& layout = job.pair_sums.layout;
     if (!layout.address) return ~0u;
     return uniform(
@@ -76,9 +64,7 @@ struct PairGrads {
     place.key_head = uniform(place.head / job.group);
     const uint32_t size = kTakesPieces ? larger(job.query.size, job.value.size) : Stream::kWidth;
     const uint32_t chunks = job.pair_sums.chunks;
-    uint32_t count = ceil_div(size, Stream::kWidth);
-    if (job.pair_sums.sequences == 1)
-      count *= uniform(ceil_div(job.sequences - place.sequence, chunks));
+    const uint32_t count = ceil_div(size, Stream::kWidth) * count_sequences(job, place);
 
     const Stream stream(job, place, square.left);
     Scores<V> scores(job, place);
@@ -116,18 +102,6 @@ struct PairGrads {
       }
     };
     pipeline(stages, count, stream, plan, work);
-  }
-
-  OPKILN_DEVICE static void store_square(const Attention& job, const Place& place, uint32_t left,
-                                         const Square& sums) {
-    float* const first = job.pair_sums.address + uint64_t{place.part} * job.queries * job.keys;
-    const Matrix<float> grad = {first, job.keys, job.queries, job.keys};
-    for_each<V::kStrips, kSlabs * V::kTiles>([&](Element i) {
-      const uint32_t y = top_of<V>(place) + i.m * tile::kSize + tile::row(i.r);
-      const uint32_t x = left + i.n * tile::kSize + tile::column(i.c);
-      const Vector<float, 1> sum = {sums[i.n / V::kTiles][i.m][i.n % V::kTiles][i.r][i.c]};
-      if (grad.has(y, x)) store(grad.at(y, x), sum);
-    });
   }
 };
 

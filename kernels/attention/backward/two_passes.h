@@ -49,9 +49,17 @@ OPKILN_DEVICE float subtract_huge_peaks(Block<V>& dots, const Scores<V>& scores,
   return has_huge_peak ? 1.0f : scores.scale();
 }
 
-// With no dropout in between, a GEMM's sums can start from -delta, which saves a subtraction.
-template <typename V>
-constexpr bool kStartsFromDelta = V::kIsPlain && V::kIsByKey;
+// Turns a plain pass's dot products into the normalized weights, times 2^kLift. The rows are keys.
+template <uint32_t kLift = 0, typename V, typename SoftmaxOf>
+OPKILN_DEVICE void weigh_again(Block<V>& dots, const Scores<V>& scores, Step step,
+                               bool has_huge_peak, SoftmaxOf softmax_of) {
+  scores.finish(dots, step, {}, nullptr, [](auto...) {});
+  const float factor = subtract_huge_peaks<V>(dots, scores, has_huge_peak, softmax_of);
+  update(dots, [&](Element i, float dot) {
+    const float peak = softmax_of(i).peak;
+    return quick_exp2(fma(dot, factor, kLift ? -(peak - kLift) : -peak));
+  });
+}
 
 // Takes query . key in `weights`, and output_grad . value in `grads`. It leaves the scores'
 // gradient in `grads` and, if the rows are keys, the normalized weights, less the dropped ones, in
@@ -68,7 +76,7 @@ OPKILN_DEVICE void differentiate(Block<V>& weights, Block<V>& grads, const Score
     dropped.apply(grads, scores.dropout_scale());
   }
   update(grads, [&](Element i, float grad) {
-    if (kStartsFromDelta<V>) return grad;
+    if (V::kStartsFromDelta) return grad;
     const Softmax row = softmax_of(i);
     return V::kIsByKey ? grad - row.delta
                        : fma(grad, row.normalizer, -(row.delta * row.normalizer));
@@ -89,6 +97,27 @@ OPKILN_DEVICE void differentiate(Block<V>& weights, Block<V>& grads, const Score
   if (V::kIsByKey && scores.has_dropout()) dropped.apply(weights, 1.0f);
 }
 
+// The softmax of each of a lane's queries. Making it stores their deltas.
+template <typename V>
+struct QuerySoftmaxes {
+  tile::RowValues<Softmax, V::kStrips> rows;
+  bool has_huge_peak;
+
+  OPKILN_DEVICE QuerySoftmaxes(const Attention& job, const Place& place) {
+    for_each_row<V>(top_of<V>(place), [&](Element i, uint32_t y) {
+      const float* peak = place.peaks(job) + smaller(y, place.queries.count - 1);
+      rows[i] = {load(peak), load(peak + job.padded_queries), 0.0f};
+    });
+    const OfRows<V> deltas = store_deltas<V>(reread(job), place);
+    bool is_any_huge = false;
+    for_each_row<V>(0, [&](Element i, uint32_t) {
+      rows[i].delta = deltas[i];
+      is_any_huge |= is_huge(rows[i].peak);
+    });
+    has_huge_peak = V::kIsPlain && vendor::ballot(is_any_huge);
+  }
+};
+
 // Computes the queries' gradient, and the deltas that the later passes read.
 template <typename V>
 struct QueryGrads {
@@ -105,18 +134,7 @@ struct QueryGrads {
     const auto query = hold<V>(queries, query_rows<V>(job, job.query, place), place);
     const auto output_grad =
         hold<V>(output_grads, query_rows<V>(job, reread(job).output_grad, place), place);
-    tile::RowValues<Softmax, V::kStrips> rows;
-    for_each_row<V>(top_of<V>(place), [&](Element i, uint32_t y) {
-      const float* peak = place.peaks(job) + smaller(y, place.queries.count - 1);
-      rows[i] = {load(peak), load(peak + job.padded_queries), 0.0f};
-    });
-    const OfRows<V> deltas = store_deltas<V>(reread(job), place);
-    bool is_any_huge = false;
-    for_each_row<V>(0, [&](Element i, uint32_t) {
-      rows[i].delta = deltas[i];
-      is_any_huge |= is_huge(rows[i].peak);
-    });
-    const bool has_huge_peak = V::kIsPlain && vendor::ballot(is_any_huge);
+    const QuerySoftmaxes<V> softmaxes(job, place);
     const Scores<V> scores(reread(job), place);
 
     Sums<V> query_grad = {};
@@ -127,7 +145,7 @@ struct QueryGrads {
                step, [&] { add_dots<V>(weights, query, stage.key, first); });
            add_dots<V>(grads, output_grad, stage.value, first);
            differentiate(weights, grads, scores, step, pairs, stage.bias.values + first,
-                         has_huge_peak, [&](Element i) { return rows[i]; });
+                         softmaxes.has_huge_peak, [&](Element i) { return softmaxes.rows[i]; });
            add_weighted<V>(query_grad, grads, stage.key, first, first_sum<V>(place));
          });
     const Attention& same = reread(job);
@@ -135,6 +153,28 @@ struct QueryGrads {
     store_sums<V>(query_rows<V>(same, same.query_grad, place), place, query_grad, same.scale);
   }
 };
+
+template <typename V>
+OPKILN_DEVICE void store_key_grads(const Attention& job, const Place& place,
+                                   const Sums<V>& key_grad, const Sums<V>& value_grad) {
+  store_sums<V>(key_rows<V>(job.key_grad, place), place, key_grad, job.scale);
+  store_sums<V>(key_rows<V>(job.value_grad, place), place, value_grad,
+                job.dropout.threshold ? job.dropout.scale : 1.0f);
+}
+
+template <typename V>
+OPKILN_DEVICE void store_bias_grad(const Attention& job, const Place& place,
+                                   const OfRows<V>& grads) {
+  if (!job.key_bias_grad || place.part != 0) return;
+  const uint64_t row =
+      (uint64_t{place.head} * job.batches + place.batch) * job.sequences + place.sequence;
+  for_each_row<V>(top_of<V>(place), [&](Element i, uint32_t y) {
+    const float total = tile::reduce_row(grads[i], Sum{});
+    if (y < job.keys && tile::lane_in_row() == 0) {
+      store(job.key_bias_grad + row * job.keys + y, Vector<float, 1>{total});
+    }
+  });
+}
 
 // A warp's keys and values, and the sums of their gradients. The scores are transposed here, with a
 // row for each key.
@@ -151,7 +191,7 @@ struct KeyRows {
     Block<V> weights = {}, grads = {};
     const auto pairs =
         scores.load_pairs_during(step, [&] { add_dots<V>(weights, key, stage.query, first); });
-    if (kStartsFromDelta<V>) update(grads, [&](Element i, float) { return -softmax_of(i).delta; });
+    if (V::kStartsFromDelta) update(grads, [&](Element i, float) { return -softmax_of(i).delta; });
     add_dots<V>(grads, value, stage.output_grad, first);
     differentiate(weights, grads, scores, step, pairs, nullptr, stage.softmax.has_huge_peak(),
                   softmax_of);
@@ -161,9 +201,7 @@ struct KeyRows {
   }
 
   OPKILN_DEVICE void store(const Attention& job, const Place& place) const {
-    store_sums<V>(key_rows<V>(job.key_grad, place), place, key_grad, job.scale);
-    store_sums<V>(key_rows<V>(job.value_grad, place), place, value_grad,
-                  job.dropout.threshold ? job.dropout.scale : 1.0f);
+    store_key_grads<V>(job, place, key_grad, value_grad);
   }
 };
 
@@ -201,24 +239,11 @@ struct KeyGrads {
            });
       place = parked.get();
       place.head += member;
-      if (V::kIsGeneral) store_bias_grad(reread(job), place, bias_grad);
+      if (V::kIsGeneral) store_bias_grad<V>(reread(job), place, bias_grad);
       if (++member == reread(job).group) break;
       ++place.head;
     }
     rows.store(reread(job), place);
-  }
-
-  OPKILN_DEVICE static void store_bias_grad(const Attention& job, const Place& place,
-                                            const OfRows<V>& grads) {
-    if (!job.key_bias_grad || place.part != 0) return;
-    const uint64_t row =
-        (uint64_t{place.head} * job.batches + place.batch) * job.sequences + place.sequence;
-    for_each_row<V>(top_of<V>(place), [&](Element i, uint32_t y) {
-      const float total = tile::reduce_row(grads[i], Sum{});
-      if (y < job.keys && tile::lane_in_row() == 0) {
-        store(job.key_bias_grad + row * job.keys + y, Vector<float, 1>{total});
-      }
-    });
   }
 };
 

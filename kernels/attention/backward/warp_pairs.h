@@ -58,7 +58,8 @@ class PairedRows {
     if (sees_any) {
       if (!weighs) update(block, [&](Element i, float) { return -softmax_of(i).delta; });
       add_dots<V>(block, held_, weighs ? stage.query : stage.output_grad, first);
-      if (weighs) weigh(block, scores, step, stage.softmax.has_huge_peak(), softmax_of);
+      if (weighs)
+        weigh_again<kLift>(block, scores, step, stage.softmax.has_huge_peak(), softmax_of);
     }
     if (weighs) shared.store(first, block);
     block_barrier();  // The weights have arrived.
@@ -81,16 +82,6 @@ class PairedRows {
   static constexpr float kDrop = 1.0f / (1 << kLift);
 
   OPKILN_DEVICE static bool is_weigher() { return uniform_wave_index() >= V::kWarps / 2; }
-
-  template <typename SoftmaxOf>
-  OPKILN_DEVICE static void weigh(Block<V>& dots, const Scores<V>& scores, Step step,
-                                  bool has_huge_peak, SoftmaxOf softmax_of) {
-    scores.finish(dots, step, {}, nullptr, [](auto...) {});
-    const float factor = subtract_huge_peaks<V>(dots, scores, has_huge_peak, softmax_of);
-    update(dots, [&](Element i, float dot) {
-      return quick_exp2(fma(dot, factor, -(softmax_of(i).peak - kLift)));
-    });
-  }
 
   const HeldInShared<V> held_;  // The keys in the weigher, and the values in the other.
   Sums<V> sums_ = {};

@@ -26,9 +26,8 @@ OPKILN_DEVICE void start_tile(Strip<kN>& sums, const A& a, const B& b, uint32_t 
   constexpr bool kIsBFloat16 = kIsSame<T, BFloat16>;
   // The instruction takes 8 columns at a time, and for those a lane's upper row before its lower.
   float* registers[8 * kN];
-  tile::for_each<1, kN>([&](tile::Element i) {
-    registers[8 * i.n + i.c / 2 * 4 + 2 * i.r + i.c % 2] = &sums[i];
-  });
+  tile::for_each<1, kN>(
+      [&](tile::Element i) { registers[8 * i.n + i.c / 2 * 4 + 2 * i.r + i.c % 2] = &sums[i]; });
   if constexpr (requires { a.tiles; }) {
     const tile::PackedTile& words = a.tiles[0][k];
     const uint32_t* const in_order[] = {&words[0], &words[2], &words[1], &words[3]};
@@ -52,8 +51,8 @@ OPKILN_DEVICE void start(Strip<kN>& sums, const A& a, const B& b) {
 
 }  // namespace detail
 
-// Starts sums = a * b, or sums += a * b, over kK tiles. `b` is an Operand's view. `a` is one too, or
-// is a tile::InRegisters of the warp's strip. None of the three may change until it is finished.
+// Starts sums = a * b, or sums += a * b, over kK tiles. `b` is an Operand's view. `a` is one too,
+// or is a tile::InRegisters of the warp's strip. None of the three may change until it is finished.
 template <typename T, uint32_t kK, uint32_t kN, typename A, typename B>
 OPKILN_DEVICE void start_gemm(Strip<kN>& sums, const A& a, const B& b) {
   detail::start<T, kK, false>(sums, a, b);

@@ -6,7 +6,6 @@
 namespace opkiln::vendor {
 
 using mock::arrive;
-using mock::arrive_at_named;
 using mock::arrive_expecting;
 using mock::begin_products;
 using mock::commit_products;
@@ -15,7 +14,6 @@ using mock::publish_stores;
 using mock::shared_address;
 using mock::start_bulk_copy;
 using mock::store_matrices;
-using mock::wait_at_named;
 using mock::wait_for_phase;
 using mock::warp_barrier;
 

@@ -15,9 +15,6 @@ void arrive(uint64_t* barrier);
 void arrive_expecting(uint64_t* barrier, uint32_t bytes);
 void wait_for_phase(uint64_t* barrier, uint32_t parity);
 
-void arrive_at_named(uint32_t name, uint32_t threads);
-void wait_at_named(uint32_t name, uint32_t threads);
-
 void publish_stores();
 void start_bulk_copy(void* to, const TensorMap& map, Corner corner, uint64_t* barrier);
 

@@ -46,8 +46,8 @@ OPKILN_DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// An mbarrier is a word of shared memory, so the copy engine can signal it as a thread does. A phase
-// ends once it has had `arrivals`, and all the bytes that those announced.
+// An mbarrier is a word of shared memory, so the copy engine can signal it as a thread does. A
+// phase ends once it has had `arrivals`, and all the bytes that those announced.
 OPKILN_DEVICE void init_barrier(uint64_t* barrier, uint32_t arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
                "r"(arrivals)
@@ -75,16 +75,6 @@ OPKILN_DEVICE void wait_for_phase(uint64_t* barrier, uint32_t parity) {
       "  @!is_over bra again; }" ::"r"(shared_address(barrier)),
       "r"(parity)
       : "memory");
-}
-
-// The warp scheduler has 16 barriers of its own, of which __syncthreads() is number 0. They wake a
-// warp sooner than an mbarrier does. `threads` counts those that arrive and those that wait.
-OPKILN_DEVICE void arrive_at_named(uint32_t name, uint32_t threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
-OPKILN_DEVICE void wait_at_named(uint32_t name, uint32_t threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 // The copy engine and the tensor cores reach shared memory by a path of their own, the async proxy.
@@ -130,17 +120,18 @@ OPKILN_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 #define OPKILN_SUMS_64(i) OPKILN_SUMS_32(i), OPKILN_SUMS_32(i + 32)
 
 #define OPKILN_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define OPKILN_NAMES_32 \
-  OPKILN_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define OPKILN_NAMES_32                                                                           \
+  OPKILN_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
+                  "%31"
 #define OPKILN_NAMES_64                                                              \
   OPKILN_NAMES_32                                                                    \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
-#define OPKILN_WGMMA_OF(type, columns, count, operands, ...)                          \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type  \
-               " {" OPKILN_NAMES_##count "}, " operands ";"                           \
-               : OPKILN_SUMS_##count(0)                                               \
+#define OPKILN_WGMMA_OF(type, columns, count, operands, ...)                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type \
+               " {" OPKILN_NAMES_##count "}, " operands ";"                          \
+               : OPKILN_SUMS_##count(0)                                              \
                : __VA_ARGS__)
 #define OPKILN_WGMMA(columns, count, ...)                 \
   if constexpr (kSums == count && kIsBFloat16) {          \

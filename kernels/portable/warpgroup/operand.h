@@ -23,7 +23,8 @@ class alignas(1024) Operand {
     uint32_t corner;  // The low word of the first tile's descriptor.
 
     // Returns the descriptor of the k-th 16 terms. Its fields count in 16 bytes: the address, the
-    // stride between boxes, and that between groups of eight rows. The top two bits are the swizzle.
+    // stride between boxes, and that between groups of eight rows. The top two bits are the
+    // swizzle.
     OPKILN_DEVICE uint64_t operator[](uint32_t k) const {
       constexpr uint64_t kHigh = 8 * kRowBytes / 16 | (kRowBytes == 128 ? 1u : 2u) << 30;
       const uint32_t first = k * tile::kSize;

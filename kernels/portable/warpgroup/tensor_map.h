@@ -19,7 +19,8 @@ struct alignas(64) TensorMap {
   const void* address;
   uint32_t columns;
   Axis rows, third, fourth, fifth;
-  // A box has up to 256 rows, and 32 or 64 columns. Its rows arrive swizzled in spans of that width.
+  // A box has up to 256 rows, and 32 or 64 columns. Its rows arrive swizzled in spans of that
+  // width.
   uint32_t box_rows, box_columns;
 };
 static_assert(sizeof(TensorMap) == 128);

@@ -34,27 +34,4 @@ OPKILN_DEVICE void specialize(Produce produce, Consume consume) {
   }
 }
 
-// Has the consumers start their products in turn. Left alone they fall into step, and the tensor
-// cores idle while all of them are at their other work.
-template <uint32_t kConsumers>
-class Turns {
- public:
-  OPKILN_DEVICE Turns() {
-    if (own_ == kConsumers - 1) pass();
-  }
-  OPKILN_DEVICE ~Turns() {
-    if (own_ == 0) await();
-  }
-
-  OPKILN_DEVICE void await() const {
-    if (kConsumers > 1) vendor::wait_at_named(1 + own_, 2 * kThreads);
-  }
-  OPKILN_DEVICE void pass() const {
-    if (kConsumers > 1) vendor::arrive_at_named(1 + (own_ + 1) % kConsumers, 2 * kThreads);
-  }
-
- private:
-  const uint32_t own_ = consumer_index();
-};
-
 }  // namespace opkiln::warpgroup

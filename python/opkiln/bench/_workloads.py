@@ -82,6 +82,7 @@ BLOCK_SPARSE: list[Shape] = [(4, 16, 8192, 64)]
 FLASH: list[Shape] = [(4, 4096, 32, 64), (4, 4096, 16, 128)]
 # These make 16,384 tokens, which are also taken as one sequence under the window.
 PACKED_LENGTHS, WINDOW = [1900, 310, 4096, 777, 2500, 96, 3333, 1200, 540, 1632], 1024
+SOFTCAP = 50.0  # Gemma 2 has this one.
 # Batch, keys, key heads and head size, for one new token.
 DECODING: list[Shape] = [(1, 32768, 8, 128), (32, 4096, 8, 128)]
 DECODING_HEADS, PAGE_SIZE = 32, 256

@@ -1,17 +1,35 @@
-"""Each option of flash attention against float64, on a GPU and on the host."""
+"""Each option of flash attention against float64, on a GPU and on the host.
+
+Here every call takes the portable main loop. warpgroups_test.py runs the same tests on Hopper's.
+"""
 
 import random
 
 import pytest
 import torch
 
+from opkiln._core import planning
 from opkiln.ops import _flash
+from opkiln.ops._attention import warpgroups
 from tests.support import flash, tensors
 from tests.support.flash import CAUSAL, HALVES, integers
 
 HALF, BRAIN = HALVES
 # On some GPUs, heads of 64 have kernels of their own for the calls that use few options.
 each_main_loop = pytest.mark.parametrize("size", [16, 64, 128])
+
+
+@pytest.fixture
+def shortest_for_warpgroups():
+    return 2**28
+
+
+@pytest.fixture(autouse=True)
+def main_loop(shortest_for_warpgroups, monkeypatch):
+    monkeypatch.setattr(warpgroups, "SHORTEST", shortest_for_warpgroups)
+    planning.forget()
+    yield
+    planning.forget()
 
 
 @each_main_loop

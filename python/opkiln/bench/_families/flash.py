@@ -1,6 +1,7 @@
-"""Flash attention, dense, packed, in a window and over a KV cache, beside torch's fused kernels."""
+"""Flash attention, dense, packed, windowed, capped and cached, beside torch's fused kernels."""
 
 import functools
+import importlib
 import itertools
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from opkiln.ops import _flash
 
 ON_GPU = ["flash", "flash-packed", "flash-decode"]
 
+_ATEN = torch.ops.aten
 _DTYPES = "bfloat16", "float16"
 _TILE = 64  # Needed work is counted in tiles of so many queries and keys.
 _ROWS = 1024  # The formula takes so many queries at a time, as all the scores would not fit.
@@ -31,12 +33,18 @@ _BOTH_PASSES = 3.5  # The backward pass has five products, and the forward pass 
 Sees = Callable[[Tensor, Tensor], Tensor]
 
 
-def _formula(sees: Sees | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _capped(softcap: float, scores: Tensor) -> Tensor:
+    return softcap * torch.tanh(scores / softcap) if softcap else scores
+
+
+def _formula(
+    sees: Sees | None, softcap: float, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
     """The tensors are `[batch, length, heads, size]`."""
     positions = torch.arange(key.size(1), device=key.device)
 
     def part(rows: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        scores: Tensor = query * query.size(-1) ** -0.5 @ key.mT
+        scores = _capped(softcap, query * query.size(-1) ** -0.5 @ key.mT)
         if sees is not None:
             scores = scores.masked_fill(~sees(rows[:, None], positions), -torch.inf)
         return scores.softmax(-1) @ value
@@ -76,8 +84,10 @@ def _peers(**options: bool) -> dict[str, Contender]:
     }
 
 
-def _training(name: str, sees: Sees | None, contenders: dict[str, Contender]) -> OpBenchmark:
-    formula = functools.partial(_formula, sees)
+def _training(
+    name: str, sees: Sees | None, contenders: dict[str, Contender], softcap: float = 0.0
+) -> OpBenchmark:
+    formula = functools.partial(_formula, sees, softcap)
     return OpBenchmark(name, lambda shape: [shape] * 3, formula, None, contenders, is_short=False)
 
 
@@ -124,43 +134,87 @@ def _needed_pairs(lengths: Sequence[int], window: int | None = None) -> int:
     return tiles * _TILE**2
 
 
-def _causal(name: str, sees: Sees, left: int | None = None, **options: Any) -> OpBenchmark:
+def _flex(sees: Sees, softcap: float) -> Contender:
+    @functools.cache
+    def prepared(length: int, device: torch.device) -> Callable[..., Any]:
+        """Runs at the first call, so that a failure costs only this peer's row."""
+        flex = importlib.import_module("torch.nn.attention.flex_attention")
+        mask = flex.create_block_mask(lambda b, h, i, j: sees(i, j), 1, 1, length, length, device)
+        cap = (lambda score, b, h, i, j: _capped(softcap, score)) if softcap else None
+        torch.compiler.reset()
+        compiled = torch.compile(flex.flex_attention, dynamic=False)
+        return functools.partial(compiled, score_mod=cap, block_mask=mask)
+
+    return _heads_first(lambda *inputs: prepared(inputs[0].size(2), inputs[0].device)(*inputs))
+
+
+def _causal(
+    name: str,
+    sees: Sees,
+    peers: dict[str, Contender] | None,
+    left: int | None = None,
+    **options: Any,
+) -> OpBenchmark:
+    """FlexAttention joins the peers, unless those are None."""
+
     def ours(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _flash.attention(query, key, value, window=(left, 0), **options)[0]
 
-    return _training(name, sees, {"opkiln": Contender(ours)})
+    softcap = options.get("softcap", 0.0)
+    peers = {} if peers is None else peers | {"FlexAttention": _flex(sees, softcap)}
+    return _training(name, sees, {"opkiln": Contender(ours)} | peers, softcap)
 
 
 def _packed(lengths: Sequence[int], device: torch.device) -> OpBenchmark:
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
     firsts = offsets[:-1].repeat_interleave(offsets.diff())
+    sequences = offsets, offsets, max(lengths), max(lengths)
 
     def sees(queries: Tensor, keys: Tensor) -> Tensor:
         return (firsts[queries] <= keys) & (keys <= queries)
 
-    return _causal("packed", sees, query_offsets=offsets, key_offsets=offsets)
+    # torch's public function takes no offsets, so these call its back ends' own ops.
+    def flash(*inputs: Tensor) -> Any:
+        return _ATEN._flash_attention_forward(*inputs, *sequences, 0.0, True, False)[0]
+
+    def cudnn(*inputs: Tensor) -> Any:
+        needs_lse = inputs[0].requires_grad
+        return _ATEN._cudnn_attention_forward(*inputs, None, *sequences, needs_lse, 0.0, True)[0]
+
+    backends = {"FlashAttention-2": flash} | ({"cuDNN": cudnn} if torch.version.cuda else {})
+    peers = {
+        name: Contender(call, prepare=lambda *inputs: [each[0] for each in inputs])
+        for name, call in backends.items()
+    }
+    return _causal("packed", sees, peers, query_offsets=offsets, key_offsets=offsets)
 
 
 def _windowed(window: int) -> OpBenchmark:
     def sees(queries: Tensor, keys: Tensor) -> Tensor:
         return (queries - window < keys) & (keys <= queries)
 
-    return _causal(f"window {window}", sees, window - 1)
+    def flash(*inputs: Tensor) -> Any:
+        sequences = None, None, inputs[0].size(1), inputs[0].size(1)
+        sides = {"window_size_left": window - 1, "window_size_right": 0}
+        return _ATEN._flash_attention_forward(*inputs, *sequences, 0.0, True, False, **sides)[0]
+
+    return _causal(f"window {window}", sees, {"FlashAttention-2": Contender(flash)}, window - 1)
 
 
 def flash_packed(settings: Settings) -> Outcomes:
-    """Each dense shape's tokens are also taken as packed sequences, and as one under a window."""
-    lengths, window = _workloads.PACKED_LENGTHS, _workloads.WINDOW
+    """Each dense shape's tokens are also packed, put under a window, and given a soft cap."""
+    lengths, window, softcap = _workloads.PACKED_LENGTHS, _workloads.WINDOW, _workloads.SOFTCAP
     dtypes = _op_benchmark.first_chosen(settings, *_DTYPES)
     for dtype, shape in itertools.product(dtypes, _workloads.FLASH):
-        pairs = _needed_pairs([shape[1]] * shape[0])
-        causal = yield from _both_ways(settings, _causal("unpacked", torch.ge), shape, dtype, pairs)
-        for benchmark, pairs in [
-            (_packed(lengths, settings.gpu.device), _needed_pairs(lengths)),
-            (_windowed(window), _needed_pairs([sum(lengths)], window)),
+        dense, row = _needed_pairs([shape[1]] * shape[0]), (1, sum(lengths), *shape[2:])
+        unpacked = _causal("unpacked", torch.ge, None)
+        causal = yield from _both_ways(settings, unpacked, shape, dtype, dense)
+        for benchmark, tokens, pairs in [
+            (_packed(lengths, settings.gpu.device), row, _needed_pairs(lengths)),
+            (_windowed(window), row, _needed_pairs([sum(lengths)], window)),
+            (_causal(f"soft cap {softcap:g}", torch.ge, {}, softcap=softcap), shape, dense),
         ]:
-            row = 1, sum(lengths), *shape[2:]
-            rates = yield from _both_ways(settings, benchmark, row, dtype, pairs)
+            rates = yield from _both_ways(settings, benchmark, tokens, dtype, pairs)
             forward, both = (rate / whole for rate, whole in zip(rates, causal, strict=True))
             yield (
                 f"{benchmark.name}, heads of {shape[3]}: {forward:.0%} of the causal rate, and "

@@ -36,9 +36,7 @@ def _pairs_job(problem: Problem, bias: TensorSpec) -> _Job:
         larger(size * (step != 0), 1) for size, step in zip(bias.shape, bias.strides, strict=True)
     ]
     batches, sequences, heads, rows, columns = shape
-    dtype = problem.query.dtype
-    if not problem.rounds_pair_bias and bias.dtype not in (dtype, torch.bool):
-        dtype = torch.float32
+    dtype = problem.pair_dtype
     width = ceil_div(columns, STRETCH) * STRETCH
     size = ceil_div(rows, STRETCH) * STRETCH * width
     count = batches * sequences * heads * size

@@ -8,6 +8,7 @@ from opkiln._core.kernel import Kernel
 from opkiln._core.plan import Plan
 from opkiln._core.symbols import larger
 from opkiln._core.tensor_spec import TensorSpec
+from opkiln.ops._attention import warpgroups
 from opkiln.ops._attention.problem import (
     UNBOUNDED,
     Problem,
@@ -64,17 +65,21 @@ class Launches:
             "padded_queries": statistics.size(-1) if statistics else 0,
         }
 
-    def _name(self, name: str) -> str:
-        size = larger(self.problem.query.size(4), self.problem.value.size(4))
+    def _name(self, name: str, prefix: str = "") -> str:
         *smaller_ones, largest = _FEWER_HEAD_SIZES.get(name, _HEAD_SIZES)
-        compiled = next((each for each in smaller_ones if size <= each), largest)
-        return f"attention_{name}_{self._dtype}_{compiled}"
+        compiled = next((each for each in smaller_ones if self.problem.size <= each), largest)
+        return f"attention_{prefix}{name}_{self._dtype}_{compiled}"
 
     def has_plain(self, name: str) -> bool:
         return self.problem.is_plain and self.plan.has_kernel("attention", self._name(name))
 
     def kernel(self, name: str) -> Kernel:
-        return self.plan.kernel("attention", self._name(name))
+        """Takes the pass's kernel for warpgroups, if the GPU has one that suits the problem."""
+        plan = self.plan
+        if plan.gpu and plan.has_kernel("attention", self._name(name, "warpgroup_")):
+            if special := warpgroups.pass_for(name, self.problem, plan.gpu.processors):
+                return plan.kernel("attention", self._name(special, "warpgroup_"))
+        return plan.kernel("attention", self._name(name))
 
     def kernel_for_any_size(self, name: str) -> Kernel:
         return self.plan.kernel("attention", f"attention_{name}_{self._dtype}")
@@ -95,8 +100,7 @@ class Launches:
         problem = self.problem
         keys = ceil_div(problem.key.size(2), problem.sequences if problem.key_offsets else 1)
         head_bytes = (problem.key.size(4) + problem.value.size(4)) * 2 * keys
-        is_uneven = (problem.left != UNBOUNDED) | (problem.right != UNBOUNDED)
-        most = larger(_CACHED_BYTES // head_bytes * is_uneven, 1)
+        most = larger(_CACHED_BYTES // head_bytes * problem.has_band, 1)
         return ceil_div(heads, ceil_div(heads, most))
 
     def _short_rows(self, kernel: Kernel) -> int:
@@ -122,7 +126,14 @@ class Launches:
         grid = {name: divisor_struct(each) for name, each in divisors.items()}
         counts = {"panels": panels, "heads": heads, "short_rows": short_rows}
         fields = self.fields | {"grid": {**grid, **counts}} | more
-        self.plan.launch(kernel, ceil_div(heads, in_round) * blocks_in_round * parts, **fields)
+        self.start(kernel, ceil_div(heads, in_round) * blocks_in_round * parts, by_group, fields)
+
+    def start(self, kernel: Kernel, places: int, by_key: bool, fields: dict[str, Any]) -> None:
+        """A portable kernel has a block for each place."""
+        if "resident_blocks" in kernel.geometry:
+            warpgroups.launch(self.plan, kernel, places, by_key, self.problem, fields)
+        else:
+            self.plan.launch(kernel, places, **fields)
 
     def by_query(self, kernel: Kernel, **more: Any) -> None:
         panels = self.count_panels(kernel, self.problem.query.size(2))

@@ -7,6 +7,7 @@ import torch
 
 from opkiln._core.dtypes import DTYPE_CODES, ceil_div
 from opkiln._core.plan import Plan
+from opkiln._core.symbols import larger
 from opkiln._core.tensor_spec import TensorSpec
 
 # No sequence is over 2^28 long, so a window of this size hides nothing.
@@ -56,6 +57,23 @@ class Problem(NamedTuple):
     @property
     def sequences(self) -> int:
         return self.query_offsets.numel() - 1 if self.query_offsets else self.query.size(1)
+
+    @property
+    def size(self) -> int:
+        """The larger of the two head sizes."""
+        return larger(self.query.size(4), self.value.size(4))
+
+    @property
+    def pair_dtype(self) -> torch.dtype:
+        """The dtype in which the kernels read a pair bias."""
+        bias, dtype = self.pair_bias, self.query.dtype
+        fits = bias is None or self.rounds_pair_bias or bias.dtype in (dtype, torch.bool)
+        return dtype if fits else torch.float32
+
+    @property
+    def has_band(self) -> bool:
+        """Whether there is a causal mask or a window."""
+        return (self.left != UNBOUNDED) | (self.right != UNBOUNDED)
 
     def masked(self, mask: TensorSpec | None) -> "Problem":
         """Adds a mask of [sequences, heads, queries, keys]. One row of it needs no repacking."""

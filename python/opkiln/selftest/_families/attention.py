@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opkiln import ops
+from opkiln._core.dtypes import ceil_div
 from opkiln.deepspeed._ops.evoformer_attn import front_end
 from opkiln.deepspeed._ops.sparse_attn import forward
 from opkiln.selftest._check import Check, Checks
@@ -49,24 +50,25 @@ def _both_ways(device: torch.device, case: str, inputs: list[Tensor], grad_size:
         yield _check(f"attention's {name}, {case}", actual, expected)
 
 
-def _block_sparse(device: torch.device, size: int, dtype: torch.dtype) -> Checks:
-    """Some GPUs have kernels of their own for a layout without biases."""
-    inputs, layout = _inputs(size, dtype, sequences=1)[:3], torch.ones(3, 3).tril().triu(-1)
+def _block_sparse(device: torch.device, size: int, dtype: torch.dtype, length: int) -> Checks:
+    """Some GPUs have kernels of their own for a layout without biases, and Hopper two kinds."""
+    inputs, blocks = _inputs(size, dtype, 1, length)[:3], ceil_div(length, 32)
+    layout = torch.ones(blocks, blocks).tril().triu(-1)
     exact = [each.double().requires_grad_() for each in inputs]
     ours = [each.to(device, copy=True).requires_grad_() for each in inputs]
     query, key, value = (each[0].transpose(1, 2) for each in ours)
     output = ops.block_sparse_attention(query, key, value, layout.bool().to(device), 32)
-    bias = torch.kron(layout, torch.ones(32, 32))[:_LENGTH, :_LENGTH].log()
+    bias = torch.kron(layout, torch.ones(32, 32))[:length, :length].log()
     formula = _formula(exact[0], exact[1], exact[2], bias)[0].transpose(1, 2)
     grad = torch.randn(output.shape).to(dtype)
     results = _with_gradients(output, ours, grad), _with_gradients(formula, exact, grad)
     for name, actual, expected in zip(_RESULTS, *results, strict=False):
-        yield _check(f"block-sparse {name}, heads of {size} in {dtype}", actual, expected)
+        yield _check(f"block-sparse {name}, {length} x {size} in {dtype}", actual, expected)
 
 
 def attention(device: torch.device) -> Checks:
-    for dtype, size in itertools.product([torch.float16, torch.bfloat16], [64, 128]):
-        yield from _block_sparse(device, size, dtype)
+    for case in itertools.product([64, 128], [torch.float16, torch.bfloat16], [_LENGTH, 33]):
+        yield from _block_sparse(device, *case)
     for dtype, size in itertools.product([torch.float16, torch.bfloat16], [16, 24, 64, 128]):
         yield from _both_ways(device, f"heads of {size} in {dtype}", _inputs(size, dtype), 1.0)
     # Many of the scores' gradients are then subnormal, which some matrix cores take for zero.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from opkiln import _placement
 from opkiln.ops import _flash
 from opkiln.selftest._check import Check, Checks
 
@@ -71,7 +72,7 @@ def _with_options(device: torch.device, size: int, dtype: torch.dtype) -> Checks
 
 
 def _plain(device: torch.device, size: int, dtype: torch.dtype) -> Checks:
-    """Some GPUs have kernels of their own for such a call."""
+    """Some GPUs have kernels of their own for such a call, and Hopper others for longer ones."""
 
     def ours(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _flash.attention(query, key, value, window=_CAUSAL)[0]
@@ -79,8 +80,21 @@ def _plain(device: torch.device, size: int, dtype: torch.dtype) -> Checks:
     def formula(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _causal(_scores(query, key), value)
 
-    inputs = _heads(20, 1, 70, size, dtype)
-    yield from _both_ways(device, f"heads of {size} in {dtype}", (ours, formula), inputs)
+    for queries in 20, 66:
+        case, inputs = f"{queries} x {size} in {dtype}", _heads(queries, 1, 70, size, dtype)
+        yield from _both_ways(device, case, (ours, formula), inputs)
+
+
+def _tall(device: torch.device, size: int, dtype: torch.dtype) -> Checks:
+    """Hopper has one more forward pass, for long sequences that fill the GPU. The heads are copies."""
+    place = _placement.placement(torch.empty(1, device=device))
+    if place is None or place.device.architecture != "sm_90":
+        return
+    query, key, value = inputs = _heads(1024, 1, 70, size, dtype)
+    shape = 1, -1, place.device.processors, -1
+    actual, _ = _flash.attention(*(each.to(device, copy=True).expand(shape) for each in inputs))
+    expected = _scores(query.double(), key.double()).softmax(-1) @ value[0, :, 0].double()
+    yield _check(f"tall panels in {dtype}", actual, expected.transpose(1, 2).expand(shape), dtype)
 
 
 def _cached(device: torch.device, size: int, dtype: torch.dtype) -> Checks:
@@ -116,7 +130,12 @@ def _cached(device: torch.device, size: int, dtype: torch.dtype) -> Checks:
 
 
 def flash(device: torch.device) -> Checks:
-    cases = (_with_options, (16, 32, 64, 128, 256)), (_plain, (64, 128)), (_cached, (64, 128, 256))
+    cases = [
+        (_with_options, (16, 32, 64, 128, 256)),
+        (_plain, (64, 128)),
+        (_tall, (64,)),
+        (_cached, (64, 128, 256)),
+    ]
     for checks, sizes in cases:
         for dtype, size in itertools.product([torch.float16, torch.bfloat16], sizes):
             yield from checks(device, size, dtype)
