@@ -1,12 +1,11 @@
 """Sends FastGen's engine and models to `_ops/ragged_device_ops/engine`, if that op is served."""
 
-import atexit
 import functools
 import importlib
-import os
 from collections.abc import Iterable
 from typing import Any
 
+from opkiln.deepspeed import _one_rank
 from opkiln.deepspeed._hook import serving
 from opkiln.deepspeed._patches.fastgen.limits import OP
 
@@ -36,19 +35,6 @@ def _patch_models(models: Any, engine_config: type) -> None:
     policy.populate_model_parameters = populate_model_parameters
 
 
-def _start_one_rank() -> None:
-    """With no launcher, DeepSpeed would import mpi4py to learn that this process is alone."""
-    from deepspeed.accelerator import get_accelerator
-    from torch import distributed
-
-    if "RANK" not in os.environ and not distributed.is_initialized():
-        backend = "gloo" if get_accelerator()._name == "cpu" else "nccl"
-        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
-        atexit.register(
-            lambda: distributed.is_initialized() and distributed.destroy_process_group()
-        )
-
-
 def _patch_engine(kind: Any, transformer: type) -> None:
     own_init, own_put, own_can_schedule = kind.__init__, kind.put, kind.can_schedule
 
@@ -56,7 +42,7 @@ def _patch_engine(kind: Any, transformer: type) -> None:
     def __init__(engine: Any, policy: Any, engine_config: Any) -> None:
         is_served = serving.serves(OP)
         if is_served and engine_config.tensor_parallel.tp_size == 1:
-            _start_one_rank()
+            _one_rank.start()
         own_init(engine, policy, engine_config)
         is_known = isinstance(engine._model, transformer) and engine.n_kv_cache_groups == 1
         engine._opkiln_admits = is_served and is_known
