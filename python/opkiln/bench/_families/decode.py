@@ -4,31 +4,27 @@ import contextlib
 import copy
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 
-from opkiln.bench import _harness, _op_benchmark, _peers, _workloads
+from opkiln.bench import _op_benchmark, _peers, _workloads
 from opkiln.bench._families import _generation
-from opkiln.bench._gpu import Gpu
+from opkiln.bench._families._generation import Generate
 from opkiln.bench._harness import Outcomes
-from opkiln.bench._results import milliseconds
 from opkiln.bench._settings import Settings
 from opkiln.deepspeed._hook import serving
 
 ON_GPU = ["generate"]
 
-
 _OURS = "DeepSpeed on opkiln"
 
 
-def _generator(model: Any, module: Any, dtype: torch.dtype) -> Callable[..., Any]:
+def _generator(model: Any, module: Any, dtype: torch.dtype) -> Generate:
     """`module` is the op to inject, or None for the model as it is."""
-    tokens = _workloads.NEW_TOKENS
-    options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
     model = copy.deepcopy(model).to(dtype)
     is_own = module is not None and not isinstance(module, serving.ServedOp)
 
@@ -44,7 +40,7 @@ def _generator(model: Any, module: Any, dtype: torch.dtype) -> Callable[..., Any
 
     def generate(prompt: Tensor, **more: Any) -> Any:
         with context():
-            return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options, **more)
+            return _generation.greedy(model)(prompt, **more)
 
     vars(generate)["model"] = model
     return generate
@@ -57,43 +53,21 @@ def _graphs_note(work: str, model: Any) -> str:
     return f"{work}: {count} of opkiln's {len(layers)} layers replayed graphs."
 
 
-def _seconds_on_host(gpu: Gpu, generate: Callable[..., Any]) -> float:
-    """transformers waits for each token, so the wait is brought forward, timed and taken off."""
-    waits = []
-
-    def wait(tokens: Tensor, scores: Tensor) -> Tensor:
-        waits.append(gpu.seconds_to_finish())
-        return scores
-
-    processors = importlib.import_module("transformers").LogitsProcessorList([wait])
-    return gpu.seconds_once(functools.partial(generate, logits_processor=processors)) - sum(waits)
-
-
 def _generations(
     settings: Settings, exact: Any, modules: dict[str, Any], batch: int, dtype: torch.dtype
 ) -> Outcomes:
-    work = f"generate {batch}x{_workloads.NEW_TOKENS} {str(dtype).removeprefix('torch.')}"
-    settings.show_progress(work)
-    shape = batch, _workloads.PROMPT_TOKENS
-    prompt = torch.randint(exact.config.vocab_size, shape, device=settings.gpu.device)
-    # DeepSpeed's own op comes last, because each new engine would take its workspace away.
-    ordered = {_OURS: modules[_OURS], "transformers": None} | modules
-    verified, notes = _harness.verify(
-        work,
-        ((name, _generator(exact, module, dtype)) for name, module in ordered.items()),
-        lambda generate: _generation.is_greedy(exact, generate(prompt), prompt.size(1)),
-        peers_may_raise=True,
-    )
-    yield from notes
-    calls: dict[str, Callable[..., Any]] = {
-        name: functools.partial(generator, prompt) for name, generator in verified.items()
-    }
-    on_host = {name: _seconds_on_host(settings.gpu, call) for name, call in calls.items()}
-    comparison = _generation.compare(settings, work, calls)
-    for timing in comparison.timings:
-        timing.on_host = milliseconds(on_host[timing.contender])
-    yield comparison
-    yield _graphs_note(work, vars(verified[_OURS])["model"])
+    work = _generation.name_work("generate", batch, dtype)
+    ours = _generator(exact, modules[_OURS], dtype)
+
+    def generators() -> Iterator[tuple[str, Generate]]:
+        yield _OURS, ours
+        yield "transformers", _generator(exact, None, dtype)
+        # DeepSpeed's own op comes last, because each new engine would take its workspace away.
+        if "DeepSpeed" in modules:
+            yield "DeepSpeed", _generator(exact, modules["DeepSpeed"], dtype)
+
+    yield from _generation.run(settings, work, exact, generators(), batch)
+    yield _graphs_note(work, vars(ours)["model"])
 
 
 def _checks(settings: Settings, model: Any, dtype: torch.dtype) -> Outcomes:

@@ -79,18 +79,13 @@ def fastgen(settings: Settings) -> Outcomes:
             break
         if not _peers.is_importable("deepspeed", "DeepSpeed", notes):
             break
-        transformers = importlib.import_module("transformers")
         importlib.import_module("opkiln.deepspeed").enable()
         lengths = list(_workloads.PROMPT_LENGTHS)
-        work = f"fastgen {len(lengths)}x{_workloads.NEW_TOKENS} {str(dtype).removeprefix('torch.')}"
+        work = _generation.name_work("fastgen", len(lengths), dtype)
         settings.show_progress(work)
-        torch.manual_seed(0)
         random.Random(0).shuffle(lengths)
-        special = dict.fromkeys(("bos_token_id", "eos_token_id"))
-        config = transformers.LlamaConfig(**_workloads.LLAMA_1B, **special)
-        with torch.device(settings.gpu.device):
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-        prompts = [torch.randint(config.vocab_size, (each,)) for each in lengths]
+        model = _generation.random_llama(settings.gpu.device, dtype)
+        prompts = [torch.randint(model.config.vocab_size, (each,)) for each in lengths]
         contenders: dict[str, Generate] = {
             _OURS: functools.partial(_with_fastgen, _engine(model, prompts), prompts),
             "transformers": functools.partial(_with_transformers, model, prompts),
