@@ -32,6 +32,14 @@ PARAMETERS = {"large": _gpt2_large(), "many-small": _PROTEIN_MODEL_BLOCK * 500}
 MATRICES: dict[str, Shape] = {"rows": (32768, 4096)} | {
     f"rows-{width}": (2**27 // width, width) for width in (768, 1024, 2048, 16384)
 }
+# The fast kernels take neither: the first's rows are not multiples of 16 bytes, and the second's
+# do not fit in registers.
+UNALIGNED_ROWS: Shape = (32768, 4095)
+LONG_ROWS: Shape = (2048, 65536)
+
+# Sequences, heads, queries and keys, as in OpenFold's extra-MSA stack and its structure module.
+OPENFOLD_SCORES: list[Shape] = [(256, 8, 256, 256), (256, 8, 250, 250), (1, 12, 301, 301)]
+OPENFOLD_VALUE_WIDTH = 8
 
 # On so small a matrix, the host's time is all that a call takes.
 SMALL: Shape = (4, 1024)

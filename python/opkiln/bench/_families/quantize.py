@@ -36,7 +36,7 @@ def _copy_with_room(x: Tensor) -> Tensor:
     return _empty_with_room(x.shape, x.dtype, x.device).copy_(x)
 
 
-def _both_ways(format: str, bits: int, codecs: dict[str, Codec]) -> Iterator[OpBenchmark]:
+def both_ways(format: str, bits: int, codecs: dict[str, Codec]) -> Iterator[OpBenchmark]:
     """Each contender's decoder checks its encoder, and is timed on codes in the same layout."""
     codecs = {"opkiln.ops": (lambda x: ops.quantize(x, format), ops.dequantize)} | codecs
     encoders = {
@@ -73,7 +73,7 @@ def integer_benchmarks(settings: Settings, notes: list[str]) -> Iterator[OpBench
     modules = _peers.modules(settings, "quantizer", notes)
     for bits in (8, 4):
         codecs = {name: _integer_codec(module, bits) for name, module in modules.items()}
-        yield from _both_ways(f"int{bits}", bits, codecs)
+        yield from both_ways(f"int{bits}", bits, codecs)
 
 
 def integers(settings: Settings) -> Outcomes:
@@ -105,7 +105,7 @@ def float_benchmarks(settings: Settings, notes: list[str]) -> Iterator[OpBenchma
     modules = _peers.modules(settings, "fp_quantizer", notes)
     for format in ("e4m7", "e4m3", "e3m2", "e2m1"):  # e5m2 runs the kernels of e4m3.
         codecs = {name: _float_codec(module, format) for name, module in modules.items()}
-        yield from _both_ways(format, FLOAT_FORMATS[format].bits, codecs)
+        yield from both_ways(format, FLOAT_FORMATS[format].bits, codecs)
 
 
 def floats(settings: Settings) -> Outcomes:
