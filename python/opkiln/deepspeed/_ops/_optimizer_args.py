@@ -1,11 +1,53 @@
 """Converts the arguments that DeepSpeed's optimizer ops have in common."""
 
+import functools
 from collections.abc import Sequence
+from typing import NoReturn, TypeVar
 
 import torch
 
+from opkiln._multi_tensor import rules
 from opkiln._multi_tensor.run import run_updates
 from opkiln._multi_tensor.update import Rule, StepOptions, Update
+
+_Kept = TypeVar("_Kept")
+
+# The CPU's ops are called many times in a step, with the same hyperparameters.
+_adam_options = functools.lru_cache(maxsize=16)(rules.adam_options)
+_lion_options = functools.lru_cache(maxsize=16)(rules.lion_options)
+
+
+class ById(dict[int, _Kept]):
+    """What an op keeps for each optimizer. `creator` names its function that makes an id."""
+
+    def __init__(self, creator: str) -> None:
+        self._creator = creator
+
+    def __missing__(self, optimizer_id: int) -> NoReturn:
+        raise ValueError(f"No optimizer has the id {optimizer_id}; call {self._creator} first.")
+
+
+def cpu_adam_options(
+    is_decoupled: bool,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    bias_correction: bool,
+) -> bytes:
+    """A negative weight decay counts as none."""
+    return _adam_options(
+        (float(beta1), float(beta2)),
+        float(eps),
+        max(float(weight_decay), 0.0),
+        decoupled=is_decoupled,
+        bias_correction=bool(bias_correction),
+    )
+
+
+def cpu_lion_options(beta1: float, beta2: float, weight_decay: float) -> bytes:
+    """A negative weight decay counts as none."""
+    return _lion_options((float(beta1), float(beta2)), max(float(weight_decay), 0.0))
 
 
 def step_number(step: int | torch.Tensor, bias_correction: object) -> int:

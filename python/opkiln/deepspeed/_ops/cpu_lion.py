@@ -31,7 +31,7 @@ def lion_update(
     grads: torch.Tensor,
     exp_avg: torch.Tensor,
 ) -> int:
-    options = rules.lion_options((float(beta1), float(beta2)), max(float(weight_decay), 0.0))
+    options = _optimizer_args.cpu_lion_options(beta1, beta2, weight_decay)
     return _optimizer_args.update_on_host(
         rules.LION, options, StepOptions(lr), params, grads, exp_avg
     )

@@ -1,7 +1,5 @@
 """DeepSpeed's `reflow_cpu_adam` op: Adam and AdamW in the two passes that `_reflow` describes."""
 
-import functools
-
 from torch import Tensor
 
 from opkiln._multi_tensor import rules
@@ -20,14 +18,7 @@ __all__ = [
 ]
 
 # Each id has its optimizer, and whether that is AdamW.
-_optimizers: dict[int, tuple[passes.Optimizer, bool]] = {}
-_options = functools.lru_cache(maxsize=16)(rules.adam_options)  # A step takes many calls.
-
-
-def _find(optimizer_id: int) -> tuple[passes.Optimizer, bool]:
-    if (found := _optimizers.get(optimizer_id)) is None:
-        raise ValueError(f"No optimizer has the id {optimizer_id}; call reflow_create_adam first.")
-    return found
+_optimizers = _optimizer_args.ById[tuple[passes.Optimizer, bool]]("reflow_create_adam")
 
 
 def _hyperparameters(
@@ -40,12 +31,8 @@ def _hyperparameters(
     weight_decay: float,
     bias_correction: bool,
 ) -> passes.Hyperparameters:
-    options = _options(
-        (float(beta1), float(beta2)),
-        float(eps),
-        max(float(weight_decay), 0.0),
-        decoupled=is_decoupled,
-        bias_correction=bool(bias_correction),
+    options = _optimizer_args.cpu_adam_options(
+        is_decoupled, beta1, beta2, eps, weight_decay, bias_correction
     )
     number = _optimizer_args.step_number(step, bias_correction)
     return passes.Hyperparameters(options, float(lr), number)
@@ -94,7 +81,7 @@ def reflow_adam_update_params_halfgrad(
     destination_offset: int = 0,
 ) -> int:
     """The preview. As in DeepSpeed's op, `skip_increment_step` has no effect on it."""
-    optimizer, is_decoupled = _find(optimizer_id)
+    optimizer, is_decoupled = _optimizers[optimizer_id]
     numbers = step, lr, beta1, beta2, epsilon, weight_decay, bias_correction
     optimizer.preview(
         _hyperparameters(is_decoupled, *numbers),
@@ -126,7 +113,7 @@ def reflow_adam_update_state_halfgrad(
     maximize: bool = False,
 ) -> int:
     """The commit. With `skip_increment_step`, the last one's step and hyperparameters hold."""
-    optimizer, is_decoupled = _find(optimizer_id)
+    optimizer, is_decoupled = _optimizers[optimizer_id]
     numbers = step, lr, beta1, beta2, epsilon, weight_decay, bias_correction
     optimizer.commit(
         None if skip_increment_step else _hyperparameters(is_decoupled, *numbers),

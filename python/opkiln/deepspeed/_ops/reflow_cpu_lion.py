@@ -1,10 +1,9 @@
 """DeepSpeed's `reflow_cpu_lion` op: Lion in the two passes that `_reflow` describes."""
 
-import functools
-
 from torch import Tensor
 
 from opkiln._multi_tensor import rules
+from opkiln.deepspeed._ops import _optimizer_args
 from opkiln.deepspeed._ops._reflow import passes
 from opkiln.deepspeed._ops._reflow.ready_work import ReadyWork
 
@@ -17,20 +16,13 @@ __all__ = [
     "reflow_lion_update_state_halfgrad",
 ]
 
-_optimizers: dict[int, passes.Optimizer] = {}
-_options = functools.lru_cache(maxsize=16)(rules.lion_options)  # A step takes many calls.
-
-
-def _find(optimizer_id: int) -> passes.Optimizer:
-    if (found := _optimizers.get(optimizer_id)) is None:
-        raise ValueError(f"No optimizer has the id {optimizer_id}; call reflow_create_lion first.")
-    return found
+_optimizers = _optimizer_args.ById[passes.Optimizer]("reflow_create_lion")
 
 
 def _hyperparameters(
     lr: float, beta1: float, beta2: float, weight_decay: float
 ) -> passes.Hyperparameters:
-    options = _options((float(beta1), float(beta2)), max(float(weight_decay), 0.0))
+    options = _optimizer_args.cpu_lion_options(beta1, beta2, weight_decay)
     return passes.Hyperparameters(options, float(lr))
 
 
@@ -70,7 +62,7 @@ def reflow_lion_update_params_halfgrad(
     destination_offset: int = 0,
 ) -> int:
     """The preview. As in DeepSpeed's op, `skip_increment_step` has no effect on it."""
-    _find(optimizer_id).preview(
+    _optimizers[optimizer_id].preview(
         _hyperparameters(lr, beta1, beta2, weight_decay),
         *(params_fp32, grads, exp_avg),
         half_params=half_params,
@@ -96,7 +88,9 @@ def reflow_lion_update_state_halfgrad(
 ) -> int:
     """The commit. With `skip_increment_step`, the last one's hyperparameters hold."""
     values = None if skip_increment_step else _hyperparameters(lr, beta1, beta2, weight_decay)
-    _find(optimizer_id).commit(values, params_fp32, grads, exp_avg, combined_scale=combined_scale)
+    _optimizers[optimizer_id].commit(
+        values, params_fp32, grads, exp_avg, combined_scale=combined_scale
+    )
     return 0
 
 

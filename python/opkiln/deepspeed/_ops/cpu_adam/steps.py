@@ -1,18 +1,13 @@
 """The optimizer ids and the update that `cpu_adam` and its ZenFlow worker share."""
 
-import functools
-
 import torch
 
-from opkiln._multi_tensor import rules
 from opkiln._multi_tensor.update import Rule, StepOptions
 from opkiln.deepspeed._ops import _optimizer_args
 
 # An id records only whether its optimizer is AdamW. Bias correction is computed from the step
 # number, never from earlier calls.
-_is_decoupled: dict[int, bool] = {}
-# DeepSpeedCPUAdam calls the op once for each tensor, with the same hyperparameters.
-_options = functools.lru_cache(maxsize=16)(rules.adam_options)
+_is_decoupled = _optimizer_args.ById[bool]("create_adam")
 
 
 def create_adam(
@@ -49,14 +44,8 @@ def run(
     *tensors: torch.Tensor,
 ) -> int:
     """Applies `rule` to one parameter. The arguments after `grad_scale` are `adam_update`'s."""
-    if optimizer_id not in _is_decoupled:
-        raise ValueError(f"No optimizer has the id {optimizer_id}; call create_adam first.")
-    options = _options(
-        (float(beta1), float(beta2)),
-        float(eps),
-        max(float(weight_decay), 0.0),
-        decoupled=_is_decoupled[optimizer_id],
-        bias_correction=bool(bias_correction),
+    options = _optimizer_args.cpu_adam_options(
+        _is_decoupled[optimizer_id], beta1, beta2, eps, weight_decay, bias_correction
     )
     common = StepOptions(lr, _optimizer_args.step_number(step, bias_correction), float(grad_scale))
     return _optimizer_args.update_on_host(rule, options, common, *tensors)
