@@ -8,13 +8,10 @@ from opkiln._core.dtypes import HALVES
 from opkiln._core.plan import Plan
 from opkiln._core.planning import planned_with_keywords
 from opkiln._core.tensor_spec import TensorSpec
-from opkiln.deepspeed._ops import _buffers
+from opkiln.deepspeed._ops import _activation_types, _buffers
 from opkiln.ops._grouped_gemm import grouped_gemm
 
 __all__ = ["mixed_gemm", "mixed_moe_gemm", "moe_gemm"]
-
-# The keys are the values of DeepSpeed's ActivationType.
-_ACTIVATIONS = {0: "gelu_tanh", 1: "relu", 2: "silu", 6: "identity"}
 
 
 @planned_with_keywords
@@ -31,10 +28,7 @@ def moe_gemm(
 
     Despite its name, `total_rows_before_expert` holds the row after each expert's last.
     """
-    if activation_raw not in _ACTIVATIONS:
-        raise ValueError(
-            f"activation_raw must be one of {list(_ACTIVATIONS)}, not {activation_raw}."
-        )
+    function = _activation_types.function("activation_raw", activation_raw, _activation_types.PLAIN)
     _buffers.check("hidden_states", hidden_states, HALVES, rows=None, inputs=None)
     (rows, inputs), alike = hidden_states.shape, [hidden_states.dtype]
     _buffers.check("weight", weight, alike, experts=None, inputs=inputs, outputs=None)
@@ -47,7 +41,7 @@ def moe_gemm(
     plan.lead_with(hidden_states)
     operands = hidden_states, weight, bias, ends
     with _buffers.writing(plan, operands, output=output) as (written,):
-        grouped_gemm(plan, *operands, _ACTIVATIONS[activation_raw], written)
+        grouped_gemm(plan, *operands, function, written)
 
 
 def _refuse(name: str) -> NoReturn:

@@ -13,6 +13,7 @@ from opkiln._core import checks, in_place
 from opkiln._core.plan import Plan
 from opkiln._core.planning import planned, planned_with_keywords
 from opkiln._core.tensor_spec import TensorSpec
+from opkiln.deepspeed._ops import _activation_types
 from opkiln.ops import _activation, _fp6
 from opkiln.ops._norm import normalize
 
@@ -31,16 +32,6 @@ __all__ = [
     "rms_pre_norm",
 ]
 
-# The keys are the values of DeepSpeed's ActivationType.
-_ACTIVATIONS = {0: "gelu_tanh", 1: "relu", 2: "silu", 6: "identity"}
-_GATES = {3: "gelu_tanh", 4: "relu", 5: "silu"}
-
-
-def _function(functions: dict[int, str], code: int) -> str:
-    if code not in functions:
-        raise ValueError(f"activation_type must be one of {list(functions)}, not {code}.")
-    return functions[code]
-
 
 def _check_rows(input: TensorSpec) -> None:
     checks.check("input", input)
@@ -53,7 +44,10 @@ def bias_activation(
     plan: Plan, activation: TensorSpec, bias: TensorSpec | None, activation_type: int
 ) -> None:
     """Adds the bias and applies the activation, in place."""
-    _activation.overwrite(plan, _function(_ACTIVATIONS, activation_type), activation, bias)
+    function = _activation_types.function(
+        "activation_type", activation_type, _activation_types.PLAIN
+    )
+    _activation.overwrite(plan, function, activation, bias)
 
 
 @planned_with_keywords
@@ -61,7 +55,9 @@ def gated_activation(
     plan: Plan, output: TensorSpec, input: TensorSpec, bias: TensorSpec | None, activation_type: int
 ) -> None:
     """Each even channel of `input + bias` gates the next."""
-    function = _function(_GATES, activation_type)
+    function = _activation_types.function(
+        "activation_type", activation_type, _activation_types.GATED
+    )
     plan.lead_with(input)
     _check_rows(input)
     _activation.check_bias("bias", bias, input)
