@@ -261,6 +261,7 @@ OPS = (
         builder_module="inference_cutlass_builder",
     ),
 )
+BY_NAME = {op.deepspeed_name: op for op in OPS}
 
 # DeepSpeed's other ops, each with the reason that it is left to DeepSpeed.
 NOT_SERVED = {

@@ -22,8 +22,6 @@ from opkiln.diagnosis._privacy import anonymous
 
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
 
-_OPS = {op.deepspeed_name: op for op in _catalog.OPS}
-
 
 def is_importable(package: str, title: str, notes: list[str]) -> bool:
     """Says in `notes` which release the package is, or why it is not among the peers."""
@@ -62,7 +60,9 @@ def modules(settings: Settings, name: str, notes: list[str]) -> dict[str, Any]:
     opkiln.deepspeed.enable()
     if not is_importable("deepspeed", "DeepSpeed", notes):
         return {}
-    builder = getattr(importlib.import_module("deepspeed.ops.op_builder"), _OPS[name].builder, None)
+    builder = getattr(
+        importlib.import_module("deepspeed.ops.op_builder"), _catalog.BY_NAME[name].builder, None
+    )
     if builder is None:
         notes.append(f"This DeepSpeed has no {name}.")
         return {}
@@ -99,6 +99,6 @@ def optimizers(
 ) -> dict[str, OptimizerFactory]:
     """Returns DeepSpeed's optimizer class, bound to each build that `modules` finds."""
     return {
-        title: functools.partial(_on_module, _OPS[name], class_name, module)
+        title: functools.partial(_on_module, _catalog.BY_NAME[name], class_name, module)
         for title, module in modules(settings, name, notes).items()
     }

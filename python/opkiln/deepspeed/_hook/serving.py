@@ -19,8 +19,6 @@ from typing import Any
 import opkiln
 from opkiln import _catalog, _code_objects, _requirements, _variables
 
-_OPS = {op.deepspeed_name: op for op in _catalog.OPS}
-
 # While DeepSpeed builds an op itself, it must see its own, unpatched answers about that op.
 _left_to_deepspeed: contextvars.ContextVar[str] = contextvars.ContextVar("op", default="")
 
@@ -62,13 +60,13 @@ def is_older_than(release: tuple[int, ...]) -> bool:
 
 def is_offered(name: str) -> bool:
     """Whether opkiln has the op, and may serve it. This does not touch the GPU."""
-    if name not in _OPS or is_left_to_deepspeed(name):
+    if name not in _catalog.BY_NAME or is_left_to_deepspeed(name):
         return False
     return not is_older_than(_requirements.OLDEST_DEEPSPEED)
 
 
 def is_offered_for_host(name: str) -> bool:
-    return is_offered(name) and not _OPS[name].gpu_families
+    return is_offered(name) and not _catalog.BY_NAME[name].gpu_families
 
 
 def _can_run(op: _catalog.Op) -> bool:
@@ -113,7 +111,7 @@ def expects_to_serve(name: str) -> bool:
 def serves(name: str) -> bool:
     """Whether opkiln serves the op. This may start the GPU runtime."""
     try:
-        return is_offered(name) and _can_run(_OPS[name])
+        return is_offered(name) and _can_run(_catalog.BY_NAME[name])
     except Exception:  # `load` reports the reason when DeepSpeed asks for the op.
         return False
 
@@ -210,7 +208,9 @@ def load(name: str, load_own: Callable[[], Any]) -> Any:
         _explain_compiling(name)
         return _own_build(name, load_own)
     try:
-        served = ServedOp(_OPS[name], load_own) if _can_run(_OPS[name]) else None
+        served = (
+            ServedOp(_catalog.BY_NAME[name], load_own) if _can_run(_catalog.BY_NAME[name]) else None
+        )
     except Exception as error:  # The wheel may lack code or be damaged, or torch be too old.
         return _own_build(name, load_own, error)
     if served is None:
