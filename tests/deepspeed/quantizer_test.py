@@ -14,7 +14,7 @@ each_mode = pytest.mark.parametrize(("bits", "kind"), [(8, 0), (4, 0), (8, 1), (
 
 @pytest.fixture(autouse=True)
 def _exact_division(monkeypatch):
-    monkeypatch.setattr(op, "_has_fast_math", lambda place: False)
+    monkeypatch.setattr(op.codec, "has_fast_math", lambda place: False)
 
 
 def encoded(values, groups, bits, kind):
