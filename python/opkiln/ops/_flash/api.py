@@ -100,24 +100,19 @@ def attention_backward(
     *,
     scale: float | None = None,
     window: Window = (None, None),
-    is_top_left: bool = False,
-    mask: Tensor | None = None,
-    key_mask: Tensor | None = None,
-    query_offsets: Tensor | None = None,
-    key_offsets: Tensor | None = None,
     slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
     softcap: float = 0.0,
     dropout: float = 0.0,
     seed: Tensor | None = None,
     deterministic: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the gradients of `query`, `key` and `value` for a call of `attention`.
+    """Returns the gradients of `query`, `key` and `value` for an unmasked batch's `attention`.
 
     If `output` and `lse` are those of more keys, the results are these keys' part of the gradients.
     """
+    mask = key_mask = query_offsets = key_offsets = sinks = None
     tensors = query, key, value, mask, key_mask, query_offsets, key_offsets, slopes, sinks, seed
-    options = _options(scale, window, is_top_left, softcap, dropout, deterministic)
+    options = _options(scale, window, False, softcap, dropout, deterministic)
     grads = op.BACKWARD(*tensors, *options, output, lse, output_grad, False, False)
     return grads[0], grads[1], grads[2]
 
