@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from opkiln._core import checks
+from opkiln.ops._flash import Window
 
-Window = tuple[int | None, int | None]
 WindowSize = Sequence[int] | Tensor
 Result = Tensor | tuple[Tensor, Tensor, Tensor]
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from opkiln._core import checks
-from opkiln.flash_attn._conventions import Window
 from opkiln.ops import _dropout, _flash
+from opkiln.ops._flash import Window
 
 _ROUNDING = 128
 _SMALLEST = 2.0**-24  # An entry that float16 rounded to zero would lose its sign.

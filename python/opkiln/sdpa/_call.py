@@ -3,20 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 from opkiln._core import custom_op
 from opkiln._core.dtypes import DTYPES
-from opkiln._core.routing import PLAIN_TYPES
 from opkiln.ops import _flash
-
-# torch's own tracers make these, which stand for plain tensors.
-_STAND_INS = ("FakeTensor", "FunctionalTensor")
-
-
-def is_plain(tensor: Any) -> bool:
-    is_plain_type = type(tensor) in PLAIN_TYPES or type(tensor).__name__ in _STAND_INS
-    return is_plain_type and tensor.layout is torch.strided and not tensor.is_nested
+from opkiln.ops._flash import is_plain
 
 
 def _narrowed(tensor: Any) -> Any:

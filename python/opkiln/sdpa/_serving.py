@@ -10,8 +10,9 @@ from torch.compiler import is_dynamo_compiling
 from opkiln._core import custom_op
 from opkiln._core.routing import PLAIN_TYPES
 from opkiln.ops import _flash
+from opkiln.ops._flash import is_plain
 from opkiln.sdpa import _choice, _second_order
-from opkiln.sdpa._call import Call, is_plain
+from opkiln.sdpa._call import Call
 
 _is_transforming = torch._C._are_functorch_transforms_active
 

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opkiln.ops._flash import Window
 from opkiln.transformers import _lazy_mask, _packing
 from opkiln.transformers._lazy_mask import Pattern
 
 
-def _window(given: dict[str, Any]) -> _packing.Window | None:
+def _window(given: dict[str, Any]) -> Window | None:
     """transformers allows a skip only for its plain patterns, which have at most a local size."""
     size = given.get("local_size")
     if size is not None and size == getattr(given.get("config"), "attention_chunk_size", None):
@@ -24,7 +25,7 @@ def _window(given: dict[str, Any]) -> _packing.Window | None:
     return (size, size) if given.get("allow_is_bidirectional_skip") else None
 
 
-def _windowed(given: dict[str, Any], window: _packing.Window) -> Pattern | None:
+def _windowed(given: dict[str, Any], window: Window) -> Pattern | None:
     queries, keys, first = given["q_length"], given["kv_length"], given.get("kv_offset", 0)
     start, used = given.get("q_offset", 0), keys
     if window != (None, None):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Window = tuple[int | None, int | None]
+from opkiln.ops._flash import Window
 
 _WINDOWS: dict[str, Window] = {
     "causal_mask_function": (None, 0),

@@ -6,7 +6,6 @@ The compiler can trace all of this, so each reason is a fixed sentence, with no 
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from opkiln._core import checks, custom_op
 from opkiln._core.dtypes import DTYPES, HALVES
@@ -104,9 +103,8 @@ def check(
     return dropout, False
 
 
-def _is_plain(tensor: object) -> bool:
-    if not isinstance(tensor, Tensor):
-        return False
+def is_plain(tensor: Any) -> bool:
+    """Whether it is a dense tensor of no subclass. Anything that is no tensor is not."""
     is_plain_type = type(tensor) in PLAIN_TYPES or type(tensor).__name__ in _STAND_INS
     return is_plain_type and tensor.layout is torch.strided and not tensor.is_nested
 
@@ -141,7 +139,7 @@ def why_not_sdpa(
     """
     given = Operands(query, key, value, attn_mask)
     for each in (query, key, value) if attn_mask is None else (query, key, value, attn_mask):
-        if not _is_plain(each):
+        if not is_plain(each):
             return "the tensors must be plain ones, and not nested, sparse or of a subclass"
         if each.device != query.device:
             return "the tensors must be on one device"

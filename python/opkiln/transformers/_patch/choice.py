@@ -11,9 +11,9 @@ from torch import Tensor
 
 from opkiln._core import custom_op
 from opkiln._core.dtypes import HALVES
+from opkiln.ops._flash import MAX_HEAD_SIZE
 
 NOT_YET = "it is not in 16 bits on a GPU"
-_LARGEST_HEAD = 256
 _FUSED = "flash", "efficient", "cudnn"
 
 
@@ -46,8 +46,8 @@ def why_not_ours(config: Any, example: Tensor, head_size: int, kwargs: Any) -> s
         return "opkiln's attention has no weights to output"
     if name == "sdpa" and getattr(config, "attn_logit_softcapping", None):
         return 'sdpa has no soft cap, so load the model with attn_implementation="eager"'
-    if head_size > _LARGEST_HEAD:
-        return f"its heads are larger than {_LARGEST_HEAD}"
+    if head_size > MAX_HEAD_SIZE:
+        return f"its heads are larger than {MAX_HEAD_SIZE}"
     dtype = custom_op.autocast_dtype(example) or example.dtype
     if dtype not in HALVES or not custom_op.is_on_gpu(example):
         return NOT_YET
