@@ -1,7 +1,7 @@
 """A used instance of every public class, to pickle. All of them are on the CPU.
 
-Run as a script, this saves them to the path given. Each file in saved/ was written that way by the
-release that it is named for, and must never be written again.
+Run as a script, this saves them to the path given. Each saved/*/pickles.pt was written that way by
+the release that its folder is named for, and must never be written again.
 """
 
 import sys

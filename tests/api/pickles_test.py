@@ -65,7 +65,10 @@ def use(example):
 
 @pytest.mark.parametrize("release", ["0.1.0"])
 def test_what_a_release_pickled_works_like_a_new_instance(release):
-    saved, fresh = torch.load(SAVED / f"{release}.pt", weights_only=False), pickled.examples()
+    saved, fresh = (
+        torch.load(SAVED / release / "pickles.pt", weights_only=False),
+        pickled.examples(),
+    )
     assert len(saved) >= 11
     for name, example in saved.items():
         assert type(example) is type(fresh[name])
