@@ -123,5 +123,6 @@ jobs:
           GH_REPO: ${{ github.repository }}
           GH_TOKEN: ${{ github.token }}
         run: |
+          changes="$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/blob/$GITHUB_REF_NAME/CHANGELOG.md"
           gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --title "opkiln $GITHUB_REF_NAME" \
-            --notes "One wheel for every card. SHA-256: \`$(cut -d ' ' -f 1 dist/SHA256SUMS)\`"
+            --notes "One wheel for every card. [What is new]($changes). SHA-256: \`$(cut -d ' ' -f 1 dist/SHA256SUMS)\`"

@@ -37,6 +37,13 @@ def test_the_readme_lists_every_page():
     assert sorted(listed) == sorted(PAGES.keys() - {"README.md"})
 
 
+def test_the_changelog_and_the_examples_have_this_version():
+    release = opkiln.__version__.partition("+")[0]
+    assert re.findall(r"^## (.*)", PAGES["CHANGELOG.md"], re.M)[0] == release
+    for page in ("docs/building.md", "docs/install.md"):
+        assert set(re.findall(r"`v?(\d+\.\d+\.\d+)[+`]", PAGES[page])) == {release}
+
+
 def test_the_status_page_names_the_tested_releases_of_deepspeed():
     (row,) = re.findall(r"^\| DeepSpeed \|.*", PAGES["docs/status.md"], re.M)
     assert set(re.findall(r"\d+\.\d+\.\d+", row)) == set(_requirements.TESTED_DEEPSPEED)
