@@ -59,7 +59,7 @@ class Call(NamedTuple):
         return Call(query, key, value, mask, *self[4:])
 
     def passed_to(self, function: Callable[..., Any]) -> Any:
-        """Calls a function of torch's, which before 2.5 has no `enable_gqa`."""
+        """Calls our function or torch's, which before 2.5 has no `enable_gqa`."""
         if self.enable_gqa is False:
             return function(*self[:6], scale=self.scale)
         return function(*self[:6], scale=self.scale, enable_gqa=self.enable_gqa)

@@ -37,7 +37,7 @@ def attend(call: Call, torchs: Callable[..., Any]) -> Any:
     is_traced = is_dynamo_compiling() or type(call.query) not in PLAIN_TYPES or _is_transforming()
     if not (_serves_traced(call) if is_traced else _serves(call)):
         return call.passed_to(torchs)
-    output = _flash.scaled_dot_product_attention(*call)
+    output = call.passed_to(_flash.scaled_dot_product_attention)
     if is_traced or not output.requires_grad or call.dropout_p:
         return output
     return _second_order.with_torchs_derivatives(output, call, torchs)
