@@ -10,8 +10,9 @@ from torch.compiler import is_dynamo_compiling
 from opkiln._core import custom_op
 from opkiln._core.routing import PLAIN_TYPES
 from opkiln.ops import _flash
+from opkiln.ops._flash import is_plain
 from opkiln.sdpa import _choice, _second_order
-from opkiln.sdpa._call import Call, is_plain
+from opkiln.sdpa._call import Call
 
 _is_transforming = torch._C._are_functorch_transforms_active
 
@@ -37,7 +38,7 @@ def attend(call: Call, torchs: Callable[..., Any]) -> Any:
     is_traced = is_dynamo_compiling() or type(call.query) not in PLAIN_TYPES or _is_transforming()
     if not (_serves_traced(call) if is_traced else _serves(call)):
         return call.passed_to(torchs)
-    output = _flash.scaled_dot_product_attention(*call)
+    output = call.passed_to(_flash.scaled_dot_product_attention)
     if is_traced or not output.requires_grad or call.dropout_p:
         return output
     return _second_order.with_torchs_derivatives(output, call, torchs)
