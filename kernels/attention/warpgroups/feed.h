@@ -22,7 +22,7 @@ struct alignas(16) Task {
 
   Place place;
   uint32_t steps;
-  uint32_t left;  // Where they all are, in a pass that stays at one square.
+  uint32_t left = 0;  // Where they all are, in a pass that stays at one square.
 };
 
 OPKILN_DEVICE Place later_head(Place place, uint32_t heads) {
@@ -107,8 +107,9 @@ class Consumer {
         tasks_(feed.task_ring, feed.tasks),
         feed_(feed) {}
 
-  // Calls `work(task, steps)` for each task. That stays in shared memory, so that it takes no
-  // registers during the main loop. A task with no steps has no panel.
+  // Calls `work(task, steps)` for each task. The task stays in shared memory, so that it takes no
+  // registers during the main loop. An epilogue takes a copy of its place, or it would read that
+  // again after each store. A task with no steps has no panel.
   template <typename Work>
   OPKILN_DEVICE void for_each_task(Work work) {
 #pragma unroll 1

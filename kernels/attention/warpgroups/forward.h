@@ -11,70 +11,86 @@
 
 namespace opkiln::attention::warpgroups {
 
+// A consumer's walk along one panel.
 template <typename V>
-struct Forward {
+class Walk {
   using T = typename V::T;
 
+ public:
+  OPKILN_DEVICE Walk(Consumer<V>& consumer, const Scores<V>& scores, OnlineSoftmax<V>& softmax)
+      : consumer_(consumer),
+        scores_(scores),
+        softmax_(softmax),
+        query_(consumer.panels.await()[0].along(consumer.top())) {}
+
+  OPKILN_DEVICE void run(uint32_t steps) {
+    consumer_.firsts.await();
+    weigh</*kIsFirst=*/true>([](const OfRows<V>&) {});  // There is no output to fade yet.
+    weights_ = rounded<V>(block_);
+    if (steps > 1) consumer_.firsts.await();
+#pragma unroll 1
+    for (uint32_t i = 1; i < steps; ++i) {
+      OfRows<V> fades;
+      bool is_faded = false;
+      weigh</*kIsFirst=*/false>([&](const OfRows<V>& by) { fades = by, is_faded = true; });
+      // Without this branch in between, ptxas would hoist the next wait above the exponentials.
+      if (i + 1 < steps) consumer_.firsts.await();
+      finish_output();
+      if (is_faded) tile::scale_rows(softmax_.output, fades);
+      weights_ = rounded<V>(block_);
+    }
+    consumer_.panels.release();
+    start_output();
+    finish_output();
+  }
+
+ private:
+  // Leaves a step's weights in `block_`. Unless it is the first, the output's GEMM then still runs.
+  template <bool kIsFirst, typename Fade>
+  OPKILN_DEVICE void weigh(Fade fade) {
+    const auto key = consumer_.firsts.get().along();
+    const Step step = consumer_.step();
+    const auto pairs =
+        scores_.load_pairs_during(step, [&] { start_gemm<T, V::kDepth>(block_, query_, key); });
+    if (!kIsFirst) start_output();
+    finish_gemms_but<!kIsFirst>(block_);
+    scores_.finish(block_, step, pairs, consumer_.note().key_bias.values, [](auto...) {});
+    consumer_.firsts.release();
+    softmax_.weigh(block_, fade);
+    if (scores_.has_dropout()) scores_.draw_dropout(step).apply(block_, 1.0f);
+  }
+
+  OPKILN_DEVICE void start_output() {
+    start_adding<T, V::kTiles>(softmax_.output, weights_, consumer_.seconds.await().down());
+  }
+
+  OPKILN_DEVICE void finish_output() {
+    finish_gemms_but<0>(softmax_.output);
+    consumer_.seconds.release();
+  }
+
+  Consumer<V>& consumer_;
+  const Scores<V>& scores_;
+  OnlineSoftmax<V>& softmax_;
+  const typename Feed<V>::Panel::template View<false> query_;
+  Block<V> block_;
+  tile::InRegisters<T, 1, V::kTiles> weights_;  // Those of the step before `block_`.
+};
+
+template <typename V>
+struct Forward {
   Feed<V> feed;
 
   OPKILN_DEVICE void run(const Arguments& arguments) {
     const Attention& job = arguments.job;
     run_block(arguments, feed, [&](Consumer<V>& consumer) {
       consumer.for_each_task([&](const Task& task, uint32_t steps) {
-        const Place& place = task.place;
-        const Scores<V> scores(job, place);
+        const Scores<V> scores(job, task.place);
         OnlineSoftmax<V> softmax(scores.scale());
-        if (steps > 0) attend(consumer, scores, softmax, steps);
-        store_results(job, Place(place), softmax, scores.dropout_scale());
+        if (steps > 0) Walk<V>(consumer, scores, softmax).run(steps);
+        store_results(job, Place(task.place), softmax, scores.dropout_scale());
       });
     });
-  }
-
-  OPKILN_DEVICE static void attend(Consumer<V>& consumer, const Scores<V>& scores,
-                                   OnlineSoftmax<V>& softmax, uint32_t steps) {
-    const auto query = consumer.panels.await()[0].along(consumer.top());
-    Block<V> block;
-    decltype(rounded<V>(block)) weights;
-    const auto start_output = [&] {
-      start_adding<T, V::kTiles>(softmax.output, weights, consumer.seconds.await().down());
-    };
-    const auto finish_output = [&] {
-      finish_gemms_but<0>(softmax.output);
-      consumer.seconds.release();
-    };
-
-    // Leaves a step's weights in `block`. Unless it is the first, the output's GEMM still runs.
-    const auto weigh = [&]<bool kIsFirst>(auto fade) {
-      const auto key = consumer.firsts.get().along();
-      const Step step = consumer.step();
-      const auto pairs =
-          scores.load_pairs_during(step, [&] { start_gemm<T, V::kDepth>(block, query, key); });
-      if (!kIsFirst) start_output();
-      finish_gemms_but<!kIsFirst>(block);
-      scores.finish(block, step, pairs, consumer.note().key_bias.values, [](auto...) {});
-      consumer.firsts.release();
-      softmax.weigh(block, fade);
-      if (scores.has_dropout()) scores.draw_dropout(step).apply(block, 1.0f);
-    };
-
-    consumer.firsts.await();
-    weigh.template operator()<true>([](const OfRows<V>&) {});  // The output is still zero.
-    weights = rounded<V>(block);
-    if (steps > 1) consumer.firsts.await();
-#pragma unroll 1
-    for (uint32_t i = 1; i < steps; ++i) {
-      OfRows<V> fades;
-      bool is_faded = false;
-      weigh.template operator()<false>([&](const OfRows<V>& by) { fades = by, is_faded = true; });
-      // Without this branch in between, ptxas would hoist the next wait above the exponentials.
-      if (i + 1 < steps) consumer.firsts.await();
-      finish_output();
-      if (is_faded) tile::scale_rows(softmax.output, fades);
-      weights = rounded<V>(block);
-    }
-    consumer.panels.release();
-    start_output();
-    finish_output();
   }
 };
 

@@ -1,8 +1,10 @@
 // The kernels that run on Hopper's warpgroups. Each does the work of the portable one whose name it
 // shares, with the same places, scores, softmax and epilogues. Only the main loop is their own:
 //
-//   tiling.h    the tile shapes               producer.h  the warp that starts the copies
-//   feed.h      the rings in shared memory    forward.h, backward.h  the warpgroups that multiply
+//   tiling.h    the tile shapes                    forward.h     the forward pass
+//   feed.h      the rings in shared memory         backward.h    the gradients of the operands
+//   producer.h  the warp that starts the copies    exchange.h    the queries' gradient, if fused
+//   arguments.h the tensor maps                    pair_grads.h  a pair bias's gradient
 #pragma once
 
 #include "kernels/attention/warpgroups/backward.h"
@@ -34,9 +36,11 @@ namespace opkiln::attention::warpgroups {
   OPKILN_IN_BOTH_DTYPES(query_grads, QueryGrads, kQueryGrads, size) \
   OPKILN_IN_BOTH_DTYPES(key_grads, KeyGrads, kKeyGrads, size)
 
-#define OPKILN_WITHOUT_FEATURES(size)                                  \
-  OPKILN_IN_BOTH_DTYPES(plain_forward, Forward, kPlainForward, size)   \
-  OPKILN_IN_BOTH_DTYPES(sparse_forward, Forward, kSparseForward, size) \
+#define OPKILN_WITHOUT_FEATURES(size)                                            \
+  OPKILN_IN_BOTH_DTYPES(plain_forward, Forward, kPlainForward, size)             \
+  OPKILN_IN_BOTH_DTYPES(sparse_forward, Forward, kSparseForward, size)           \
+  OPKILN_IN_BOTH_DTYPES(sparse_query_grads, QueryGrads, kSparseQueryGrads, size) \
+  OPKILN_IN_BOTH_DTYPES(sparse_key_grads, KeyGrads, kSparseKeyGrads, size)       \
   OPKILN_IN_BOTH_DTYPES(fused_grads, KeyGrads, kPlainGrads, size)
 
 OPKILN_WITH_FEATURES(32)
@@ -46,7 +50,5 @@ OPKILN_WITHOUT_FEATURES(64)
 OPKILN_WITHOUT_FEATURES(128)
 OPKILN_IN_BOTH_DTYPES(tall_forward, Forward, kPlainForward, 64, kTallForward)
 OPKILN_IN_BOTH_DTYPES(pair_grads, PairGrads, kPairGrads, 32)
-OPKILN_IN_BOTH_DTYPES(sparse_query_grads, QueryGrads, kSparseQueryGrads, 64)
-OPKILN_IN_BOTH_DTYPES(sparse_key_grads, KeyGrads, kSparseKeyGrads, 64)
 
 }  // namespace opkiln::attention::warpgroups

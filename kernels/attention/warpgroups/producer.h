@@ -129,7 +129,8 @@ class Producer {
   // A block asks for its next place only now, so that the last ones go to whichever is free first.
   OPKILN_DEVICE uint32_t after(uint32_t index) const {
     if (!arguments_.counter) return index + arguments_.blocks;
-    return arguments_.blocks + uniform(lane_index() ? 0 : vendor::count_up(arguments_.counter));
+    const uint32_t taken = lane_index() == 0 ? vendor::count_up(arguments_.counter) : 0;
+    return arguments_.blocks + uniform(shuffle_xor(taken, lane_index()));
   }
 
   OPKILN_DEVICE const Task& post(const Task& task) {

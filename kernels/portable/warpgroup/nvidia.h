@@ -120,9 +120,10 @@ OPKILN_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 #define OPKILN_SUMS_64(i) OPKILN_SUMS_32(i), OPKILN_SUMS_32(i + 32)
 
 #define OPKILN_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define OPKILN_NAMES_32                                                                           \
-  OPKILN_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
-                  "%31"
+#define OPKILN_NAMES_32                                                           \
+  OPKILN_NAMES_16                                                                 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
+  "%31"
 #define OPKILN_NAMES_64                                                              \
   OPKILN_NAMES_32                                                                    \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \

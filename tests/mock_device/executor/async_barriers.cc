@@ -114,4 +114,8 @@ void land_when_awaited(uint64_t* barrier, uint32_t bytes, std::function<void()> 
   barrier_at(barrier).transfers.push_back({bytes, std::move(land)});
 }
 
+void warp_barrier() {
+  run_with_wave([](std::span<void* const> /*lanes*/) {}, nullptr);
+}
+
 }  // namespace opkiln::mock

@@ -262,9 +262,10 @@ def test_a_second_derivative_is_refused(gpu):
 def test_what_is_refused_is_also_foreseen(gpu, change, error, message):
     given = inputs(gpu.on_gpu)
     assert _flash.why_not_sdpa(*given) is None
-    assert _flash.why_not_sdpa(*change(*given))
+    changed = change(*given)
+    assert _flash.why_not_sdpa(*changed)
     with pytest.raises(error, match=message):
-        ours(*change(*given))
+        ours(*changed[:6], scale=changed[6] if len(changed) > 6 else None)
 
 
 @pytest.mark.launches_nothing

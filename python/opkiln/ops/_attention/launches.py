@@ -70,16 +70,19 @@ class Launches:
         compiled = next((each for each in smaller_ones if self.problem.size <= each), largest)
         return f"attention_{prefix}{name}_{self._dtype}_{compiled}"
 
+    def _best_name(self, name: str) -> str:
+        """Names the pass's kernel for warpgroups, if the GPU has one that suits the problem."""
+        plan = self.plan
+        assert plan.gpu is not None
+        has_one = plan.has_kernel("attention", self._name(name, "warpgroup_"))
+        special = has_one and warpgroups.pass_for(name, self.problem, plan.gpu.processors)
+        return self._name(special, "warpgroup_") if special else self._name(name)
+
     def has_plain(self, name: str) -> bool:
-        return self.problem.is_plain and self.plan.has_kernel("attention", self._name(name))
+        return self.problem.is_plain and self.plan.has_kernel("attention", self._best_name(name))
 
     def kernel(self, name: str) -> Kernel:
-        """Takes the pass's kernel for warpgroups, if the GPU has one that suits the problem."""
-        plan = self.plan
-        if plan.gpu and plan.has_kernel("attention", self._name(name, "warpgroup_")):
-            if special := warpgroups.pass_for(name, self.problem, plan.gpu.processors):
-                return plan.kernel("attention", self._name(special, "warpgroup_"))
-        return plan.kernel("attention", self._name(name))
+        return self.plan.kernel("attention", self._best_name(name))
 
     def kernel_for_any_size(self, name: str) -> Kernel:
         return self.plan.kernel("attention", f"attention_{name}_{self._dtype}")

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from opkiln import _placement
+from opkiln._core import kernel
 from opkiln.ops import _flash
 from opkiln.selftest._check import Check, Checks
 
 _CAUSAL = None, 0
 _RESULTS = "output", "query_grad", "key_grad", "value_grad", "mask_grad", "sink_grad"
 _SOFTCAP, _PAGE = 4.0, 16
+_TALL_KERNEL = "attention_warpgroup_tall_forward_float16_64"
 
 
 def _scores(query: Tensor, key: Tensor) -> Tensor:
@@ -86,9 +88,9 @@ def _plain(device: torch.device, size: int, dtype: torch.dtype) -> Checks:
 
 
 def _tall(device: torch.device, size: int, dtype: torch.dtype) -> Checks:
-    """Hopper has one more forward pass, for long sequences that fill the GPU. The heads are copies."""
-    place = _placement.placement(torch.empty(1, device=device))
-    if place is None or place.device.architecture != "sm_90":
+    """Hopper has one more forward pass, for long sequences that fill the GPU."""
+    place = _placement.placement(torch.zeros(1).to(device, copy=True))
+    if place is None or not kernel.is_built_for(place.device, "attention", _TALL_KERNEL):
         return
     query, key, value = inputs = _heads(1024, 1, 70, size, dtype)
     shape = 1, -1, place.device.processors, -1
