@@ -75,7 +75,7 @@ class Product {
   OPKILN_DEVICE void run(const Probe& probe) {
     if (thread_index() == 0) {
       ring_.init(kConsumers * warpgroup::kWarps);
-      for (warpgroup::Barrier& each : stored_) each.init(warpgroup::kWarps);
+      for (auto& each : stored_) each.init(warpgroup::kWarps);
       vendor::publish_stores();
     }
     block_barrier();
@@ -85,7 +85,7 @@ class Product {
  private:
   static constexpr uint32_t kSlots = 2, kWide = kN / tile::kSize, kDeep = kK / tile::kSize;
   static constexpr bool kCopiesLeft = kLeft == kAlong || kLeft == kDown;
-  using Cursor = warpgroup::Ring<kSlots>::Cursor;
+  using Cursor = warpgroup::Cursor<kSlots>;
   using Sums = warpgroup::Strip<kWide>;
 
   OPKILN_DEVICE void produce(const Probe& probe) {
@@ -171,7 +171,7 @@ class Product {
   Factor<kLeft, kHeight, kK> left_[kSlots];
   Factor<kRight, kN, kK> right_[kSlots];
   warpgroup::Ring<kSlots> ring_;
-  warpgroup::Barrier stored_[kConsumers];
+  warpgroup::Barrier<> stored_[kConsumers];
 };
 
 #define PROBE(name, ...)                                                  \

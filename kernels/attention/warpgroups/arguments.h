@@ -17,8 +17,8 @@ constexpr uint32_t kMappedRows = 1 << 30;
 struct Arguments {
   TensorMap query, key, value, output_grad;
   Attention job;
-  // The blocks stay resident, and between them take the places that `job.grid` numbers. If there is
-  // a counter, which starts at zero, each takes the next place from it. If not, they take turns.
+  // The blocks stay resident, and between them take the places that `job.grid` numbers. Each begins
+  // with its own index, and takes any further ones from the counter, which starts at zero.
   uint32_t places, blocks;
   uint32_t* counter;
 };

@@ -118,7 +118,7 @@ struct KeyGrads {
       const auto rounded_weights = rounded<V>(weights), score_grads = rounded<V>(grads);
       if constexpr (V::kIsFused) exchange.store(done, score_grads);
       start_adding<T, V::kTiles>(sums.value, rounded_weights, output_grad.down());
-      Square terms;
+      QueryTerms terms;
       if constexpr (V::kIsFused) exchange.start_terms(terms, done, panel[0]);
       start_adding<T, V::kTiles>(sums.key, score_grads, query.down());
       if constexpr (V::kIsFused) {

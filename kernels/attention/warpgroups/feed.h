@@ -11,7 +11,10 @@
 
 namespace opkiln::attention::warpgroups {
 
+using warpgroup::Cursor;
 using warpgroup::finish_gemms_but;
+using warpgroup::kEachLane;
+using warpgroup::kOneLane;
 using warpgroup::Ring;
 using warpgroup::start_adding;
 using warpgroup::start_gemm;
@@ -48,9 +51,10 @@ struct Feed {
   Vector<Note, V::kStages> notes;
   Vector<Task, kTasks> tasks;
 
-  Ring<kTasks> task_ring;
+  Ring<kTasks, kEachLane> task_ring;
   Ring<V::kPanels> panel_ring;
-  Ring<V::kStages> first_ring, second_ring;
+  Ring<V::kStages, kEachLane> first_ring;
+  Ring<V::kStages> second_ring;
 
   // The whole block calls this first.
   OPKILN_DEVICE void init() {
@@ -66,10 +70,10 @@ struct Feed {
 };
 
 // One consuming warp's way round a ring.
-template <typename Slot, uint32_t kSlots>
+template <typename Slot, uint32_t kSlots, warpgroup::Arrivals kArrivals = kOneLane>
 class Reader {
  public:
-  OPKILN_DEVICE Reader(Ring<kSlots>& ring, const Vector<Slot, kSlots>& slots)
+  OPKILN_DEVICE Reader(Ring<kSlots, kArrivals>& ring, const Vector<Slot, kSlots>& slots)
       : ring_(ring), slots_(slots) {}
 
   OPKILN_DEVICE const Slot& await() const {
@@ -86,9 +90,9 @@ class Reader {
   }
 
  private:
-  Ring<kSlots>& ring_;
+  Ring<kSlots, kArrivals>& ring_;
   const Vector<Slot, kSlots>& slots_;
-  typename Ring<kSlots>::Cursor at_;
+  Cursor<kSlots> at_;
 };
 
 // One consuming warp's way round them all.
@@ -98,7 +102,8 @@ class Consumer {
 
  public:
   Reader<Vector<typename F::Panel, F::kInPanel>, V::kPanels> panels;
-  Reader<typename F::Stage, V::kStages> firsts, seconds;
+  Reader<typename F::Stage, V::kStages, kEachLane> firsts;
+  Reader<typename F::Stage, V::kStages> seconds;
 
   OPKILN_DEVICE explicit Consumer(F& feed)
       : panels(feed.panel_ring, feed.panels),
@@ -126,14 +131,16 @@ class Consumer {
   OPKILN_DEVICE const typename F::Note& note() const { return feed_.notes[firsts.slot()]; }
   OPKILN_DEVICE Step step() const {
     const Step step = note().step;
+    if constexpr (!V::kHasLayouts) return step;
     return {step.left, step.tiles >> top_in_panel<V>() / tile::kSize * kStretchTiles};
   }
 
-  // The warpgroup's first row in the panel.
+  // The warpgroup's first row in the panel. The producer's warps count in top_in_panel(), so it is
+  // the last consumer that has the first rows.
   OPKILN_DEVICE static uint32_t top() { return top_in_panel<V>() & -warpgroup::kRows; }
 
  private:
-  Reader<Task, F::kTasks> tasks_;
+  Reader<Task, F::kTasks, kEachLane> tasks_;
   const F& feed_;
 };
 

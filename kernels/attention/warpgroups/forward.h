@@ -11,13 +11,15 @@
 
 namespace opkiln::attention::warpgroups {
 
-// A consumer's walk along one panel.
+// A consumer's main loop over one panel.
 template <typename V>
-class Walk {
+class ForwardLoop {
+  static_assert(V::kStages >= 2, "It awaits a step's keys before it releases the last values.");
   using T = typename V::T;
 
  public:
-  OPKILN_DEVICE Walk(Consumer<V>& consumer, const Scores<V>& scores, OnlineSoftmax<V>& softmax)
+  OPKILN_DEVICE ForwardLoop(Consumer<V>& consumer, const Scores<V>& scores,
+                            OnlineSoftmax<V>& softmax)
       : consumer_(consumer),
         scores_(scores),
         softmax_(softmax),
@@ -87,7 +89,7 @@ struct Forward {
       consumer.for_each_task([&](const Task& task, uint32_t steps) {
         const Scores<V> scores(job, task.place);
         OnlineSoftmax<V> softmax(scores.scale());
-        if (steps > 0) Walk<V>(consumer, scores, softmax).run(steps);
+        if (steps > 0) ForwardLoop<V>(consumer, scores, softmax).run(steps);
         store_results(job, Place(task.place), softmax, scores.dropout_scale());
       });
     });

@@ -19,6 +19,9 @@ namespace opkiln::attention::warpgroups {
   OPKILN_GEOMETRY(name, step, name##_variant::kStep)                              \
   OPKILN_GEOMETRY(name, parts, 1)                                                 \
   OPKILN_GEOMETRY(name, box_columns, Feed<name##_variant>::Stage::kBoxColumns)    \
+  OPKILN_GEOMETRY(name, is_by_key, name##_variant::kIsByKey)                      \
+  OPKILN_GEOMETRY(name, mapped_rows, kMappedRows)                                 \
+  OPKILN_GEOMETRY(name, has_only_biases, name##_variant::kHasOnlyBiases)          \
   OPKILN_GEOMETRY(name, resident_blocks, name##_variant::kBlocks)                 \
   OPKILN_TUNED_KERNEL(name, name##_variant::kThreads, name##_variant::kOccupancy, \
                       Algorithm<name##_variant>, Arguments) {                     \

@@ -2,6 +2,9 @@
 //
 // It runs ahead of the consumers as far as the rings allow, also from one place into the next. So
 // they never wait for an address to be worked out, and seldom for memory.
+//
+// It must be the block's first warp. Then the shared code takes its lanes for the first of a step's
+// columns, and hands it a layout's tiles for the whole panel.
 #pragma once
 
 #include "kernels/attention/backward/squares.h"
@@ -69,7 +72,7 @@ class Producer {
 
   OPKILN_DEVICE void run() {
 #pragma unroll 1
-    for (uint32_t index = block_index(); index < arguments_.places; index = after(index)) {
+    for (uint32_t index = block_index(); index < arguments_.places; index = take_next()) {
       if constexpr (V::kIsByPair) {
         feed_square(find_square<V>(job_, index));
       } else {
@@ -127,14 +130,14 @@ class Producer {
   }
 
   // A block asks for its next place only now, so that the last ones go to whichever is free first.
-  OPKILN_DEVICE uint32_t after(uint32_t index) const {
-    if (!arguments_.counter) return index + arguments_.blocks;
+  OPKILN_DEVICE uint32_t take_next() const {
+    if (!arguments_.counter) return arguments_.places;
     const uint32_t taken = lane_index() == 0 ? vendor::count_up(arguments_.counter) : 0;
-    return arguments_.blocks + uniform(shuffle_xor(taken, lane_index()));
+    return arguments_.blocks + uniform(shuffle_xor(taken, lane_index()));  // That is lane 0's.
   }
 
   OPKILN_DEVICE const Task& post(const Task& task) {
-    warpgroup::Barrier& full = feed_.task_ring.claim(task_);
+    auto& full = feed_.task_ring.claim(task_);
     Task& slot = feed_.tasks[task_.slot];
     if (lane_index() == 0) slot = task;
     full.arrive();
@@ -168,10 +171,10 @@ class Producer {
   OPKILN_DEVICE void copy_step(Corner corner, Step step, const NoteWriter<V>& note,
                                FetchNext fetch_next) {
     corner.row += step.left;
-    const auto copy = [&](warpgroup::Barrier& full, typename F::Stage& to, const TensorMap& map) {
+    const auto copy = [&](auto& full, typename F::Stage& to, const TensorMap& map) {
       full.arrive_with_copies(sizeof(to), [&](uint64_t* at) { to.start_copy(map, corner, at); });
     };
-    warpgroup::Barrier& full = feed_.first_ring.claim(stage_);
+    auto& full = feed_.first_ring.claim(stage_);
     note.land(feed_.notes[stage_.slot], step);
     copy(full, feed_.firsts[stage_.slot], V::kIsByKey ? arguments_.query : arguments_.key);
     fetch_next();
@@ -183,9 +186,9 @@ class Producer {
   const Arguments& arguments_;
   const Attention& job_;
   F& feed_;
-  typename Ring<F::kTasks>::Cursor task_;
-  typename Ring<V::kPanels>::Cursor panel_;
-  typename Ring<V::kStages>::Cursor stage_;
+  Cursor<F::kTasks> task_;
+  Cursor<V::kPanels> panel_;
+  Cursor<V::kStages> stage_;
 };
 
 // Runs a block: its producer, and `consume(consumer)` in each of its other warpgroups.

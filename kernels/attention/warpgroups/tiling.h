@@ -15,7 +15,8 @@ struct Tiling {
 };
 
 // The rows are those of Pass. A block-sparse panel is one block of the layout high, because its
-// neighbours visit other columns.
+// neighbours visit other columns. The general forward pass for heads of 64 spills a few words, and
+// is still faster in three blocks than in two.
 // clang-format off
 constexpr Tiling kTilings[][4] = {
 //                    Heads of 16  32                 64                 128

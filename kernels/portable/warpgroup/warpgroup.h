@@ -20,11 +20,15 @@ OPKILN_DEVICE uint32_t consumer_index() { return uniform_wave_index() / kWarps -
 
 // Runs `produce` in the block's first warp, and `consume` in the kConsumers later warpgroups, which
 // get all the registers that the producer can spare when kBlocks blocks share a multiprocessor.
+//
+// The launch must give each thread all the registers that its bounds allow, or the consumers would
+// wait for theirs for ever. tests/kernels/code_objects_test.py checks that ptxas has.
 template <uint32_t kConsumers, uint32_t kBlocks, typename Produce, typename Consume>
 OPKILN_DEVICE void specialize(Produce produce, Consume consume) {
   // A scheduler has 512 registers for each lane, and deals them out in eights.
   constexpr uint32_t kInBlock = 512 / kBlocks / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);
   constexpr uint32_t kForConsumer = (kInBlock - 32) / kConsumers / 8 * 8;
+  static_assert(kForConsumer <= 256, "A thread can name no more.");
   if (const uint32_t warp = uniform_wave_index(); warp < kWarps) {
     vendor::give_up_registers<kInBlock - kConsumers * kForConsumer>();
     if (warp == 0) produce();

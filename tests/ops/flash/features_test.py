@@ -1,6 +1,6 @@
 """Each option of flash attention against float64, on a GPU and on the host.
 
-Here every call takes the portable main loop. warpgroups_test.py runs the same tests on Hopper's.
+Here every call takes the portable main loop. warpgroups_test.py repeats them for Hopper's.
 """
 
 import random
@@ -15,8 +15,18 @@ from tests.support import flash, tensors
 from tests.support.flash import CAUSAL, HALVES, integers
 
 HALF, BRAIN = HALVES
+
+
 # On some GPUs, heads of 64 have kernels of their own for the calls that use few options.
-each_main_loop = pytest.mark.parametrize("size", [16, 64, 128])
+@pytest.fixture(params=[16, 64, 128])
+def size(request):
+    return request.param
+
+
+@pytest.fixture
+def small():
+    """The head size of the tests that take only one."""
+    return 16
 
 
 @pytest.fixture
@@ -32,7 +42,6 @@ def main_loop(shortest_for_warpgroups, monkeypatch):
     planning.forget()
 
 
-@each_main_loop
 @pytest.mark.parametrize("is_top_left", [False, True])
 @pytest.mark.parametrize(("queries", "keys"), [(5, 130), (130, 61)])
 def test_either_alignment_of_a_causal_mask(put, size, is_top_left, queries, keys):
@@ -45,20 +54,17 @@ def test_either_alignment_of_a_causal_mask(put, size, is_top_left, queries, keys
         assert not actual["output"][:, : max(queries - keys, 0)].any()
 
 
-@each_main_loop
 @pytest.mark.parametrize("window", [(1, 0), (64, 0), (3, 65), (20, None), (2**40, 2**28 - 1)])
 def test_a_window(put, size, window):
     flash.check(put, *flash.random(BRAIN, 129, 140, size), window=window)
 
 
-@each_main_loop
 def test_a_window_of_one_key_copies_its_value(put, size):
     query, key, value = flash.random(HALF, 70, 131, size)
     output, _ = _flash.attention(put(query), put(key), put(value), window=(0, 0))
     assert torch.equal(output.cpu(), value[:, -70:])
 
 
-@each_main_loop
 @pytest.mark.parametrize("key_heads", [1, 2])
 def test_grouped_heads(put, size, key_heads):
     flash.check(put, *flash.random(BRAIN, 9, 11, size, batch=2, heads=6, key_heads=key_heads))
@@ -73,13 +79,11 @@ def test_any_head_sizes(put, size, value_size):
     flash.check(put, *given, window=CAUSAL)
 
 
-@each_main_loop
 @pytest.mark.parametrize("scale", [-0.2, 0.0, 1e-50, 1.5])
 def test_any_scale(put, size, scale):
     flash.check(put, *flash.random(HALF, 20, 70, size), scale=scale, window=CAUSAL)
 
 
-@each_main_loop
 @pytest.mark.parametrize("scale", [3.0, 1e3, 1e9])
 def test_huge_scores_pick_one_value(put, size, scale):
     """Each query has one key that is its own direction, and every other row stays ordinary."""
@@ -102,7 +106,6 @@ def test_huge_scores_pick_one_value(put, size, scale):
     )
 
 
-@each_main_loop
 @pytest.mark.parametrize("queries", [4, 16])
 def test_huge_scores_that_tie_share_their_weight(gpu, size, queries):
     query, key, value = flash.random(HALF, queries, 20, size)
@@ -112,22 +115,20 @@ def test_huge_scores_that_tie_share_their_weight(gpu, size, queries):
     torch.testing.assert_close(grad, torch.full_like(grad, queries / 20), rtol=2e-3, atol=0)
 
 
-def test_a_huge_sink_takes_everything(gpu):
-    given = [gpu.on_gpu(each) for each in flash.random(HALF, 20, 20)]
+def test_a_huge_sink_takes_everything(gpu, small):
+    given = [gpu.on_gpu(each) for each in flash.random(HALF, 20, 20, small)]
     sinks = gpu.on_gpu(torch.tensor([3e38])).requires_grad_()
     output, _ = _flash.attention(*given, sinks=sinks)
     assert not output.any()
     assert not torch.autograd.grad(output, sinks, torch.ones_like(output))[0].any()
 
 
-@each_main_loop
 def test_packed_sequences_with_long_and_short_panels(put, size):
     offsets = integers(0, 700, 705, 705, 850, 900)
     given = flash.random(HALF, 900, 900, size)
     flash.check(put, *given, window=CAUSAL, query_offsets=offsets, key_offsets=offsets)
 
 
-@each_main_loop
 def test_tiny_weights_keep_their_keys_gradient_in_float16(gpu, size):
     """One key leads by 16, so the others' weights are subnormal. Only the loss scale lifts them."""
     query, key, value = flash.random(HALF, 40, 70, size)
@@ -138,7 +139,6 @@ def test_tiny_weights_keep_their_keys_gradient_in_float16(gpu, size):
     assert (actual["key"][:, 1:].cpu() - exact).norm() < 2e-3 * exact.norm()
 
 
-@each_main_loop
 def test_keys_past_the_end_stay_hidden(put, size):
     """Every true score is far below the zero that such a key would get."""
     query, key, value = flash.random(HALF, 5, 70, size)
@@ -146,7 +146,6 @@ def test_keys_past_the_end_stay_hidden(put, size):
     flash.check(put, query, key, value)
 
 
-@each_main_loop
 @pytest.mark.parametrize("window", [(None, None), CAUSAL, (7, 2)])
 def test_packed_sequences_that_are_empty_or_leave_rows_out(put, size, window):
     """The second has no queries, the third no keys and the fourth neither."""
@@ -165,16 +164,16 @@ def test_packed_sequences_that_are_empty_or_leave_rows_out(put, size, window):
         assert not actual[name][:, [0, 2, 73, 77, 150, 154]].any()
 
 
-def test_more_packed_sequences_than_a_wave_has_lanes(put):
+def test_more_packed_sequences_than_a_wave_has_lanes(put, small):
     offsets = torch.randint(0, 3, (70,)).cumsum(0).int()
-    given = flash.random(BRAIN, offsets[-1], offsets[-1])
+    given = flash.random(BRAIN, offsets[-1], offsets[-1], small)
     flash.check(put, *given, query_offsets=offsets, key_offsets=offsets)
 
 
-def test_each_packed_sequence_has_its_own_slopes_and_dropout(put):
+def test_each_packed_sequence_has_its_own_slopes_and_dropout(put, small):
     flash.check(
         put,
-        *flash.random(BRAIN, 30, 45, heads=2),
+        *flash.random(BRAIN, 30, 45, small, heads=2),
         query_offsets=integers(0, 7, 7, 30),
         key_offsets=integers(0, 20, 25, 45),
         slopes=torch.rand(3, 2),
@@ -183,7 +182,6 @@ def test_each_packed_sequence_has_its_own_slopes_and_dropout(put):
     )
 
 
-@each_main_loop
 def test_offsets_beyond_the_tensors_stop_at_their_ends(put, size):
     given = [*map(put, flash.random(HALF, 20, 20, size))]
     outputs = [
@@ -194,23 +192,28 @@ def test_offsets_beyond_the_tensors_stop_at_their_ends(put, size):
 
 
 @pytest.mark.parametrize(("softcap", "scale"), [(1.0, 1.0), (50.0, None), (0.5, 30.0)])
-def test_a_soft_cap(put, softcap, scale):
-    flash.check(put, *flash.random(HALF, 20, 70), softcap=softcap, scale=scale, window=CAUSAL)
+def test_a_soft_cap(put, softcap, scale, small):
+    flash.check(
+        put, *flash.random(HALF, 20, 70, small), softcap=softcap, scale=scale, window=CAUSAL
+    )
 
 
 @pytest.mark.parametrize(
     ("shape", "window", "is_top_left"),
     [((2,), CAUSAL, False), ((2, 2), (None, None), False), ((2,), (None, None), True)],
 )
-def test_alibi(put, shape, window, is_top_left):
-    given = flash.random(BRAIN, 20, 70, batch=2, heads=2)
+def test_alibi(put, shape, window, is_top_left, small):
+    given = flash.random(BRAIN, 20, 70, small, batch=2, heads=2)
     flash.check(put, *given, slopes=torch.rand(shape) / 4, window=window, is_top_left=is_top_left)
 
 
 @pytest.mark.parametrize("dtype", tensors.DTYPES)
-def test_sinks_and_their_gradient(put, dtype):
+def test_sinks_and_their_gradient(put, dtype, small):
     """The first queries see nothing but their sink."""
-    sinks, given = (2 * torch.randn(8)).to(dtype), flash.random(BRAIN, 12, 9, heads=8, key_heads=2)
+    sinks, given = (
+        (2 * torch.randn(8)).to(dtype),
+        flash.random(BRAIN, 12, 9, small, heads=8, key_heads=2),
+    )
     actual = flash.check(put, *given, sinks=sinks, window=CAUSAL)
     assert not actual["output"][:, :3].any()
 
@@ -228,8 +231,8 @@ def test_a_sink_may_take_nothing_or_everything(put):
 
 
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(1, 70, 131), (2, 9, 11)])
-def test_dropout_drops_what_its_mask_says_in_both_passes(put, batch, queries, keys):
-    given = flash.random(HALF, queries, keys, batch=batch, heads=2 * batch, key_heads=batch)
+def test_dropout_drops_what_its_mask_says_in_both_passes(put, batch, queries, keys, small):
+    given = flash.random(HALF, queries, keys, small, batch=batch, heads=2 * batch, key_heads=batch)
     flash.check(put, *given, dropout=0.3, seed=torch.tensor([0x1234_5678_9ABC_DEF0]))
 
 
@@ -241,14 +244,13 @@ def test_dropout_masks_keep_their_share_and_are_unrelated(gpu):
     assert (rows.corrcoef() - torch.eye(8)).abs().max() < 0.04
 
 
-def test_a_dropout_of_one_leaves_zeros(put):
-    query, key, value = map(put, flash.random(HALF, 5, 9))
+def test_a_dropout_of_one_leaves_zeros(put, small):
+    query, key, value = map(put, flash.random(HALF, 5, 9, small))
     given = {"query": query, "key": key, "value": value, "dropout": 1.0}
     actual = flash.results(_flash.attention, given, query)
     assert not any(actual[name].any() for name in ("output", "query", "key", "value"))
 
 
-@each_main_loop
 def test_a_nan_reaches_its_own_head_and_no_other(put, size):
     query, key, value = flash.random(BRAIN, 20, 20, size, batch=2, heads=2)
     key[1, 3, 0, 2] = torch.nan
@@ -256,7 +258,6 @@ def test_a_nan_reaches_its_own_head_and_no_other(put, size):
     assert output.isnan().sum((1, 3)).tolist() == [[0, 0], [20 * size, 0]]
 
 
-@each_main_loop
 def test_a_deterministic_backward_pass_gives_the_same_bits_twice(gpu, size):
     given = flash.random(BRAIN, 40, 260, size, heads=2, key_heads=1)
 
@@ -267,7 +268,6 @@ def test_a_deterministic_backward_pass_gives_the_same_bits_twice(gpu, size):
     torch.testing.assert_close(run(), run(), rtol=0, atol=0)
 
 
-@each_main_loop
 def test_the_backward_pass_may_take_the_keys_in_parts(put, size):
     query, key, value = flash.random(HALF, 20, 90, size)
     given, grad = {"query": query, "key": key, "value": value}, torch.randn_like(query)
@@ -282,7 +282,6 @@ def test_the_backward_pass_may_take_the_keys_in_parts(put, size):
         tensors.assert_accurate(ours, exact[name], torchs[name])
 
 
-@each_main_loop
 def test_views_of_one_projection(put, size):
     packed = put(torch.randn(2, 20, 3, 2, size).half())
     views = packed.unbind(2)
@@ -313,7 +312,6 @@ def test_any_shape_layout_and_options(put, seed):
     )
 
 
-@pytest.mark.parametrize("size", [16, 64, 128])
 @pytest.mark.parametrize(("queries", "is_top_left"), [(1, False), (3, False), (3, True)])
 def test_few_queries_without_gradients(put, size, queries, is_top_left):
     """These may go to the kernels that split the keys among blocks."""

@@ -48,11 +48,12 @@ def test_a_long_cache(gpu, page_size):
 
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0}], ids=str)
-def test_offsets_past_32_bits(gpu, options):
+@pytest.mark.parametrize("length", [64, 128])
+def test_offsets_past_32_bits(gpu, options, length):
     def attend(query, key, value):
         return _flash.attention(query, key, value, **options)[0]
 
-    x = torch.zeros(2**17 + 1, 64, 4, 64, dtype=BRAIN, device=gpu.device)
+    x = torch.zeros(2**23 // length + 1, length, 4, 64, dtype=BRAIN, device=gpu.device)
     x[-1] = torch.randn_like(x[-1])
     last = x[-1:].clone()
     expected = attention.with_gradients(attend, [last] * 3, last)
@@ -102,3 +103,18 @@ def test_a_broadcast_mask_is_never_expanded(gpu, shape, dtype):
     else:
         peak = peak_bytes(ops.scaled_dot_product_attention, [x, x, x, mask])
     assert peak < 12 * x.nbytes + 4 * mask.nbytes
+
+
+def test_packed_offsets_past_32_bits(gpu):
+    def attend(offsets, x):
+        def call(*given):
+            return _flash.attention(*given, query_offsets=offsets, key_offsets=offsets)[0]
+
+        return attention.with_gradients(call, [x] * 3, x)
+
+    x = torch.zeros(1, 100 * 84_000, 4, 64, dtype=BRAIN, device=gpu.device)
+    x[:, -100:] = last = torch.randn_like(x[:, -100:])
+    offsets = torch.arange(0, x.size(1) + 1, 100, dtype=torch.int32, device=gpu.device)
+    for ours, wanted in zip(attend(offsets, x), attend(offsets[:2], last), strict=True):
+        torch.testing.assert_close(ours[:, -100:], wanted)
+        assert not ours[:, :-100].any()

@@ -1,6 +1,7 @@
-"""Hopper's main loop against float64: every test of features_test.py, and its own edges.
+"""Hopper's main loop against float64: the tests of features_test.py, and its own edges.
 
-On any other GPU, these are further tests of the portable loop.
+choice_test.py shows which calls take it. On any other GPU, these are further tests of the
+portable loop.
 """
 
 import pytest
@@ -19,6 +20,16 @@ HALF, BRAIN = flash.HALVES
 @pytest.fixture
 def shortest_for_warpgroups():
     return 0
+
+
+@pytest.fixture(params=[32, 64, 128])
+def size(request):
+    return request.param
+
+
+@pytest.fixture
+def small():
+    return 40  # Smaller heads have dropout, soft caps and ALiBi only on the portable loop.
 
 
 @pytest.mark.parametrize(
@@ -77,7 +88,6 @@ def test_a_peak_that_keeps_rising_fades_the_output(gpu, size):
     flash.check(gpu.on_gpu, query, key, value)
 
 
-@pytest.mark.parametrize("size", [32, 64, 128])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_packed_sequence_never_reads_the_nans_of_its_neighbours(gpu, size, deterministic):
     offsets = gpu.on_gpu(integers(0, 37, 110, 250))
@@ -110,3 +120,30 @@ def test_tall_panels(gpu, monkeypatch, window):
     monkeypatch.setattr(warpgroups, "SHORTEST_FOR_TALL_PANELS", 0)
     monkeypatch.setattr(warpgroups, "TALL_ROWS_PER_PROCESSOR", 0)
     flash.check(gpu.on_gpu, *flash.random(BRAIN, 530, 330, 64, heads=2), window=window)
+
+
+def test_rows_and_keys_that_masks_hide(gpu, size):
+    mask, key_mask = torch.rand(2, 1, 70, 140) < 0.7, torch.rand(2, 140) < 0.7
+    mask[:, :, 3], key_mask[1, :70] = False, False
+    given = flash.random(BRAIN, 70, 140, size, batch=2)
+    actual = flash.check(gpu.on_gpu, *given, mask=mask, key_mask=key_mask)
+    assert not actual["output"][:, 3].any()
+    assert not actual["value"][1, :70].any()
+
+
+@pytest.mark.real_gpu  # The mock's graphs do not replay torch's ops, which zero the counters.
+def test_each_replay_of_a_graph_takes_all_the_places_again(gpu):
+    given = [*map(gpu.on_gpu, flash.random(HALF, 70, 70, 64, heads=512))]
+
+    def run():
+        output, lse = _flash.attention(*given, window=CAUSAL)
+        options = {"window": CAUSAL, "deterministic": True}
+        return output, *_flash.attention_backward(given[0], *given, output, lse, **options)
+
+    run()
+    with gpu.capture() as replay:
+        results = run()
+    for _ in range(2):
+        given[0].mul_(-1.5)
+        replay()
+        torch.testing.assert_close(results, run(), rtol=0, atol=0)

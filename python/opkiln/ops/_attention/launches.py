@@ -41,6 +41,7 @@ class Launches:
         self, plan: Plan, problem: Problem, output: TensorSpec, statistics: TensorSpec | None
     ) -> None:
         self.plan, self.problem = plan, problem
+        self._warpgroups = warpgroups.Launcher(plan)
         self._dtype = checks.dtype_name("query", problem.query)
         batches, _, queries, heads, _ = problem.query.shape
         slopes, sinks = (each and each.unsqueeze(-1) for each in (problem.slopes, problem.sinks))
@@ -72,10 +73,10 @@ class Launches:
 
     def _best_name(self, name: str) -> str:
         """Names the pass's kernel for warpgroups, if the GPU has one that suits the problem."""
-        plan = self.plan
-        assert plan.gpu is not None
-        has_one = plan.has_kernel("attention", self._name(name, "warpgroup_"))
-        special = has_one and warpgroups.pass_for(name, self.problem, plan.gpu.processors)
+        plan, special = self.plan, None
+        if plan.gpu and plan.has_kernel("attention", candidate := self._name(name, "warpgroup_")):
+            kernel = plan.kernel("attention", candidate)
+            special = warpgroups.pass_for(name, kernel, self.problem, plan.gpu.processors)
         return self._name(special, "warpgroup_") if special else self._name(name)
 
     def has_plain(self, name: str) -> bool:
@@ -129,12 +130,12 @@ class Launches:
         grid = {name: divisor_struct(each) for name, each in divisors.items()}
         counts = {"panels": panels, "heads": heads, "short_rows": short_rows}
         fields = self.fields | {"grid": {**grid, **counts}} | more
-        self.start(kernel, ceil_div(heads, in_round) * blocks_in_round * parts, by_group, fields)
+        self.start(kernel, ceil_div(heads, in_round) * blocks_in_round * parts, fields)
 
-    def start(self, kernel: Kernel, places: int, by_key: bool, fields: dict[str, Any]) -> None:
+    def start(self, kernel: Kernel, places: int, fields: dict[str, Any]) -> None:
         """A portable kernel has a block for each place."""
         if "resident_blocks" in kernel.geometry:
-            warpgroups.launch(self.plan, kernel, places, by_key, self.problem, fields)
+            self._warpgroups.launch(kernel, places, fields)
         else:
             self.plan.launch(kernel, places, **fields)
 

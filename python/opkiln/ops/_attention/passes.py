@@ -99,7 +99,7 @@ def _pair_grads(
         "layout": problem.layout and layout_struct(problem.layout, problem.block_size),
     }
     fields = launches.fields | arranged | {"pair_sums": sums, "stops_at_cap": True}
-    launches.start(kernel, chunks * squares, False, fields)
+    launches.start(kernel, chunks * squares, fields)
     return parts
 
 

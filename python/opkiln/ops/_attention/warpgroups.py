@@ -7,6 +7,7 @@ import torch
 from opkiln._core.kernel import Kernel
 from opkiln._core.plan import Plan
 from opkiln._core.symbols import smaller
+from opkiln._core.tensor_spec import TensorSpec
 from opkiln.ops._attention.problem import UNBOUNDED, Problem
 
 # Shorter sequences would leave most of a tile empty.
@@ -14,11 +15,7 @@ SHORTEST = 65
 # A tall panel pays with this many queries, if there are enough for two rounds of blocks.
 SHORTEST_FOR_TALL_PANELS = 1024
 TALL_ROWS_PER_PROCESSOR = 512
-_LARGEST_HEAD_WITH_ONLY_BIASES = 32
-
-# warpgroups/arguments.h says how these bound a packed sequence.
-_MAPPED_ROWS = 2**30
-_WRAPPING_STRIDE = 2**64 // 2 // _MAPPED_ROWS
+_MOST_PASSES = 4
 
 
 def _has_only_biases(problem: Problem) -> bool:
@@ -33,11 +30,11 @@ def _is_tall(problem: Problem, processors: int) -> bool:
     return bool(is_long & (problem.query.numel() >= 64 * TALL_ROWS_PER_PROCESSOR * processors))
 
 
-def pass_for(name: str, problem: Problem, processors: int) -> str | None:
-    """Returns the pass on warpgroups that should do a portable one's work, if any should."""
+def pass_for(name: str, kernel: Kernel, problem: Problem, processors: int) -> str | None:
+    """Takes a pass and its kernel on warpgroups, and returns the one to run there, if any."""
     if problem.layout and not name.startswith("sparse_"):
         return None
-    if problem.size <= _LARGEST_HEAD_WITH_ONLY_BIASES and not _has_only_biases(problem):
+    if kernel.geometry["has_only_biases"] and not _has_only_biases(problem):
         return None
     rows = smaller(problem.query.size(2), problem.key.size(2))
     if rows < SHORTEST * (problem.sequences if problem.query_offsets else 1):
@@ -46,7 +43,7 @@ def pass_for(name: str, problem: Problem, processors: int) -> str | None:
 
 
 def _tensor_map(
-    job: dict[str, Any], name: str, box_rows: int, box_columns: int
+    job: dict[str, Any], name: str, box_rows: int, geometry: dict[str, int]
 ) -> dict[str, Any] | None:
     """Takes the `Heads` struct of that name in `job`, if the pass has it."""
     if (heads := job[name]) is None:
@@ -60,35 +57,48 @@ def _tensor_map(
         "fifth": (batches, heads["batch_stride"]),
     }
     if job["query_offsets"]:
+        # warpgroups/arguments.h says how these stop a box at a packed sequence's end.
+        mapped_rows = geometry["mapped_rows"]
         axes |= {
-            "rows": (_MAPPED_ROWS, row_stride),
+            "rows": (mapped_rows, row_stride),
             "fourth": (rows + 1, row_stride),
-            "fifth": (_MAPPED_ROWS + 1, _WRAPPING_STRIDE - row_stride),
+            "fifth": (mapped_rows + 1, 2**64 // tensor.itemsize // mapped_rows - row_stride),
         }
     return {
         "address": tensor,
         "columns": columns,
         **{axis: {"size": size, "stride": stride} for axis, (size, stride) in axes.items()},
         "box_rows": box_rows,
-        "box_columns": box_columns,
+        "box_columns": geometry["box_columns"],
     }
 
 
-def launch(
-    plan: Plan, kernel: Kernel, places: int, by_key: bool, problem: Problem, job: dict[str, Any]
-) -> None:
-    """`job` has the fields of an `Attention` struct, whose grid numbers so many `places`."""
-    assert plan.gpu is not None
-    geometry = kernel.geometry
-    in_panel = ("key", "value") if by_key else ("query", "output_grad")
-    maps = {
-        name: _tensor_map(
-            job, name, geometry["panel" if name in in_panel else "step"], geometry["box_columns"]
-        )
-        for name in ("query", "key", "value", "output_grad")
-    }
-    blocks = smaller(places, geometry["resident_blocks"] * plan.gpu.processors)
-    # Zeroing a counter takes a launch, which pays only where the places differ in their work.
-    is_uneven = problem.layout or problem.query_offsets or problem.has_band
-    counter = plan.zeros((1,), torch.int32) if is_uneven and places > blocks else None
-    plan.launch(kernel, blocks, **maps, job=job, places=places, blocks=blocks, counter=counter)
+class Launcher:
+    """Launches one call's passes. Their blocks take further places from counters, and not in turn,
+    because places differ in their work, and another stream's kernels may keep some blocks waiting.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._counters: list[TensorSpec] = []
+
+    def _new_counter(self) -> TensorSpec:
+        if not self._counters:  # One launch zeroes enough for every pass.
+            counters = self._plan.zeros((_MOST_PASSES, 1), torch.int32)
+            self._counters = [counters.select(0, at) for at in range(_MOST_PASSES)]
+        return self._counters.pop()
+
+    def launch(self, kernel: Kernel, places: int, job: dict[str, Any]) -> None:
+        """`job` has the fields of an `Attention` struct, whose grid numbers so many `places`."""
+        plan, geometry = self._plan, kernel.geometry
+        assert plan.gpu is not None
+        in_panel = ("key", "value") if geometry["is_by_key"] else ("query", "output_grad")
+        maps = {
+            name: _tensor_map(
+                job, name, geometry["panel" if name in in_panel else "step"], geometry
+            )
+            for name in ("query", "key", "value", "output_grad")
+        }
+        blocks = smaller(places, geometry["resident_blocks"] * plan.gpu.processors)
+        counter = self._new_counter() if places > blocks else None
+        plan.launch(kernel, blocks, **maps, job=job, places=places, blocks=blocks, counter=counter)

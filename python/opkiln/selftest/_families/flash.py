@@ -92,8 +92,9 @@ def _tall(device: torch.device, size: int, dtype: torch.dtype) -> Checks:
     place = _placement.placement(torch.zeros(1).to(device, copy=True))
     if place is None or not kernel.is_built_for(place.device, "attention", _TALL_KERNEL):
         return
-    query, key, value = inputs = _heads(1024, 1, 70, size, dtype)
-    shape = 1, -1, place.device.processors, -1
+    # Two heads of queries are checked, and their copies make up the number.
+    query, key, value = inputs = _heads(1024, 2, 70, size, dtype)
+    shape = (place.device.processors + 1) // 2, -1, -1, -1
     actual, _ = _flash.attention(*(each.to(device, copy=True).expand(shape) for each in inputs))
     expected = _scores(query.double(), key.double()).softmax(-1) @ value[0, :, 0].double()
     yield _check(f"tall panels in {dtype}", actual, expected.transpose(1, 2).expand(shape), dtype)
