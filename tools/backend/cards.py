@@ -74,7 +74,7 @@ class Table(NamedTuple):
 def table(vendor: Vendor) -> Table:
     """Reads the vendor's table of architectures, whose Starlark is also Python."""
     starlark = {
-        "architecture": lambda name, *_: SimpleNamespace(name=name),
+        "architecture": lambda name, *_, **__: SimpleNamespace(name=name),
         "load": lambda *_: None,
         "struct": SimpleNamespace,
         "visibility": lambda _: None,

@@ -48,7 +48,7 @@ _WORKLOADS = _choices_flag("workloads", _WORKLOAD_NAMES, "The GPU's shapes")
 _SHAPES = _flags.listed(
     FLAGS,
     "shapes",
-    "Your own set in their place, on the CPU too. 4096x1024:12,1024 is 12 matrices and a vector.",
+    "Or your own: 4096x1024:12,1024 is 12 matrices and a vector.",
     _flags.ListParser(),
 )
 flags.register_validator(_SHAPES, _are_shapes)
