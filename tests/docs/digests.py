@@ -71,13 +71,17 @@ def generation(comparison: Comparison, tokens: int) -> str:
     return _table(["", "Milliseconds", "On the GPU", "New tokens a second", "Speedup"], rows)
 
 
-def rates(results: Results) -> str:
-    """The TFLOP/s of dense attention, which its notes hold."""
-    pattern = r"((?:full|causal)\S* .*), TFLOP/s on the GPU: (.*)\."
+def rates(results: Results, kinds: str) -> str:
+    """The TFLOP/s that the notes hold, for the kinds of attention that the pattern matches."""
+    pattern = rf"((?:{kinds}).*), TFLOP/s on the GPU: (.*)\."
     found = [match.groups() for note in results.notes if (match := re.fullmatch(pattern, note))]
     works = {work: dict(x.rsplit(" ", 1) for x in listed.split(", ")) for work, listed in found}
-    head = ["TFLOP/s on the GPU", *next(iter(works.values()))]
-    return _table(head, [[work, *cells.values()] for work, cells in works.items()])
+    names = list(next(iter(works.values())))
+    rows = []
+    for work, cells in works.items():
+        ours, *peers = map(int, cells.values())
+        rows.append([work, *(cells.get(name, "-") for name in names), f"{ours / max(peers):.2f}x"])
+    return _table(["TFLOP/s on the GPU", *names, "Speedup"], rows)
 
 
 def shares_of_causal(results: Results) -> str:

@@ -115,23 +115,24 @@ def test_the_tables_of_small_calls_are_made_from_the_saved_results():
 
 
 def test_the_tables_of_layers_and_models_are_made_from_the_saved_results():
-    models = measured("h100-models.json").comparisons
+    models = measured("h200-models.json").comparisons
     tables = [[each for each in models if word in each.work] for word in ("Evoformer", "BERT")]
     tables.append(measured("h100-generation.json").comparisons)
     assert_in_benchmarks(*(digests.race(rows, "Milliseconds", in_parts=True) for rows in tables))
 
 
 def test_the_tables_of_attention_are_made_from_the_saved_results():
-    results = measured("h100-attention.json")
+    results = measured("h200-attention.json")
     decode, sparse, small = (
         [each for each in results.comparisons if word in each.work]
         for word in ("decode", "sparse", "4x64x")
     )
     assert_in_benchmarks(
-        digests.rates(results),
+        digests.rates(results, "full|causal"),
+        digests.rates(results, "packed|window|soft cap"),
         digests.shares_of_causal(results),
         digests.shares_of_limit(decode),
-        digests.race(sparse, "Milliseconds"),
+        digests.race(sparse, "Milliseconds", in_parts=True),
         digests.race(small, "Microseconds"),
     )
 
