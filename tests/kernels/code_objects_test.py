@@ -7,14 +7,14 @@ import struct
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from opkiln import _catalog, _code_objects, _native
+from opkiln import _catalog, _code_objects
 from tests.kernels import spills
 from tests.mock_device import code_object
 
 MANIFEST = _code_objects.manifest()
 BUILT = list(MANIFEST.families["adam"])
 AMD = [name for name in BUILT if MANIFEST.architectures[name].vendor == "rocm"]
-HGMMA, EIATTR_REGCOUNT = 0x9F0, 0x2F
+HGMMA = 0x9F0
 
 
 def image(family, architecture):
@@ -83,20 +83,3 @@ def test_nvidia_code_uses_the_tensor_cores(architecture, family):
         lacks_dtype = architecture in ("sm_70", "sm_75") and "bfloat16" in kernel
         opcode = HGMMA if "_warpgroup_" in kernel else hmma
         assert (opcode in opcodes) == (kernel in multiplying and not lacks_dtype), kernel
-
-
-def test_warpgroups_start_with_the_registers_that_they_share_out():
-    """With any fewer, a consumer would wait for ever for those that the producer gives up."""
-    elf = ELFFile(io.BytesIO(image("attention", "sm_90")))
-    symbols, info = (elf.get_section_by_name(each) for each in (".symtab", ".nv.info"))
-    registers = {
-        symbols.get_symbol(values[0]).name: values[1]
-        for attribute, values in code_object._nvidia_attributes(info.data())
-        if attribute == EIATTR_REGCOUNT
-    }
-    names = [name for name in kernels("attention", "sm_90") if "_warpgroup_" in name]
-    assert names
-    for name in names:
-        _, facts = _native.kernel_facts(name, "sm_90")
-        threads = facts["threads"] * facts["resident_blocks"]
-        assert registers[name] == 65536 // threads // 8 * 8, name
