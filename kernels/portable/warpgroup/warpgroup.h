@@ -22,7 +22,7 @@ OPKILN_DEVICE uint32_t consumer_index() { return uniform_wave_index() / kWarps -
 // get all the registers that the producer can spare when kBlocks blocks share a multiprocessor.
 //
 // The launch must give each thread all the registers that its bounds allow, or the consumers would
-// wait for theirs for ever. tests/kernels/code_objects_test.py checks that ptxas has.
+// wait for theirs for ever. tests/ops/flash/choice_test.py checks that ptxas has.
 template <uint32_t kConsumers, uint32_t kBlocks, typename Produce, typename Consume>
 OPKILN_DEVICE void specialize(Produce produce, Consume consume) {
   // A scheduler has 512 registers for each lane, and deals them out in eights.
