@@ -1,4 +1,4 @@
-// The tile shapes of the passes that run on warpgroups, as tuned on an H100.
+// The tile shapes of the passes that run on warpgroups, as tuned on an H200.
 #pragma once
 
 #include "kernels/attention/tiling.h"
