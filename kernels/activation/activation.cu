@@ -4,9 +4,9 @@
 //   activate           output = f(input + bias)
 //   gate               output = f(input) * up
 //   gate_pairs         output[j] = f(x[2 j]) * x[2 j + 1], where x = input + bias
-//   activate_backward  the gradients of `activate` and `gate`
-//   lean_gate          `gate`, and its gradients from its output in place of `up`
-//   biased_sum         output = (input + bias) + (other + other_bias)
+//   activate_backward  the gradients of `activate` and `gate`. Its `_down` form sums the bias's
+//   too. lean_gate          `gate`, and its gradients from its output in place of `up` biased_sum
+//   output = (input + bias) + (other + other_bias)
 //
 // These are row kernels (kernels/rows/row.h) with no reduction. A row group takes one segment of a
 // row, and each of its threads takes a few vectors of neighbouring columns.

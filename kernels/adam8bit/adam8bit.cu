@@ -1,4 +1,4 @@
-// Adam with both moments in 8 bits (codebook.h), as a multi-tensor kernel. It decodes the moments,
+// AdamW with both moments in 8 bits (codebook.h), as a multi-tensor kernel. It decodes the moments,
 // applies kernels/adam/rule.h in fp32, and encodes them again.
 //
 // Each group of 256 neighbouring elements has two scales, which are its moments' largest
@@ -15,11 +15,12 @@ using multi_tensor::kThreads;
 using rows::Floats;
 
 enum Operand { kParam, kGrad, kFirstCodes, kSecondCodes, kScales };
+static_assert(kScales == multi_tensor::kScalesOperand);
 
 constexpr uint32_t kGroupSize = 256;
 constexpr uint32_t kLanes = OPKILN_ON_CPU ? 1 : 32, kWidth = kGroupSize / kLanes;
 constexpr uint32_t kTileSize =
-    OPKILN_ON_CPU ? multi_tensor::kCpuTileSize : multi_tensor::kNormTileSize;
+    OPKILN_ON_CPU ? multi_tensor::kCpuTileSize : multi_tensor::kLongTileSize;
 constexpr uint32_t kSmallestNormalBits = 1 << 23;
 
 #if OPKILN_ON_CPU
@@ -74,7 +75,8 @@ OPKILN_DEVICE float dither_of(uint32_t step, uint32_t element_of_group) {
 }
 
 // The step as Adam's rule takes it, but with the hardware's reciprocal. This kernel has more
-// arithmetic than its bytes can hide, and the moments are far less exact than that instruction.
+// arithmetic than its bytes can hide, and the moments are far less exact than that instruction. As
+// in bitsandbytes, weight decay is always decoupled, so `l2_decay` is not read.
 class QuickRule : public AdamRule<false> {
  public:
   OPKILN_DEVICE QuickRule(const Options& options, const multi_tensor::StepContext& step)
@@ -102,8 +104,8 @@ OPKILN_DEVICE void update_lane(const Step& step, const Lane<kIsWhole>& lane) {
   const auto params = lane.template read<T>(kParam), grads = lane.template read<T>(kGrad);
   auto first_codes = lane.template read<uint8_t>(kFirstCodes);
   auto second_codes = lane.template read<uint8_t>(kSecondCodes);
-  float* const scales =
-      static_cast<float*>(lane.row.operands[kScales]) + lane.start / kGroupSize * 2;
+  float* const scales = static_cast<float*>(lane.row.operands[kScales]) +
+                        lane.start / kGroupSize * multi_tensor::kScalesInGroup;
   const auto old_scales = lane.count > 0 ? Floats<2>{load(scales), load(scales + 1)} : Floats<2>{};
 
   // Past a tensor's end, a lane has zeros or repeats its last element, so no scale grows.
@@ -139,14 +141,14 @@ OPKILN_DEVICE void update_lane(const Step& step, const Lane<kIsWhole>& lane) {
   lane.write(kFirstCodes, first_codes);
   lane.write(kSecondCodes, second_codes);
   if (lane.count > 0 && thread_index() % kLanes == 0) {
-    store(scales, Floats<1>{first_scale});
-    store(scales + 1, Floats<1>{second_scale});
+    store(scales, first_scale);
+    store(scales + 1, second_scale);
   }
 }
 
 template <typename T, bool kIsStochastic>
 OPKILN_DEVICE void update_tile(const multi_tensor::Arguments<AdamOptions>& arguments) {
-  if (arguments.step.skip != nullptr && load(arguments.step.skip) != 0.0f) return;
+  if (multi_tensor::is_skipped(arguments.step.skip)) return;
   const multi_tensor::TableRow row = multi_tensor::row_of_block(arguments.table);
   const uint32_t tile = (block_index() - row.first_block) * kTileSize;
   const multi_tensor::StepContext context(arguments.table, arguments.step, row, tile);

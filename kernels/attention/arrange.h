@@ -110,12 +110,12 @@ OPKILN_DEVICE void list_visits(const ListVisits& job, uint32_t block) {
     const uint64_t votes = vendor::ballot(tiles != 0);
     const uint32_t in_lower_lanes = vendor::count_ones(votes & ((1ull << lane_index()) - 1));
     if (uint32_t* visit = list + 1 + 2 * (count + in_lower_lanes); tiles) {
-      store(visit, Vector<uint32_t, 1>{stretch});
-      store(visit + 1, Vector<uint32_t, 1>{tiles});
+      store(visit, stretch);
+      store(visit + 1, tiles);
     }
     count += vendor::count_ones(votes);
   }
-  if (lane_index() == 0) store(list, Vector<uint32_t, 1>{count});
+  if (lane_index() == 0) store(list, count);
 }
 
 // The lists come first, because their blocks take longest.

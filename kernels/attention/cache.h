@@ -68,7 +68,7 @@ OPKILN_DEVICE void combine(const Combine& job) {
     store_statistics(job.statistics + uint64_t{head_index} * 2 * job.padded_queries + query,
                      job.padded_queries, sum.peak, normalizer);
   }
-  if (job.lse) store(job.lse + row, Vector<float, 1>{log_sum_exp(sum.peak, sum.total)});
+  if (job.lse) store(job.lse + row, log_sum_exp(sum.peak, sum.total));
 }
 
 // Copies one head of one token, and rotates it for `position` if it `rotates`. A warp takes each.
@@ -87,7 +87,7 @@ OPKILN_DEVICE void copy_head(const Append& job, T* to, const T* from, uint32_t s
       const float other = widen(load(from + (is_second ? first : x + apart)));
       element = round_to<T>(fma(widen(element), cosine, other * (is_second ? sine : -sine)));
     }
-    store(to + x, Vector<T, 1>{element});
+    store(to + x, element);
   }
 }
 

@@ -13,8 +13,8 @@ OPKILN_DEVICE float log_sum_exp(float peak, float total) {
 OPKILN_DEVICE float normalizer_of(float total) { return total == 0.0f ? 0.0f : 1.0f / total; }
 
 OPKILN_DEVICE void store_statistics(float* to, uint32_t stride, float peak, float normalizer) {
-  store(to, Vector<float, 1>{peak});
-  store(to + stride, Vector<float, 1>{normalizer});
+  store(to, peak);
+  store(to + stride, normalizer);
 }
 
 template <typename V>
@@ -49,7 +49,7 @@ OPKILN_DEVICE void store_results(const Attention& job, const Place& place,
     }
     store_row<V>(output.nearest(y, 0), output.size, 0, softmax.output, i,
                  fade * normalizer * factor);
-    if (job.lse && leads_row) store(job.lse + row, Vector<float, 1>{log_sum_exp(peak, total)});
+    if (job.lse && leads_row) store(job.lse + row, log_sum_exp(peak, total));
   });
 }
 

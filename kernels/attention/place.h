@@ -3,21 +3,10 @@
 
 #include "kernels/attention/arguments.h"
 #include "kernels/attention/tiling.h"
+#include "kernels/portable/integers.h"
 #include "kernels/portable/uniform.h"
 
 namespace opkiln::attention {
-
-template <typename T>
-OPKILN_DEVICE T smaller(T a, T b) {
-  return a < b ? a : b;
-}
-
-template <typename T>
-OPKILN_DEVICE T larger(T a, T b) {
-  return a > b ? a : b;
-}
-
-OPKILN_DEVICE uint32_t ceil_div(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
 
 // It is exact for any n under 2^31.
 OPKILN_DEVICE uint32_t divide(uint32_t n, const Divisor& divisor) {

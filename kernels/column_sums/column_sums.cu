@@ -18,9 +18,7 @@ using Totals = rows::Floats<kWidth>;
 template <typename T>
 OPKILN_DEVICE Totals add_rows(const rows::Operand& input, rows::Packet<kWidth> at, uint64_t first,
                               uint64_t end) {
-  const auto row = [&](uint64_t index) {
-    return reinterpret_cast<T*>(static_cast<char*>(input.address) + index * input.row_stride);
-  };
+  const auto row = [&](uint64_t index) { return static_cast<T*>(address_of(input, index)); };
   Totals totals{};
   // A load behind a branch is waited for before the next is issued. This loop has no branch, so a
   // thread has 128 bytes in flight.
@@ -79,8 +77,7 @@ OPKILN_KERNEL(column_sums, kThreads, ColumnSums) {
   for (uint32_t wave = 1; wave < kThreads / kWaveSize; ++wave) {
     totals = Sum{}(totals, partials.of_wave[wave][across]);
   }
-  char* destination = static_cast<char*>(output.address) + chunk * output.row_stride;
-  rows::AnySpan(destination, output.dtype).write(at, totals);
+  rows::AnySpan(address_of(output, chunk), output.dtype).write(at, totals);
 }
 
 }  // namespace opkiln

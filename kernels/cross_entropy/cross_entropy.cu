@@ -10,7 +10,7 @@
 //   rescale                 multiplies a finished gradient by its upstream one, and rounds it.
 #include "kernels/cross_entropy/long_row.h"
 #include "kernels/cross_entropy/target.h"
-#include "kernels/portable/pipeline.h"
+#include "kernels/portable/shared_memory.h"
 #include "kernels/rows/row.h"
 
 namespace opkiln {
@@ -130,8 +130,8 @@ OPKILN_DEVICE Scaling score(Row& row, const CrossEntropy& op, const Target& targ
   const float z_slope = op.objective.z_loss * lse;
   if (row.is_leader()) {
     const float loss = fma(z_slope, lse, fma(shares, log_sum, shortfall));
-    store(op.losses + row.index(), Floats<1>{target.is_ignored() ? 0.0f : loss});
-    store(op.counts + row.index(), Floats<1>{target.count()});
+    store(op.losses + row.index(), target.is_ignored() ? 0.0f : loss);
+    store(op.counts + row.index(), target.count());
   }
   return {sums.peak, target.is_ignored() ? 0.0f : fma(2.0f, z_slope, shares) / exponentials};
 }
@@ -189,7 +189,7 @@ OPKILN_DEVICE void backward(Row& row, const CrossEntropy& op) {
 
 // All the GPU's rows of a large vocabulary do not fit in its L2 cache, so the second walk takes the
 // start of its row from shared memory. On an H100 that is 192 KiB, and the cache keeps the rest.
-// The block is as large as leaves each thread about 80 registers, or on Vega 128.
+// The block is as large as leaves each thread about 80 registers, or 128 in warps of 64.
 constexpr uint32_t kThreadsInPlace = kWaveSize == 64 ? 512 : 768;
 using RowStash = Stash<kThreadsInPlace, OPKILN_HAS_LARGE_SHARED_MEMORY ? 16 : 4>;
 

@@ -159,7 +159,7 @@ OPKILN_DEVICE void finish(const Decode& op, OnlineSoftmax softmax) {
   float sum = 0.0f;
   for (const auto& of_wave : partials.of_wave) sum += of_wave[column / kWidth][column % kWidth];
   T* const output = static_cast<T*>(op.output) + uint64_t{block_index()} * op.head_size;
-  store(output + column, Vector<T, 1>{round_to<T>(row_sum == 0.0f ? 0.0f : sum / row_sum)});
+  store(output + column, round_to<T>(row_sum == 0.0f ? 0.0f : sum / row_sum));
 }
 
 template <typename T>
@@ -190,8 +190,8 @@ OPKILN_DEVICE void decode(const Decode& op) {
       key = round_to<T>(with_rope(op, head_at(op.heads + key_head), sequence, column));
       value = load(head_at(op.heads + op.key_heads + key_head) + column);
       if (head % heads_per_key == 0) {
-        store(keys + uint64_t{op.past} * op.padded_size + column, Vector<T, 1>{key});
-        store(values + uint64_t{op.past} * op.padded_size + column, Vector<T, 1>{value});
+        store(keys + uint64_t{op.past} * op.padded_size + column, key);
+        store(values + uint64_t{op.past} * op.padded_size + column, value);
       }
     }
     token.query[column / kWidth][column % kWidth] = query;

@@ -83,7 +83,7 @@ class Epilogue {
     for (uint32_t row = 0; row < kMostRows; ++row, x += kPanel) {
       if (row >= rows() || top_ + x >= job_.weights.channels) return;
       const float result = fma(totals[row] * factor, memory().scales[x], memory().biases[x]);
-      store(output + x, Vector<T, 1>{round_to<T>(result)});
+      store(output + x, round_to<T>(result));
     }
   }
 

@@ -14,6 +14,7 @@
 #include "kernels/grouped_gemm/epilogue.h"
 #include "kernels/grouped_gemm/main_loop.h"
 #include "kernels/grouped_gemm/tiling.h"
+#include "kernels/portable/uniform.h"
 #if OPKILN_HAS_ASYNC_COPY
 #include "kernels/grouped_gemm/ring_loop.h"
 #endif

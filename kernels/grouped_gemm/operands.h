@@ -30,7 +30,7 @@ struct WeightSource {
 
   OPKILN_DEVICE bool has_column(uint32_t /*x*/) const { return true; }
   OPKILN_DEVICE const T* nearest(uint32_t k, uint32_t /*x*/) const {
-    if (kIsShuffled) k = (k & ~28u) | (k & 12) << 1 | (k & 16) >> 2;
+    if (kIsShuffled) k = tile::paired_order(k);
     return reinterpret_cast<const T*>(own_column + uint64_t{smaller(k, depth - 1)} * stride);
   }
 };

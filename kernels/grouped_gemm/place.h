@@ -6,13 +6,10 @@
 
 #include "kernels/grouped_gemm/arguments.h"
 #include "kernels/moe/scan.h"
+#include "kernels/portable/integers.h"
 #include "kernels/portable/reduce.h"
-#include "kernels/portable/uniform.h"
 
 namespace opkiln::grouped {
-
-OPKILN_DEVICE uint32_t smaller(uint32_t a, uint32_t b) { return a < b ? a : b; }
-OPKILN_DEVICE uint32_t ceil_div(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
 
 struct Place {
   uint32_t group;

@@ -57,7 +57,7 @@ class LambApply : public LambPass {
       : LambPass(options) {
     const float ratio = trust_ratio(load(&step.totals->sums[kParamSquares]),
                                     load(&step.totals->sums[kDirectionSquares]));
-    if (step.is_first_element) store(&step.totals->result, Vector<float, 1>{ratio});
+    if (step.is_first_element) store(&step.totals->result, ratio);
     step_size_ = BiasCorrection(options.moments, step).step_size * ratio;
   }
 

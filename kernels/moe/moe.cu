@@ -15,11 +15,6 @@
 
 namespace opkiln::moe {
 
-template <typename T>
-OPKILN_DEVICE void write(T* address, T value) {
-  store(address, Vector<T, 1>{value});
-}
-
 constexpr uint32_t kChooseThreads = 256, kTokensInBlock = kChooseThreads / kWaveSize;
 
 OPKILN_GEOMETRY(moe_choose, tokens_in_block, kTokensInBlock)
@@ -29,9 +24,9 @@ OPKILN_KERNEL(moe_choose, kChooseThreads, MoeChoose) {
   if (token >= tokens) return;
   if (static_cast<int32_t>(token) >= load(token_count)) {
     for (uint32_t i = lane_index(); i < top_k; i += kWaveSize) {
-      write(scores + first + i, 0.0f);
-      write(routing.assignments + first + i, kUnassigned);
-      write(routing.offsets + first + i, kUnassigned);
+      store(scores + first + i, 0.0f);
+      store(routing.assignments + first + i, kUnassigned);
+      store(routing.offsets + first + i, kUnassigned);
     }
     return;
   }
@@ -42,8 +37,8 @@ OPKILN_KERNEL(moe_choose, kChooseThreads, MoeChoose) {
   for (uint32_t i = 0; i < top_k; ++i) {
     if (i > 0) choice = logits.best_below(choice.key);
     if (lane_index() == 0) {
-      write(scores + first + i, Logits::weight(choice.logit(), peak) / total);
-      write(routing.assignments + first + i, choice.expert());
+      store(scores + first + i, Logits::weight(choice.logit(), peak) / total);
+      store(routing.assignments + first + i, choice.expert());
     }
   }
 }
@@ -73,11 +68,11 @@ OPKILN_KERNEL(moe_rank, kRankThreads, Routing) {
     uint32_t offset = count + scan.before;
 #pragma unroll
     for (uint32_t i = 0; i < kChoicesInThread; ++i) {
-      if (matches >> i & 1) write(offsets + first + i, offset++);
+      if (matches >> i & 1) store(offsets + first + i, offset++);
     }
     count += scan.total;
   }
-  if (thread_index() == 0) write(counts + expert, count);
+  if (thread_index() == 0) store(counts + expert, count);
 }
 
 // A thread takes one choice. Each block sums the counts for itself, which saves a launch. A choice
@@ -100,23 +95,23 @@ OPKILN_KERNEL(moe_place, kPlaceThreads, MoePlace) {
     const Scan scan = block_scan<kPlaceThreads>(count);  // Its barriers protect the last chunk.
     const uint32_t start = taken + scan.before;
     taken += scan.total;
-    if (block_index() == 0 && expert < experts)
-      write<uint64_t>(arguments.ends + expert, start + count);
+    if (block_index() == 0 && expert < experts) {
+      store(arguments.ends + expert, uint64_t{start + count});
+    }
     chunk.starts[thread_index()] = start;
     chunk.counts[thread_index()] = count;
     block_barrier();
     const uint32_t at = chosen - first;
     if (at < kPlaceThreads && offset < chunk.counts[at]) slot = chunk.starts[at] + offset;
   }
-  if (choice < choices) write(arguments.slots + choice, slot < choices ? slot : kUnassigned);
+  if (choice < choices) store(arguments.slots + choice, slot < choices ? slot : kUnassigned);
 }
 
 // The last two are elementwise row kernels (kernels/rows/row.h), whose rows are the tokens. This
 // returns the span of one row of the sorted matrix, whichever token the group has.
 template <typename Row>
 OPKILN_DEVICE auto in_slot(const Row& row, const rows::Operand& by_expert, uint32_t slot) {
-  void* const address = static_cast<char*>(by_expert.address) + slot * by_expert.row_stride;
-  return row.of(rows::Operand{address, 0, by_expert.dtype});
+  return row.of(rows::Operand{address_of(by_expert, slot), 0, by_expert.dtype});
 }
 
 template <typename Row>
@@ -136,7 +131,7 @@ template <typename Row>
 OPKILN_DEVICE void gather(Row& row, const MoeGather& op) {
   if (block_index() == 0) {
     const uint32_t threads = op.grid.lanes * op.grid.groups_in_block;
-    for (uint32_t i = thread_index(); i < op.experts; i += threads) write(op.counts + i, 0u);
+    for (uint32_t i = thread_index(); i < op.experts; i += threads) store(op.counts + i, 0u);
   }
   if (!row.exists()) return;
   const uint32_t* const slots = op.slots + row.index() * op.top_k;

@@ -4,7 +4,7 @@
 // the cache after the first. Nothing is held for each expert or choice, so neither has a limit.
 #pragma once
 
-#include "kernels/moe/arguments.h"
+#include "kernels/portable/integers.h"
 #include "kernels/portable/math.h"
 #include "kernels/portable/reduce.h"
 #include "kernels/rows/span.h"
@@ -37,18 +37,16 @@ constexpr uint64_t kAboveAll = ~0ull;
 class Logits {
  public:
   OPKILN_DEVICE Logits(const rows::Operand& matrix, uint32_t token, uint32_t experts)
-      : row_(static_cast<char*>(matrix.address) + token * matrix.row_stride, matrix.dtype),
-        experts_(experts) {}
+      : row_(address_of(matrix, token), matrix.dtype), experts_(experts) {}
 
   // Returns the best expert whose key is less than `bound`.
   OPKILN_DEVICE Candidate best_below(uint64_t bound) const {
-    const auto larger = [](uint64_t a, uint64_t b) { return a > b ? a : b; };
     uint64_t best = 0;
     for_each([&](uint32_t expert, float logit) {
       const uint64_t key = Candidate::of(expert, logit).key;
       if (key < bound) best = larger(best, key);
     });
-    return {wave_reduce(best, larger)};
+    return {wave_reduce(best, [](uint64_t a, uint64_t b) { return larger(a, b); })};
   }
 
   OPKILN_DEVICE float sum_of_weights(float peak) const {

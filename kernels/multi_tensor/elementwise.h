@@ -16,6 +16,9 @@
 
 namespace opkiln::multi_tensor {
 
+// A gradient scaler sets `skip` on the device when it finds an overflow.
+OPKILN_DEVICE bool is_skipped(const float* skip) { return skip != nullptr && load(skip) != 0.0f; }
+
 // The binary search is uniform across the block, so it runs in scalar registers, out of the cache
 // that holds the kernel's arguments.
 OPKILN_DEVICE const TableRow& row_of_block(const TensorTable& table) {
@@ -30,7 +33,7 @@ OPKILN_DEVICE const TableRow& row_of_block(const TensorTable& table) {
 
 template <typename Rule, typename Format>
 OPKILN_DEVICE void run_block(const Arguments<typename Rule::Options>& arguments) {
-  if (arguments.step.skip != nullptr && load(arguments.step.skip) != 0.0f) return;
+  if (is_skipped(arguments.step.skip)) return;
   Vector<float, kMaxSums> sums{};
   run_tile<Rule, Format>(arguments, row_of_block(arguments.table), sums.elements);
   if constexpr (Rule::kSums > 0) {

@@ -65,7 +65,7 @@ Status Launcher::advance_step_counts(const Kernel& kernel, const float* skip) co
 
 Status Launcher::update(const Kernel& kernel, Bytes options, Totals* totals) const {
   // A kernel with 8-bit state takes the longer tile, to pay for working out its codebook.
-  const uint32_t gpu_tile_size = tensors_.group_size != 0 ? kNormTileSize : kUpdateTileSize;
+  const uint32_t gpu_tile_size = tensors_.group_size != 0 ? kLongTileSize : kUpdateTileSize;
   return run(kernel, gpu_tile_size, options, /*partials=*/nullptr, totals);
 }
 
@@ -96,7 +96,7 @@ Status Launcher::add_grad_squares(const Kernel& kernel, const Kernel& add_partia
   std::byte options[sizeof(StepOptions) + 1] = {};
   if (step_options.size() != sizeof(StepOptions)) return {"the step's options", "the wrong size"};
   std::ranges::copy(step_options, options);
-  OPKILN_RETURN_IF_FAILED(run(kernel, kNormTileSize, options, partials, total));
+  OPKILN_RETURN_IF_FAILED(run(kernel, kLongTileSize, options, partials, total));
 
   const auto blocks = static_cast<uint32_t>(partials_for_grad_squares() / kMaxSums);
   const Segments arguments{partials, total, /*keeps_totals=*/!first, {{blocks, /*total=*/0}}};

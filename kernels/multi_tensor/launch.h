@@ -19,7 +19,7 @@ class OPKILN_EXPORT Launcher {
 
   // The number of floats that measure() and add_grad_squares() need in `partials`.
   uint64_t partials_to_measure() const { return count_partials(kUpdateTileSize); }
-  uint64_t partials_for_grad_squares() const { return count_partials(kNormTileSize); }
+  uint64_t partials_for_grad_squares() const { return count_partials(kLongTileSize); }
 
   Status advance_step_counts(const Kernel& kernel, const float* skip) const;
 

@@ -15,9 +15,9 @@ using multi_tensor::kThreads;
 // Step counts live on the device, so that a replayed graph advances them too. This is a launch of
 // its own because every block that updates a tensor reads its count.
 OPKILN_KERNEL(advance_step_counts, kThreads, multi_tensor::StepCounts) {
-  if (arguments.skip != nullptr && load(arguments.skip) != 0.0f) return;
+  if (multi_tensor::is_skipped(arguments.skip)) return;
   for (uint32_t i = thread_index(); i < arguments.size; i += kBlockSize<kThreads>) {
-    store(arguments.counts[i], Vector<float, 1>{load(arguments.counts[i]) + 1.0f});
+    store(arguments.counts[i], load(arguments.counts[i]) + 1.0f);
   }
 }
 
@@ -27,7 +27,7 @@ struct GradSquares : multi_tensor::Rule<0> {
   static constexpr uint32_t kReads = multi_tensor::kGrad;
   static constexpr uint32_t kWrites = 0;
   static constexpr uint32_t kSums = 1;
-  static constexpr uint32_t kGpuTileSize = multi_tensor::kNormTileSize;
+  static constexpr uint32_t kGpuTileSize = multi_tensor::kLongTileSize;
 
   OPKILN_DEVICE GradSquares(const Options&, const multi_tensor::StepContext&) {}
   OPKILN_DEVICE void measure(const Element& x, float* sums) const {
@@ -67,7 +67,7 @@ OPKILN_KERNEL(add_partials, kThreads, multi_tensor::Segments) {
   for (uint32_t s = 0; s < kMaxSums; ++s) {
     float* address = &arguments.totals[total].sums[s];
     const double earlier = arguments.keeps_totals ? load(address) : 0.0f;
-    store(address, Vector<float, 1>{static_cast<float>(earlier + sums.elements[s])});
+    store(address, static_cast<float>(earlier + sums.elements[s]));
   }
 }
 

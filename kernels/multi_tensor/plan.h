@@ -17,8 +17,6 @@ struct Operands {
   Origin origin;
 };
 
-constexpr uint32_t kScalesOperand = kMaxOperands - 1, kScalesInGroup = 2;
-
 // Parameters whose operands have the same dtypes.
 struct Tensors {
   std::span<const Operands> rows;

@@ -2,7 +2,8 @@
 // rounded to 16 bits, and changes neither the parameter nor its state.
 //
 // The operands are those of a WithGrad<T> kernel (packet.h), and then the copy. That kernel applies
-// the same rule to the same floats, so the copy is exactly what it will later store, rounded.
+// the same rule to the same floats, so the copy is exactly what it will later store, rounded. A
+// preview ignores `StepOptions::skip`.
 #pragma once
 
 #include "kernels/multi_tensor/elementwise.h"

@@ -15,12 +15,15 @@ constexpr uint32_t kMaxOptionBytes = 128;
 constexpr uint32_t kMaxOperands = 5;
 constexpr uint32_t kThreads = 256;
 
-// A tile is the elements that one block takes. A block that only reads gradients takes more, to
-// have as many bytes in flight, and a CPU's takes enough to pay for working out the step's
-// constants.
+// A tile is the elements that one block takes. A block that only reads gradients, or whose state is
+// in 8 bits, takes more, to have as many bytes in flight. A CPU's takes enough to pay for working
+// out the step's constants.
 constexpr uint32_t kUpdateTileSize = 2048;
-constexpr uint32_t kNormTileSize = 8192;
+constexpr uint32_t kLongTileSize = 8192;
 constexpr uint32_t kCpuTileSize = 16384;
+
+// State in 8 bits has its scales in the last operand: one for each moment of a group of elements.
+constexpr uint32_t kScalesOperand = kMaxOperands - 1, kScalesInGroup = 2;
 
 // Where a row's elements are in the optimizer, whatever their address. It keys the random bits of
 // stochastic rounding, and indexes the totals.
@@ -106,5 +109,8 @@ struct Segments {
   uint32_t keeps_totals;  // Whether to add to what they hold.
   Segment segments[kMaxSize];
 };
+
+static_assert(sizeof(TensorTable) + kMaxOptionBytes <= kMaxArgumentBytes);
+static_assert(sizeof(StepCounts) <= kMaxArgumentBytes && sizeof(Segments) <= kMaxArgumentBytes);
 
 }  // namespace opkiln::multi_tensor

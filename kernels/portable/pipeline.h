@@ -10,9 +10,6 @@
 
 namespace opkiln {
 
-// dynamic_shared<Memory>() is the shared memory of a kernel that OPKILN_TUNED_KERNEL opens.
-using vendor::dynamic_shared;
-
 constexpr uint32_t kStageCount = OPKILN_HAS_ASYNC_COPY ? 2 : 1;
 
 template <typename Stage>

@@ -5,6 +5,11 @@
 
 namespace opkiln {
 
+#if !OPKILN_ON_CPU
+// dynamic_shared<Memory>() is the shared memory of a kernel that OPKILN_TUNED_KERNEL opens.
+using vendor::dynamic_shared;
+#endif
+
 // Reads a vector from shared memory. The address must be aligned as load() needs it to be.
 template <uint32_t kWidth, typename T>
 OPKILN_DEVICE Vector<T, kWidth> load_shared(const T* address) {

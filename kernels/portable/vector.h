@@ -86,4 +86,9 @@ OPKILN_DEVICE void store(T* address, const Vector<T, kWidth>& vector) {
   }
 }
 
+template <typename T>
+OPKILN_DEVICE void store(T* address, T value) {
+  store(address, Vector<T, 1>{value});
+}
+
 }  // namespace opkiln

@@ -57,7 +57,7 @@ class Bytes {
     const auto pieces = bit_cast<Pieces>(words);
 #pragma unroll
     for (uint32_t i = 0; i < kBytes / kPiece; ++i) {
-      store(reinterpret_cast<Piece*>(address) + i, Vector<Piece, 1>{pieces.elements[i]});
+      store(reinterpret_cast<Piece*>(address) + i, pieces.elements[i]);
     }
   }
 
@@ -91,7 +91,7 @@ OPKILN_DEVICE void write_bytes(uint8_t* address, const Words<kBytes>& words,
 #pragma unroll
     for (uint32_t i = 0; i < kBytes; ++i) {
       const auto byte = static_cast<uint8_t>(words.elements[i / 4] >> (i % 4 * 8));
-      if (i < count) store(address + i, Vector<uint8_t, 1>{byte});
+      if (i < count) store(address + i, byte);
     }
   }
 }

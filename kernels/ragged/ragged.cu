@@ -6,6 +6,7 @@
 //   last_rows   output[sequence] = input[its last token]
 //
 // All are row kernels (kernels/rows/row.h), which move too few bytes to need a resident form.
+#include "kernels/portable/integers.h"
 #include "kernels/ragged/arguments.h"
 #include "kernels/ragged/sincos.h"
 #include "kernels/rows/row.h"
@@ -14,8 +15,6 @@ namespace opkiln::ragged {
 
 using Row = rows::Streamed;
 using Floats = rows::Floats<Row::kWidth>;
-
-OPKILN_DEVICE uint32_t smaller(uint32_t a, uint32_t b) { return a < b ? a : b; }
 
 struct Token {
   bool exists;  // If not, its row is padding.
@@ -39,7 +38,7 @@ OPKILN_DEVICE void embed(const Row& row, const Embed& op) {
                                       : load(static_cast<const uint32_t*>(op.ids) + row.index());
   if (id >= op.word_count) return;
   const int32_t wanted = token.position + op.position_offset;
-  const uint32_t position = wanted < 0 ? 0 : smaller(wanted, op.position_count - 1);
+  const uint32_t position = wanted < 0 ? 0 : smaller<uint32_t>(wanted, op.position_count - 1);
   row.for_each([&](Row::At at) {
     Floats sum = row.of(op.words, id)(at);
     if (op.positions.address) sum = Sum{}(sum, row.of(op.positions, position)(at));
@@ -133,11 +132,11 @@ OPKILN_DEVICE void list_pages(const RunGroup& group, const ListPages& op) {
   const auto* list =
       reinterpret_cast<const uint32_t*>(load(words) | uint64_t{load(words + 1)} << 32);
   group.copy(op.table + uint64_t{run} * op.table_width, list,
-             smaller((length + op.page_size - 1) / op.page_size, op.table_width));
+             smaller(ceil_div(length, op.page_size), op.table_width));
   if (!group.is_leader()) return;
-  store(op.lengths + run, Vector<uint32_t, 1>{length});
-  store(op.offsets + run, Vector<uint32_t, 1>{first});
-  if (run + 1 == op.grid.rows) store(op.offsets + run + 1, Vector<uint32_t, 1>{first + count});
+  store(op.lengths + run, length);
+  store(op.offsets + run, first);
+  if (run + 1 == op.grid.rows) store(op.offsets + run + 1, first + count);
 }
 
 // With one packet a thread, a batch of single tokens makes the fewest round trips to memory.

@@ -67,10 +67,6 @@ class RowGroup {
     return splits_rows_ && rest > grid_.segment_width ? grid_.segment_width : rest;
   }
 
-  static OPKILN_DEVICE void* address_of(const Operand& operand, uint32_t row) {
-    return static_cast<char*>(operand.address) + row * operand.row_stride;
-  }
-
   const Grid& grid_;
   uint32_t lane_;       // This thread's index in its group.
   uint64_t start_ = 0;  // The segment's first column.

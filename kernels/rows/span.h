@@ -7,6 +7,11 @@
 
 namespace opkiln::rows {
 
+template <typename Index>
+OPKILN_DEVICE void* address_of(const Operand& operand, Index row) {
+  return static_cast<char*>(operand.address) + row * operand.row_stride;
+}
+
 // The position of kWidth contiguous columns, which one thread loads or stores as a vector.
 template <uint32_t kWidth>
 struct Packet {
@@ -85,7 +90,7 @@ OPKILN_DEVICE void store_anywhere(T* row, Packet<kWidth> at, const Vector<T, kWi
   if (is_one_access(first, at)) return store(first, values);
 #pragma unroll
   for (uint32_t i = 0; i < kWidth; ++i) {
-    if (i < at.count) store(first + i, Vector<T, 1>{values.elements[i]});
+    if (i < at.count) store(first + i, values.elements[i]);
   }
 }
 

@@ -29,7 +29,7 @@ OPKILN_DEVICE void add_up(const PartialSums& job, uint32_t block) {
 #pragma unroll
     for (uint32_t i = 0; i < kTotalsInThread; ++i) {
       const uint64_t at = first + i * kAdders;
-      if (at < job.size) store(to + at, Vector<T, 1>{round_to<T>(totals[i])});
+      if (at < job.size) store(to + at, round_to<T>(totals[i]));
     }
   };
   if (job.dtype == kFloat32) return store_as(static_cast<float*>(job.total));

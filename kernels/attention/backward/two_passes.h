@@ -32,7 +32,7 @@ OPKILN_DEVICE OfRows<V> store_deltas(const Attention& job, const Place& place) {
   });
   for_each_row<V>(top_of<V>(place), [&](Element i, uint32_t y) {
     if (y < output.count && tile::lane_in_row() == 0 && place.part == 0) {
-      store(place.rows_of(job.deltas, job) + y, Vector<float, 1>{deltas[i]});
+      store(place.rows_of(job.deltas, job) + y, deltas[i]);
     }
   });
   return deltas;
@@ -171,7 +171,7 @@ OPKILN_DEVICE void store_bias_grad(const Attention& job, const Place& place,
   for_each_row<V>(top_of<V>(place), [&](Element i, uint32_t y) {
     const float total = tile::reduce_row(grads[i], Sum{});
     if (y < job.keys && tile::lane_in_row() == 0) {
-      store(job.key_bias_grad + row * job.keys + y, Vector<float, 1>{total});
+      store(job.key_bias_grad + row * job.keys + y, total);
     }
   });
 }

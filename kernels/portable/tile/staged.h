@@ -17,6 +17,12 @@ struct Optional : T {};
 template <typename T>
 struct Optional<false, T> {};
 
+// Where row k goes among its 32, for an MFMA whose left operand is a pair of tiles from an earlier
+// GEMM. A lane then has 4 neighbouring k of each tile, and not 8 in a run.
+OPKILN_DEVICE uint32_t paired_order(uint32_t k) {
+  return (k & ~28u) | (k & 12) << 1 | (k & 16) >> 2;
+}
+
 // A block of kThreads stages kCount rows that are kDepth tiles wide. GEMMs sum along them if
 // kSumsAlong, and down kDepthDown tiles of their columns.
 template <typename T, uint32_t kThreads, uint32_t kCount, uint32_t kDepth, bool kSumsAlong,
@@ -123,8 +129,7 @@ class Staged {
 #pragma unroll
     for (uint32_t i = 0; i < kChunks; i += 2) {
       uint32_t k = round_of(i) + own_row(i);
-      // The left operand is a pair of tiles from an earlier GEMM, so a lane has 4 k of each.
-      if (kSlice<kCount / kSize> == 2) k = (k & ~28u) | (k & 12) << 1 | (k & 16) >> 2;
+      if (kSlice<kCount / kSize> == 2) k = paired_order(k);
 #pragma unroll
       for (uint32_t j = 0; j < kChunk; ++j) {
         const uint32_t upper = loads[i][j / 2], lower = loads[i + 1][j / 2];
