@@ -36,6 +36,7 @@ class MappedSegment {
  public:
   MappedSegment(int descriptor, uint32_t rank, uint32_t ranks, bool has_core_each, double seconds)
       : seconds_(seconds) {
+    if (ranks < 2) throw py::value_error("A segment needs two or more ranks.");
     void* memory =
         mmap(nullptr, Segment::bytes_for(ranks), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (memory == MAP_FAILED) resources::raise_unless_zero(errno);

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "kernels/offload/engine.h"
+#include "python/native/calls.h"
 #include "python/native/resources.h"
 
 namespace opkiln::offload {
@@ -76,7 +77,6 @@ class Job {
 
 inline void bind(py::module_& module) {
   using namespace py::literals;
-  using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
   py::class_<File>(module, "File")
       .def(py::init<int, int, uint32_t, uint64_t, uint64_t>(), "buffered"_a, "direct"_a,

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "python/native/calls.h"
 #include "python/native/tensor_reader.h"
 
 namespace opkiln {
@@ -92,7 +93,7 @@ class StateWalker {
   py::dict state_;
   Py_ssize_t position_ = 0;
   // The interpreter's cache of attributes is keyed by the address of the name.
-  py::str grad_name_ = py::reinterpret_steal<py::str>(PyUnicode_InternFromString("grad"));
+  py::str grad_name_ = interned("grad");
 };
 
 }  // namespace opkiln

@@ -12,7 +12,7 @@ struct DType {
   uint32_t bytes;
 };
 
-// The dtypes that kernels take.
+// The dtypes that multi-tensor kernels take.
 inline constexpr DType kDTypes[] = {{"float32", 4}, {"float16", 2}, {"bfloat16", 2}, {"uint8", 1}};
 inline constexpr const DType* kFloat32 = &kDTypes[0];
 

@@ -15,18 +15,12 @@
 #include <string>
 #include <vector>
 
+#include "python/native/calls.h"
 #include "python/native/tensor_reader.h"
 
 namespace opkiln::plans {
 
 using Arguments = std::span<PyObject* const>;
-
-inline py::object checked(PyObject* result) {
-  if (result == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-inline py::str interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
 
 inline py::object call(py::handle function, Arguments arguments = {}) {
   return checked(PyObject_Vectorcall(function.ptr(), arguments.data(), arguments.size(), nullptr));
