@@ -196,6 +196,16 @@ def test_misfits_are_refused_by_name(gpu):
 
 
 @pytest.mark.launches_nothing
+def test_a_cache_whose_rows_32_bits_cannot_number_is_refused(gpu, tmp_path):
+    batch = Batch(torch.clone)
+    # A sparse file takes neither memory nor disk.
+    mapped = torch.from_file(str(tmp_path / "cache"), shared=True, size=2**32, dtype=torch.float16)
+    cache, (q, k, v) = mapped.view(2**27, 16, 2, 1, 1), torch.zeros(3, batch.rows, 1).half()
+    with pytest.raises(ValueError, match=r"may hold 2\^31 - 1 tokens, not 2147483648"):
+        op.linear_kv_copy(cache, q, k, v, *batch.metadata)
+
+
+@pytest.mark.launches_nothing
 def test_views_share_the_buffer_and_stay_inside_it(gpu):
     buffer = gpu.on_gpu(torch.zeros(64, dtype=torch.uint8))
     view = ragged_ops.allocate_view_on(torch.empty(3, 2).half().T, buffer, 52)

@@ -12,6 +12,9 @@ from opkiln.deepspeed._ops import _buffers
 from opkiln.deepspeed._ops.ragged_device_ops import metadata
 from opkiln.ops import _ragged, _rope
 
+# The kernel numbers the rows of keys and values in 32 bits.
+_MOST_SLOTS = 2**31 - 1
+
 
 def _check_rotation(rotation: _ragged.Rotation, q: TensorSpec, size: int) -> None:
     _buffers.check("inv_freq", rotation.frequencies, (torch.float32,), pairs=None)
@@ -36,6 +39,8 @@ def append(
     _buffers.check("kv_cache", kv_cache, DTYPES, **axes)
     if not kv_cache.is_dense() or kv_cache.numel() == 0:
         raise ValueError("kv_cache is written in place, so it must be contiguous, and not empty.")
+    if (slots := kv_cache.size(0) * kv_cache.size(1)) > _MOST_SLOTS:
+        raise ValueError(f"kv_cache may hold 2^31 - 1 tokens, not {slots}; use fewer blocks.")
     (key_heads, size), dtypes = kv_cache.shape[3:], (kv_cache.dtype,)
     _buffers.check("q", q, dtypes, tokens=None, width=None)
     _buffers.check("k", k, dtypes, tokens=q.size(0), width=key_heads * size)
