@@ -168,7 +168,7 @@ OPS = (
         "deepspeed.ops.transformer.inference.op_binding.base",
         "decode",
         purpose="`init_inference` with kernel injection, and the hybrid engine",
-        gpu_families=("decode", "norm", "activation", "softmax"),
+        gpu_families=("decode", "norm", "activation", "softmax", "attention"),
         benchmarks=("generate",),
         keeps_state=True,
     ),

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opkiln import nn, ops, optim
+from opkiln import nn, ops, optim, transformers
 
 FEATURES = 8
 
@@ -74,6 +74,7 @@ def examples() -> dict[str, Any]:
         "converted model": _called(nn.convert_to_fp6(model)),
         "Quantized integers": ops.quantize(values(2, FEATURES), "int4", symmetric=False),
         "Quantized floats": ops.quantize(values(2, FEATURES), "e4m3"),
+        "Report": transformers.Report({"norm": "RMSNorm"}, {}),
     }
 
 

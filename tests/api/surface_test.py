@@ -17,7 +17,7 @@ from opkiln.cli import _bench, _main
 from opkiln.nn import _quantizer, _saving
 from opkiln.ops._activation import kernels
 from opkiln.ops._quantize import api
-from opkiln.transformers import _registration, _report
+from opkiln.transformers import Report, _registration
 
 ROOT = Path(opkiln.__file__).parent
 HERE = Path(__file__).parent
@@ -67,7 +67,7 @@ def names_in_transformers():
     yield from (
         f"quantization_config {each.name}" for each in options if each.default != each.empty
     )
-    yield from (f"patch's report has {each.name}" for each in dataclasses.fields(_report.Report))
+    yield from (f"patch's report has {each.name}" for each in dataclasses.fields(Report))
 
 
 def surface():

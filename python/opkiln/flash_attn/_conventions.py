@@ -20,7 +20,7 @@ _Results = TypeVar("_Results")
 
 _THEIR_NAMES = {
     "cache_index": "cache_batch_idx",
-    "cosines": "rotary_cos",
+    "cos": "rotary_cos",
     "dropout": "dropout_p",
     "key": "k",
     "key_cache": "k_cache",
@@ -33,7 +33,7 @@ _THEIR_NAMES = {
     "query": "q",
     "query_offsets": "cu_seqlens_q",
     "scale": "softmax_scale",
-    "sines": "rotary_sin",
+    "sin": "rotary_sin",
     "sinks": "s_aux",
     "slopes": "alibi_slopes",
     "splits": "num_splits",

@@ -34,7 +34,7 @@ def randomness(plan: Plan, key: TensorSpec | None, ratio: float) -> dict[str, An
     if not 0 <= ratio <= 1:
         raise ValueError(f"ratio must be between 0 and 1, not {ratio}.")
     if ratio > 0 if key is None else key.dtype != torch.int64 or key.numel() != 1:
-        raise ValueError("key must be a tensor of one int64; only a ratio of 0 needs none.")
+        raise ValueError("seed must be a tensor of one int64; only a ratio of 0 needs none.")
     return {
         "key": key and plan.dense(key),
         "threshold": min(round(ratio * _HASHES), _HASHES - 1),
@@ -76,7 +76,7 @@ def _forward(
     input: TensorSpec,
     bias: TensorSpec | None,
     residual: TensorSpec | None,
-    key: TensorSpec | None,
+    seed: TensorSpec | None,
     ratio: float,
 ) -> TensorSpec:
     checks.check("input", input)
@@ -85,7 +85,7 @@ def _forward(
     checks.check_shape("bias", bias, input.shape[-1:], "with a value for each channel")
     checks.check_shape("residual", residual, input.shape, "like input")
     output = plan.new_like(input, _dtype(input, residual))
-    drop(plan, input, bias, residual, key, ratio, output)
+    drop(plan, input, bias, residual, seed, ratio, output)
     return output
 
 
@@ -107,7 +107,7 @@ def _backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 dropout: Callable[..., Tensor] = custom_op.define(
-    "dropout(Tensor input, Tensor? bias, Tensor? residual, Tensor? key, float ratio) -> Tensor",
+    "dropout(Tensor input, Tensor? bias, Tensor? residual, Tensor? seed, float ratio) -> Tensor",
     _forward,
     _fake,
     _backward,

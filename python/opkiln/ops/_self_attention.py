@@ -26,9 +26,9 @@ class SelfAttention(NamedTuple):
 
     packed: Any  # [batch, tokens, 3 * heads * head size]
     mask: Any  # It is None, or is boolean or additive, with the four dimensions of the scores.
-    key: Any  # That of the dropout.
+    seed: Any  # The key of the dropout's mask.
     heads: int
-    ratio: float
+    dropout: float
 
     @property
     def context_shape(self) -> Shape:
@@ -78,7 +78,7 @@ class SelfAttention(NamedTuple):
             int(query.size(4)) ** -0.5,
             rounds_pair_bias=True,
             lowest_bias=_attention.MASKED_SCORE,
-            dropout=_dropout.randomness(plan, self.key, self.ratio) if self.ratio else None,
+            dropout=_dropout.randomness(plan, self.seed, self.dropout) if self.dropout else None,
         ).masked(self.mask)
 
 
@@ -122,7 +122,7 @@ def attend_backward(
 
 def _forward(plan: Plan, *arguments: Any) -> tuple[TensorSpec, TensorSpec]:
     given = SelfAttention(*arguments)
-    plan.rename(packed=given.packed, mask=given.mask, key=given.key)
+    plan.rename(packed=given.packed, mask=given.mask, seed=given.seed)
     given.check(plan)
     context = plan.new(given.context_shape, given.packed.dtype)
     return context, attend(plan, given, context)
@@ -165,7 +165,7 @@ def _backward(ctx: Any, context_grad: Tensor, _: object) -> tuple[Tensor | None,
     return grads[0], grads[1] if wants_mask_grad else None, None, None, None
 
 
-_SCHEMA = "Tensor packed, Tensor? mask, Tensor? key, int heads, float ratio"
+_SCHEMA = "Tensor packed, Tensor? mask, Tensor? seed, int heads, float dropout"
 BACKWARD = custom_op.define(
     f"self_attention_backward({_SCHEMA}, Tensor context, Tensor statistics, Tensor context_grad, "
     "bool wants_mask_grad) -> (Tensor, Tensor)",

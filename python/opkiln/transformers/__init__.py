@@ -3,15 +3,16 @@
 import typing as _typing
 
 from opkiln import _after_import
-from opkiln.transformers import _registration, _report
+from opkiln.transformers import _registration
+from opkiln.transformers._report import Report
 
 if _typing.TYPE_CHECKING:
     import torch
 
-__all__ = ["enable", "patch"]
+__all__ = ["Report", "enable", "patch"]
 
 
-def patch(model: "torch.nn.Module") -> _report.Report:
+def patch(model: "torch.nn.Module") -> Report:
     """Moves a model's norms, gated activations, RoPE, attention and loss onto opkiln's kernels.
 
     It knows Llama, Mistral, Qwen2, Qwen3, Gemma 2, Gemma 3, Phi-3, and the dense parts of Mixtral
@@ -28,8 +29,7 @@ def patch(model: "torch.nn.Module") -> _report.Report:
             device. Patch it before FSDP, DeepSpeed or a trainer takes it.
 
     Returns:
-        A report, which prints as a summary. Its dicts `changed` and `left` take the names of
-        modules to what was changed, and to why not.
+        A `Report` of what was changed and what was left, which prints as a summary.
 
     Raises:
         TypeError: `model` is not a module.
@@ -49,3 +49,10 @@ def enable() -> None:
     process only. It imports neither transformers nor torch.
     """
     _after_import.install(_registration.BY_MODULE)
+
+
+def _new_patched(original: type) -> object:
+    """Pickles of patched models name this function, so it must keep its name and its place."""
+    from opkiln.transformers._patch import classes
+
+    return object.__new__(classes.subclass_of(original))

@@ -17,7 +17,12 @@ def _grouped(entries: dict[str, str]) -> Iterator[str]:
 
 @dataclasses.dataclass
 class Report:
-    """Both dicts are keyed by the names in `model.named_modules()`."""
+    """What `patch` did to a model. It prints as a summary.
+
+    Args:
+        changed: What was replaced in each module, by its name in `model.named_modules()`.
+        left: Why each of the others that `patch` looked at was left as it is, by the same names.
+    """
 
     changed: dict[str, str]
     left: dict[str, str]
@@ -26,3 +31,6 @@ class Report:
         lines = ["opkiln changed:", *_grouped(self.changed)]
         lines = lines if self.changed else ["opkiln changed nothing."]
         return "\n".join([*lines, *(["It left:", *_grouped(self.left)] if self.left else [])])
+
+
+Report.__module__ = "opkiln.transformers"  # A pickled report names its class by this.

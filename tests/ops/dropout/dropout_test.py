@@ -85,7 +85,7 @@ def test_bad_arguments_are_named(gpu):
         "bias must have the shape": (x, x[:, 0], None, keys[0], 0.5),
         "residual must have the shape": (x, None, x.T, keys[0], 0.5),
         "ratio must be between 0 and 1": (x, None, None, keys[0], 1.5),
-        "key must be a tensor of one int64": (x, None, None, keys, 0.5),
+        "seed must be a tensor of one int64": (x, None, None, keys, 0.5),
         "only a ratio of 0 needs none": (x, None, None, None, 0.5),
     }.items():
         with pytest.raises(ValueError, match=message):

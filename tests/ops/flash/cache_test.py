@@ -228,9 +228,9 @@ def rotated(heads, turns, is_interleaved):
 )
 def test_a_rotary_embedding(put, is_interleaved, size, pairs, table_dtype, window):
     lengths, angles = integers(17, 0), 6 * torch.rand(24, pairs)
-    cosines, sines = angles.cos().to(table_dtype), angles.sin().to(table_dtype)
+    cos, sin = angles.cos().to(table_dtype), angles.sin().to(table_dtype)
     query, key, value = flash.random(HALF, 3, 3, size, batch=2, heads=4, key_heads=2)
-    given = {"key": key, "value": value, "lengths": lengths, "cosines": cosines, "sines": sines}
+    given = {"key": key, "value": value, "lengths": lengths, "cos": cos, "sin": sin}
     given = flash.mapped(put, given | {"query": query})
     keys, values = map(put, flash.caches(HALF, [17, 0], 24, size, 2))
     output, _ = _flash.attend_to_cache(
@@ -238,7 +238,7 @@ def test_a_rotary_embedding(put, is_interleaved, size, pairs, table_dtype, windo
     )
     assert_same([given["query"], given["key"]], [query, key])
 
-    turns = torch.complex(cosines.double(), sines.double())[lengths[:, None] + torch.arange(3)]
+    turns = torch.complex(cos.double(), sin.double())[lengths[:, None] + torch.arange(3)]
     written = torch.stack([keys[0, 17:20], keys[1, :3]]).cpu().double()
     torch.testing.assert_close(written, rotated(key, turns, is_interleaved), rtol=2**-11, atol=1e-6)
     query = rotated(query, turns[:, :1] if window == (None, None) else turns, is_interleaved)

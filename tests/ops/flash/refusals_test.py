@@ -84,7 +84,7 @@ TABLE = {"block_table": integers([0], [1])}
 
 
 def tables(*shape):
-    return dict.fromkeys(["cosines", "sines"], halves(*shape))
+    return dict.fromkeys(["cos", "sin"], halves(*shape))
 
 
 @pytest.mark.parametrize(
@@ -102,9 +102,9 @@ def tables(*shape):
         ({"block_table": integers([0])}, "block_table must have a row for each of 2"),
         (TABLE | {"cache_index": integers(0, 1)}, "cache_index cannot go with block_table"),
         (TABLE | {"left_padding": integers(0, 1)}, "left_padding cannot go with block_table"),
-        ({"cosines": halves(7, 4)}, "cosines needs sines"),
-        (tables(7, 5), "cosines must have from 1 to 4 columns"),
-        (tables(6, 4), "cosines must have a row for each of the cache's 7 positions"),
+        ({"cos": halves(7, 4)}, "cos needs sin"),
+        (tables(7, 5), "cos must have from 1 to 4 columns"),
+        (tables(6, 4), "cos must have a row for each of the cache's 7 positions"),
         ({"splits": -1}, "splits must be positive"),
     ],
 )

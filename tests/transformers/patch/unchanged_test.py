@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import pickle
+import pickletools
 
 import pytest
 import torch
@@ -191,6 +192,12 @@ def test_saving_copying_and_the_signature(tmp_path):
     for twin in copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)):
         assert [*map(type, twin.modules())] == [*map(type, ours.modules())]
         assert twin(**batch()).loss == ours(**batch()).loss
+
+
+def test_a_pickle_names_one_function_of_opkilns_which_later_releases_must_keep():
+    opcodes = pickletools.genops(pickle.dumps(patched(tiny()), protocol=2))
+    names = {argument for code, argument, _ in opcodes if code.name == "GLOBAL"}
+    assert {name for name in names if "opkiln" in name} == {"opkiln.transformers _new_patched"}
 
 
 def test_a_meta_model_under_torchs_contexts_and_float64_later():

@@ -124,8 +124,8 @@ def attend_to_cache(
     *,
     key: Tensor | None = None,
     value: Tensor | None = None,
-    cosines: Tensor | None = None,
-    sines: Tensor | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
     is_interleaved: bool = True,
     lengths: Tensor | None = None,
     cache_index: Tensor | None = None,
@@ -151,9 +151,9 @@ def attend_to_cache(
         value_cache: The same, with the value size.
         key: `[batch, new keys, key heads, size]`, which is written from `lengths` on.
         value: The same, with the value size.
-        cosines: `[positions, rotary size / 2]`, to rotate `key` and `query`. With a bound on the
+        cos: `[positions, rotary size / 2]`, to rotate `key` and `query`. With a bound on the
             window, query i is rotated for position `lengths + i`, and otherwise for `lengths`.
-        sines: The same.
+        sin: The same.
         is_interleaved: Whether a rotated pair is neighbours, and not half the rotary size apart.
         lengths: `[batch]`: where each sequence ends before the append. None is the whole capacity.
         cache_index: `[batch]`: each sequence's entry in the caches.
@@ -170,7 +170,7 @@ def attend_to_cache(
     """
     left, right = window
     arguments = (
-        *(query, key_cache, value_cache, key, value, cosines, sines),
+        *(query, key_cache, value_cache, key, value, cos, sin),
         *(lengths, cache_index, left_padding, block_table, query_offsets, key_offsets),
         *(slopes, sinks, bool(is_interleaved), scale, left, right, softcap, splits),
     )

@@ -16,7 +16,7 @@ _INDICES = (torch.int32,)
 def schema(caches: str) -> str:
     """Takes the part that declares the two caches, which says whether they are written."""
     return (
-        f"(Tensor query, {caches}, Tensor? key, Tensor? value, Tensor? cosines, Tensor? sines, "
+        f"(Tensor query, {caches}, Tensor? key, Tensor? value, Tensor? cos, Tensor? sin, "
         "Tensor? lengths, Tensor? cache_index, Tensor? left_padding, Tensor? block_table, "
         "Tensor? query_offsets, Tensor? key_offsets, Tensor? slopes, Tensor? sinks, "
         "bool is_interleaved, float? scale, SymInt? left, SymInt? right, float softcap, "
@@ -32,8 +32,8 @@ class CacheCall(NamedTuple):
     value_cache: Any
     key: Any
     value: Any
-    cosines: Any
-    sines: Any
+    cos: Any
+    sin: Any
     lengths: Any
     cache_index: Any
     left_padding: Any
@@ -86,7 +86,7 @@ class CacheCall(NamedTuple):
             )
         if self.key is not None:
             self._check_new_keys()
-        if self.cosines is not None:
+        if self.cos is not None:
             self._check_rotation()
 
     def _check_combination(self) -> None:
@@ -121,18 +121,18 @@ class CacheCall(NamedTuple):
             )
 
     def _check_rotation(self) -> None:
-        cosines, dtypes = self.cosines, dict.fromkeys((self.query.dtype, torch.float32))
-        operands.check_axes("cosines", cosines, ("positions", "rotary size / 2"), dtypes)
-        operands.check_exactly("sines", self.sines, cosines.shape, (cosines.dtype,), "like cosines")
-        if not 0 < 2 * cosines.shape[1] <= self.query.shape[3]:
+        cos, dtypes = self.cos, dict.fromkeys((self.query.dtype, torch.float32))
+        operands.check_axes("cos", cos, ("positions", "rotary size / 2"), dtypes)
+        operands.check_exactly("sin", self.sin, cos.shape, (cos.dtype,), "like cos")
+        if not 0 < 2 * cos.shape[1] <= self.query.shape[3]:
             raise ValueError(
-                f"cosines must have from 1 to {self.query.shape[3] // 2} columns, which is half "
-                f"the head size, not {cosines.shape[1]}."
+                f"cos must have from 1 to {self.query.shape[3] // 2} columns, which is half "
+                f"the head size, not {cos.shape[1]}."
             )
-        if cosines.shape[0] < self.capacity:
+        if cos.shape[0] < self.capacity:
             raise ValueError(
-                f"cosines must have a row for each of the cache's {self.capacity} positions, not "
-                f"{cosines.shape[0]}."
+                f"cos must have a row for each of the cache's {self.capacity} positions, not "
+                f"{cos.shape[0]}."
             )
 
     def for_kernels(self) -> CacheArgs:
@@ -165,9 +165,9 @@ _NEEDS = (
     ("key", "value"),
     ("value", "key"),
     ("key", "lengths"),
-    ("cosines", "sines"),
-    ("sines", "cosines"),
-    ("cosines", "key"),
+    ("cos", "sin"),
+    ("sin", "cos"),
+    ("cos", "key"),
     ("query_offsets", "block_table"),
 )
 _CONFLICTS = (

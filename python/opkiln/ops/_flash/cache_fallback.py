@@ -26,11 +26,9 @@ def _places(
 
 def _rotated(call: CacheCall, heads: Tensor, advances: bool) -> Tensor:
     steps = torch.arange(heads.size(1), device=heads.device) * advances
-    positions = (call.lengths[:, None] + steps).clamp(0, len(call.cosines) - 1)
-    tables = call.cosines[positions], call.sines[positions]
-    return _rope.apply_rope(
-        heads, _rope.RopeTables(*tables, call.cosines.size(1), call.is_interleaved)
-    )
+    positions = (call.lengths[:, None] + steps).clamp(0, len(call.cos) - 1)
+    tables = call.cos[positions], call.sin[positions]
+    return _rope.apply_rope(heads, _rope.RopeTables(*tables, call.cos.size(1), call.is_interleaved))
 
 
 def append(call: CacheCall, rotated_query: Tensor | None, queries_advance: bool) -> None:

@@ -52,7 +52,7 @@ def _apart_from_caches(plan: Plan, call: CacheCall, tensor: TensorSpec) -> Tenso
 def _append(plan: Plan, call: CacheCall, args: CacheArgs) -> CacheArgs:
     """Returns the arguments with the query rotated. On a GPU, their heads are padded already."""
     query = _apart_from_caches(plan, call, args.query)
-    rotated = call.cosines and plan.new_like(query)
+    rotated = call.cos and plan.new_like(query)
     advances = bool((args.left != UNBOUNDED) | (args.right != UNBOUNDED))
     if plan.gpu is None:
         plan.call(cache_fallback.append, call, rotated, advances)
@@ -62,7 +62,7 @@ def _append(plan: Plan, call: CacheCall, args: CacheArgs) -> CacheArgs:
         for each in (call.key, call.value)
     )
     rotation = rotated and Rotation(
-        call.cosines, call.sines, call.is_interleaved, advances, rotated.unsqueeze(0)
+        call.cos, call.sin, call.is_interleaved, advances, rotated.unsqueeze(0)
     )
     kernels.append(plan, args._replace(query=query), key, value, rotation)
     padding.copy_back(plan, call.key_cache, args.key_cache)
@@ -81,7 +81,7 @@ def _attend(plan: Plan, call: CacheCall) -> tuple[TensorSpec, TensorSpec]:
     if plan.gpu is not None and (appends or not is_empty):
         query, key_cache, value_cache = (padding.padded(plan, each) for each in args[:3])
         args = args._replace(query=query, key_cache=key_cache, value_cache=value_cache)
-    if appends or (call.cosines and not is_empty):
+    if appends or (call.cos and not is_empty):
         args = _append(plan, call, args)
     if is_empty or call.capacity == 0:
         passes.see_nothing(plan, call.sinks, output, lse)

@@ -107,14 +107,14 @@ def _cached(device: torch.device, size: int, dtype: torch.dtype) -> Checks:
     new = [torch.randn(1, 1, 1, size).to(dtype) for _ in caches]
     pools = [each.view(pages, _PAGE, 1, size).flip(0).to(device, copy=True) for each in caches]
     # Turning each pair by a right angle takes no rounding.
-    cosines, sines = (torch.full((pages * _PAGE, size // 2), each) for each in (0.0, 1.0))
+    cos, sin = (torch.full((pages * _PAGE, size // 2), each) for each in (0.0, 1.0))
     actual, _ = _flash.attend_to_cache(
         query.to(device, copy=True),
         *pools,
         key=new[0].to(device, copy=True),
         value=new[1].to(device, copy=True),
-        cosines=cosines.to(device, copy=True),
-        sines=sines.to(device, copy=True),
+        cos=cos.to(device, copy=True),
+        sin=sin.to(device, copy=True),
         is_interleaved=False,
         lengths=torch.tensor([length]).int().to(device, copy=True),
         block_table=torch.arange(pages).flip(0)[None].int().to(device, copy=True),
