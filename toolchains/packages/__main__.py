@@ -7,11 +7,19 @@ from pathlib import Path
 from . import cache, conda, pypi, qemu
 
 
+def _renew_bytecode(prefix: Path) -> None:
+    """Some of the package's bytecode is stale, and a sandboxed process could not replace it."""
+    (library,) = prefix.glob("lib/python3.??")
+    command = ["-I", "-m", "compileall", "-q", "-x", "/(tests?|lib2to3)/", str(library)]
+    cache.run([prefix / "bin" / "python3", *command])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("destination", type=Path)
     kinds = parser.add_subparsers(dest="kind", required=True)
     kinds.add_parser("conda").add_argument("lock", type=Path)
+    kinds.add_parser("python").add_argument("lock", type=Path)
     kinds.add_parser("pypi").add_argument("torch", help="the value of OPKILN_TEST_TORCH")
     kinds.add_parser("kernel_test_packages")
     kinds.add_parser("older_release").add_argument("pins", nargs="+")
@@ -23,6 +31,9 @@ def main() -> None:
     try:
         if arguments.kind == "conda":
             conda.unpack(arguments.lock, arguments.destination)
+        elif arguments.kind == "python":
+            conda.unpack(arguments.lock, arguments.destination)
+            _renew_bytecode(arguments.destination)
         elif arguments.kind == "pypi":
             environment = pypi.development_environment(arguments.torch)
             site_packages.symlink_to(pypi.site_packages(environment))

@@ -24,7 +24,7 @@ def _packages_repository_impl(ctx):
     arguments = [ctx.path(".")] + ctx.attr.command
     for lock in ctx.attr.locks:
         ctx.watch(lock)
-    if ctx.attr.command == ["conda"]:
+    if ctx.attr.command in (["conda"], ["python"]):
         arguments.append(ctx.path(ctx.attr.locks[0]))
     if ctx.attr.command == ["pypi"]:
         arguments.append(ctx.getenv("OPKILN_TEST_TORCH", ""))
@@ -68,7 +68,7 @@ def _packages_impl(_ctx):
     for name in ["cuda", "hip_runtime", "pybind11", "rocm_device_libs"]:
         _repository(name, ["conda"], locks = [name + ".lock"])
     _repository("llvm", ["conda"], locks = ["llvm.lock"], macros = Label(":repositories/llvm.bzl"))
-    _repository("python", ["conda"], locks = ["python_311.lock"])
+    _repository("python", ["python"], locks = ["python_311.lock"])
     for version in PYTHON_VERSIONS:
         lock = "python_{}.lock".format(version)
         _repository("python_headers_" + version, ["conda"], "python_headers", [lock])
