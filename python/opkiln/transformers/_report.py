@@ -22,10 +22,18 @@ class Report:
     Args:
         changed: What was replaced in each module, by its name in `model.named_modules()`.
         left: Why each of the others that `patch` looked at was left as it is, by the same names.
+
+    Raises:
+        TypeError: `changed` or `left` is not a dict.
     """
 
     changed: dict[str, str]
     left: dict[str, str]
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, dict):
+                raise TypeError(f"{name} must be a dict, not {type(value).__name__}.")
 
     def __str__(self) -> str:
         lines = ["opkiln changed:", *_grouped(self.changed)]

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama as llama
 
-from opkiln.transformers import patch
+from opkiln.transformers import Report, patch
 from tests.transformers.patch import pairs
 from tests.transformers.patch.pairs import assert_same, batch, loss_and_gradients, patched, tiny
 
@@ -42,6 +42,8 @@ def test_an_unknown_model_and_something_else():
     assert (report.changed, [*report.left]) == ({}, ["", "transformer.h.0", "transformer.ln_f"])
     with pytest.raises(TypeError, match="Module, not str"):
         patch("llama")
+    with pytest.raises(TypeError, match="left must be a dict, not list"):
+        Report({}, ["mlp"])
 
 
 def test_other_models_and_the_random_state_notice_nothing(gpu):
