@@ -49,10 +49,3 @@ def enable() -> None:
     process only. It imports neither transformers nor torch.
     """
     _after_import.install(_registration.BY_MODULE)
-
-
-def _new_patched(original: type) -> object:
-    """Pickles of patched models name this function, so it must keep its name and its place."""
-    from opkiln.transformers._patch import classes
-
-    return object.__new__(classes.subclass_of(original))

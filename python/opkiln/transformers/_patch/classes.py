@@ -4,7 +4,6 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from opkiln.transformers import _new_patched
 from opkiln.transformers._patch import attention, backbone, families, hub, layer, loss, mlp, norm
 
 # Each of these modules has `WHAT` for the report, `methods` for the subclass, and `stages` for the
@@ -30,9 +29,14 @@ def subclass_of(original: Any) -> type:
     functools.update_wrapper(methods["forward"], original.forward)  # The Trainer reads it.
 
     def __reduce_ex__(self: Any, protocol: int) -> Any:
-        return _new_patched, (original,), *original.__reduce_ex__(self, max(protocol, 2))[2:]
+        return unpickle, (original,), *original.__reduce_ex__(self, max(protocol, 2))[2:]
 
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     marks = {"_is_opkilns": True, "__reduce_ex__": __reduce_ex__} | hub.opt_out(original)
     made: type = type(original)(original.__name__, (original,), names | marks | methods)
     return made
+
+
+def unpickle(original: type) -> Any:
+    """Pickles of patched models name this function, so it must keep its name and its place."""
+    return object.__new__(subclass_of(original))
