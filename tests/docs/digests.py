@@ -18,15 +18,24 @@ def _cell(comparison: Comparison) -> str:
     return f"{share}, {peer.in_a_loop / ours.in_a_loop:.2f}x" if peer else share
 
 
-def by_width(*results: Results) -> str:
+def by_width(comparisons: Sequence[Comparison]) -> str:
     """For each op and width, opkiln's share of the limit and its speed over the best peer's."""
     ops = {}
-    for comparison in (each for saved in results for each in saved.comparisons if each.limit):
+    for comparison in (each for each in comparisons if each.limit):
         op, width = re.fullmatch(r"(.*) \d+x(\d+) \w+", comparison.work).groups()
         ops.setdefault(op, {})[int(width)] = _cell(comparison)
     widths = sorted(next(iter(ops.values())))
     rows = [[op, *(cells[width] for width in widths)] for op, cells in ops.items()]
     return _table(["Op", *map(str, widths)], rows)
+
+
+def by_shape(comparisons: Sequence[Comparison]) -> str:
+    """One row for each op and shape, with the figures of `by_width` and the fastest peer."""
+    rows = [
+        [each.work, _cell(each), each.best_peer.contender if each.best_peer else "-"]
+        for each in comparisons
+    ]
+    return _table(["Op", "Of limit, speedup", "Fastest peer"], rows)
 
 
 def steps(comparisons: Sequence[Comparison]) -> str:

@@ -103,8 +103,10 @@ def test_the_tables_of_optimizers_are_made_from_the_saved_results():
 
 
 def test_the_tables_of_row_ops_are_made_from_the_saved_results():
-    layers, quantizers = measured("h100-layers.json"), measured("h100-quantizers.json")
-    assert_in_benchmarks(digests.by_width(layers, quantizers))
+    assert_in_benchmarks(
+        digests.by_width(measured("h100-layers.json").comparisons),
+        digests.by_shape(measured("h100-general.json").comparisons),
+    )
 
 
 def test_the_tables_of_small_calls_are_made_from_the_saved_results():
@@ -115,14 +117,14 @@ def test_the_tables_of_small_calls_are_made_from_the_saved_results():
 
 
 def test_the_tables_of_layers_and_models_are_made_from_the_saved_results():
-    models = measured("h200-models.json").comparisons
+    models = measured("h100-models.json").comparisons
     tables = [[each for each in models if word in each.work] for word in ("Evoformer", "BERT")]
-    tables.append(measured("h100-generation.json").comparisons)
+    tables += [measured(f"h100-{name}.json").comparisons for name in ("generation", "hybrid")]
     assert_in_benchmarks(*(digests.race(rows, "Milliseconds", in_parts=True) for rows in tables))
 
 
 def test_the_tables_of_attention_are_made_from_the_saved_results():
-    results = measured("h200-attention.json")
+    results = measured("h100-attention.json")
     decode, sparse, small = (
         [each for each in results.comparisons if word in each.work]
         for word in ("decode", "sparse", "4x64x")
@@ -148,18 +150,22 @@ def test_the_figures_of_training_are_made_from_the_saved_results():
 
 
 def test_the_figures_of_fastgen_and_reflow_are_made_from_the_saved_results():
-    *grouped, few, many = measured("h200-experts.json").comparisons
     assert_in_benchmarks(
-        digests.generation(*measured("h200-fastgen.json").comparisons, 64 * 128),
-        *(digests.times(grouped, field, "Microseconds") for field in ("on_gpu", "replayed")),
-        digests.times([few, many], "on_gpu", "Microseconds"),
-        digests.race(measured("h200-reflow.json").comparisons, "Milliseconds"),
+        digests.generation(*measured("h100-fastgen.json").comparisons, 64 * 128),
+        digests.race(measured("h100-reflow.json").comparisons, "Milliseconds"),
     )
 
 
-@pytest.mark.parametrize("name", ["h100-fp6.json", "h200-fp6.json"])
-def test_the_tables_of_fp6_are_made_from_the_saved_results(name):
-    assert_in_benchmarks(digests.race(measured(name).comparisons, "Microseconds"))
+def test_the_tables_of_fp6_and_experts_are_made_from_the_saved_results():
+    fp6, grouped, routing = (
+        [each for each in measured("h100-products.json").comparisons if word in each.work]
+        for word in ("FP6", "grouped", "experts")
+    )
+    assert_in_benchmarks(
+        digests.race(fp6, "Microseconds"),
+        *(digests.times(grouped, field, "Microseconds") for field in ("on_gpu", "replayed")),
+        digests.times(routing, "on_gpu", "Microseconds"),
+    )
 
 
 def test_the_figures_of_offload_are_the_saved_results():
