@@ -8,7 +8,7 @@ load("//toolchains:code_objects.bzl", "architecture_of")
 load("//toolchains/host:mock_libraries.bzl", "mock_library")
 load("//tools/wheel:built_files.bzl", "BUILT_FILES_ATTRS", "built_files")
 load(":architectures.bzl", "TABLE")
-load(":parts.bzl", "EVERYTHING", "part_of", "with_needs")
+load(":parts.bzl", "EVERYTHING", "has", "part_of", "with_needs")
 
 visibility("//tests/...")
 
@@ -29,9 +29,6 @@ flagged_vendors = rule(
     attrs = {"_flags": attr.label_list(default = _FLAGS)},
 )
 
-def _has(parts, part):
-    return EVERYTHING in parts or part in parts
-
 def _family_of(file):
     return file.basename.partition(".")[0]
 
@@ -47,7 +44,7 @@ _hosts = aspect(implementation = _hosts_impl)
 
 def _chosen_hosts_impl(ctx):
     hosts = ctx.attr._all[_HostsInfo].by_family
-    return cc_common.merge_cc_infos(cc_infos = [hosts[name] for name in hosts if _has(ctx.attr.parts, name)])
+    return cc_common.merge_cc_infos(cc_infos = [hosts[name] for name in hosts if has(ctx.attr.parts, name)])
 
 _chosen_hosts = rule(
     doc = "As much of //kernels:host as belongs to `parts`.",
@@ -63,7 +60,7 @@ def _python(ctx):
     sources, stand_ins = [], {}
     for file in ctx.files._sources:
         part = part_of(file)
-        if _has(ctx.attr.parts, part):
+        if has(ctx.attr.parts, part):
             sources.append(file)
         elif file.short_path.startswith("python/opkiln/ops/"):
             stand_ins["opkiln/ops/_{}.py".format(part)] = ctx.file._absent_part
@@ -75,7 +72,7 @@ def _package_impl(ctx):
     libraries = {file.basename: file for file in ctx.files._mocks + ctx.files.own_mocks}
     known = [EVERYTHING] + [part_of(file) for file in ctx.files._sources] + [_family_of(file) for file in ctx.files._mocks]
     for part in ctx.attr.parts + ctx.attr.loads:
-        if part not in known:
+        if part.removeprefix("-") not in known:
             fail("opkiln has no part named {}; tests/parts.bzl says what a part is.".format(part))
 
     architectures = ctx.attr.architectures
@@ -85,18 +82,24 @@ def _package_impl(ctx):
         [file for file in files if architecture_of(file) in architectures]
         for files in (ctx.files.code_objects, ctx.files.own_code_objects)
     ]
-    launched = [file for file in code_objects if _has(ctx.attr.parts, _family_of(file))]
-    loaded = [file for file in code_objects if _has(ctx.attr.parts + ctx.attr.loads, _family_of(file))]
+    launched = [file for file in code_objects if has(ctx.attr.parts, _family_of(file))]
+
+    # The hook serves an op only if all of its code objects are there, even those of a part left out.
+    read = ctx.attr.loads + [part for part in ctx.attr.parts if part != EVERYTHING and not part.startswith("-")]
+    loaded = [file for file in code_objects if has(ctx.attr.parts, _family_of(file)) or has(read, _family_of(file))]
     mocks = [
         mock_library(libraries, _family_of(file), TABLE[architecture_of(file)], variant)
         for file in launched + own
         for variant in ctx.attr.variants
     ]
 
+    shipped = {(architecture_of(file), _family_of(file)): None for file in loaded}
+    listings = [file for file in ctx.files.listings if (architecture_of(file), _family_of(file)) in shipped]
+
     sources, stand_ins = _python(ctx)
     placed = stand_ins | built_files(ctx, ctx.attr.version, [ctx.file.core] + ctx.files.modules, loaded)
     runfiles = ctx.runfiles(
-        files = sources + own + mocks,
+        files = sources + own + mocks + listings,
         symlinks = {"python/" + path: file for path, file in placed.items()},
     )
     return [DefaultInfo(runfiles = runfiles), OwnKernelsInfo(code_objects = ctx.files.own_code_objects)]
@@ -108,6 +111,7 @@ _package = rule(
         "code_objects": attr.label_list(),
         "core": attr.label(allow_single_file = True),
         "flags": attr.label_list(providers = [SelectionInfo]),
+        "listings": attr.label_list(),
         "loads": attr.string_list(),
         "modules": attr.label(allow_files = True),
         "own_code_objects": attr.label_list(),
@@ -139,7 +143,8 @@ def opkiln_package(name, uses, architectures = None, loads = [], kernels = [], v
         without either, every architecture.
       loads: Further families, whose code objects are read or loaded but never launched.
       kernels: `gpu_kernel` targets of the test's own.
-      variants: The builds that the mock device may run: `plain`, `asan`, both or neither.
+      variants: The builds that the mock device may run: `plain`, `asan`, both or neither. With
+        neither, it gets the disassembly of the named `architectures` for the interpreter.
       any_python: Whether it must import under every supported CPython, and not only under Bazel's.
     """
     parts = with_needs(uses)
@@ -155,6 +160,7 @@ def opkiln_package(name, uses, architectures = None, loads = [], kernels = [], v
         code_objects = code_objects,
         core = _core_library(parts),
         flags = _FLAGS if architectures == None else [],
+        listings = ["//tests/mock_device/interpreter:listings"] if architectures and not variants else [],
         loads = loads,
         modules = "//python/native:" + ("modules" if any_python else "_native.cpython-311-x86_64-linux-gnu.so"),
         own_code_objects = [each + ".all" for each in kernels],

@@ -10,6 +10,9 @@
 | `everything`        | All of it                              | All of them      |
 
 Every test gets the top-level modules, `_core` and `ops/__init__.py`.
+
+`-<part>` leaves out a part that would come with the others, but that the test never calls. It
+leaves out only that part, and not what that needs in turn.
 """
 
 visibility("//tests/...")
@@ -24,6 +27,12 @@ FASTGEN = [
     "deepspeed/inference_core_ops",
     "deepspeed/ragged_device_ops",
     "deepspeed/ragged_ops",
+]
+
+# A model that is not trained has neither dropout nor the gradients of biases.
+NO_TRAINING = [
+    "-column_sums",
+    "-dropout",
 ]
 
 # What a part cannot run without. `<package>/<name>` also brings its package.
@@ -73,6 +82,10 @@ _NEEDS = {
     "transformers": ["activation", "cross_entropy", "norm", "replacing", "sdpa"],
 }
 
+def has(parts, part):
+    """Returns whether a list that `with_needs` gave holds the part."""
+    return (part in parts or EVERYTHING in parts) and "-" + part not in parts
+
 def with_needs(parts):
     """Returns the parts, and all that they need in turn.
 
@@ -85,7 +98,8 @@ def with_needs(parts):
     found = {part: None for part in parts + [ALWAYS]}
     for _ in _NEEDS:  # Starlark has no `while`, and no chain of needs is longer than the table.
         for part in found.keys():
-            found.update({each: None for each in _NEEDS.get(part, []) + [part.partition("/")[0]]})
+            package = [] if part.startswith("-") else [part.partition("/")[0]]
+            found.update({each: None for each in _NEEDS.get(part, []) + package})
     return sorted(found)
 
 def part_of(source):

@@ -8,7 +8,7 @@ import pytest
 
 from opkiln import _code_objects
 from tests.kernels import barriers, spills
-from tests.mock_device.interpreter import program, snippets
+from tests.mock_device.interpreter import disassembly, program, snippets
 
 FAMILIES = _code_objects.manifest().families
 AMD = [name for name in FAMILIES["adam"] if name.startswith("gfx")]
@@ -42,9 +42,10 @@ ACCESSES = {
 @functools.cache
 def functions(family, architecture):
     """Returns the kernels, and the functions that they call. The interpreter must know them all."""
-    decoded = program.Program(_code_objects.read(FAMILIES[family][architecture]))
-    assert set(decoded.undecoded.values()) == set()
-    everything = decoded.functions
+    image = _code_objects.read(FAMILIES[family][architecture])
+    listings = disassembly.listings(image)
+    assert program.Code(image, "".join(listings.values())).undecoded == {}
+    everything = {name: disassembly.instructions(text) for name, text in listings.items()}
     callees = {name: body for name, body in everything.items() if name.startswith("_Z")}
     return {name: body for name, body in everything.items() if name not in callees}, callees
 
@@ -83,7 +84,7 @@ def test_no_float16_product_has_zero_added_to_it(architecture, family):
 @pytest.mark.parametrize("architecture", ["gfx906", "gfx1100", "gfx1201"])
 def test_such_a_product_would_be_found(architecture):
     image = snippets.assemble(architecture, "v_fma_mixlo_f16 v0, v1, v2, 0 op_sel_hi:[0,1,0]")
-    assert ADDS_ZERO.match(program.Program(image).functions[snippets.KERNEL][0].text)
+    assert ADDS_ZERO.match(disassembly.functions(image)[snippets.KERNEL][0].text)
 
 
 @pytest.mark.parametrize("architecture", AMD)

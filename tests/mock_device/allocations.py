@@ -14,8 +14,6 @@ from typing import Any
 
 import torch
 
-_NEWEST = 1000  # Most searches are for an output that was allocated just now.
-
 # The storages that have been met, by the addresses that they had then.
 _starts: list[int] = []
 _storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
@@ -31,22 +29,24 @@ def _tensors_among(objects: list[Any]) -> list[torch.Tensor]:
     return tensors
 
 
-def _tensors_newest_first() -> Iterator[torch.Tensor]:
-    yield from reversed(_tensors_among(gc.get_objects(0)[-_NEWEST:]))
-    for generation in range(3):
-        yield from reversed(_tensors_among(gc.get_objects(generation)))
+def _tensors_by_age() -> Iterator[list[torch.Tensor]]:
+    """Most searches are for an output that was allocated just now."""
+    youngest = _tensors_among(gc.get_objects(0))
+    gc.collect(0)  # That ages them, so the next search does not list them again.
+    yield youngest
+    for generation in (1, 2):
+        yield _tensors_among(gc.get_objects(generation))
     if gc.get_freeze_count():  # The collector does not list frozen objects.
         gc.unfreeze()
         frozen = _tensors_among(gc.get_objects())
         gc.freeze()
-        yield from frozen
+        yield frozen
 
 
-def _search() -> Iterator[torch.UntypedStorage]:
-    for each in _tensors_newest_first():
+def _note(tensors: list[torch.Tensor]) -> Iterator[torch.UntypedStorage]:
+    for each in tensors:
         try:
-            with torch._C.DisableTorchFunction():
-                storage = torch.Tensor.untyped_storage(each)
+            storage = torch.Tensor.untyped_storage(each)
             start = storage.data_ptr() if storage.device.type == "cpu" else 0
         except RuntimeError:  # It is sparse, or a wrapper with no memory of its own.
             continue
@@ -55,6 +55,13 @@ def _search() -> Iterator[torch.UntypedStorage]:
                 bisect.insort(_starts, start)
             _storages[start] = weakref.ref(storage)
             yield storage
+
+
+def _search() -> Iterator[torch.UntypedStorage]:
+    for tensors in _tensors_by_age():
+        with torch._C.DisableTorchFunction():
+            storages = [*_note(tensors)]
+        yield from reversed(storages)
 
 
 def _candidates(address: int) -> Iterator[torch.UntypedStorage]:

@@ -23,9 +23,8 @@ class Tally:
         counts = execution.counts
         self.classes.update(dict(zip(native.CLASSES, counts.by_class, strict=True)))
         self.totals.update({name: getattr(counts, name) for name in native.TOTALS}, launches=1)
-        for instruction, times in zip(execution.instructions, execution.times, strict=True):
-            if times:
-                self.mnemonics[re.sub("_e(32|64)$", "", instruction.mnemonic)] += times
+        for instruction, times in execution.executed():
+            self.mnemonics[re.sub("_e(32|64)$", "", instruction.mnemonic)] += times
 
     @property
     def products(self) -> float:

@@ -6,6 +6,7 @@
     decoder/       From an instruction's text to its operands, and to a loop over the lanes.
     machine/       A wave's registers, waits and memory, and the checks on them.
     launch.cc      The order in which blocks and waves run.
+    listings.bzl   Has the build make that text ahead of time, for the wheel's code objects.
 """
 
 from ..fault import KernelFault

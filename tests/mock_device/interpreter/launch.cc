@@ -55,7 +55,7 @@ void run_to_barrier(const Program& program, Launch& launch, Wave& wave) {
     wave.state = Wave::kRunning;
     for (uint64_t count = 0; wave.state == Wave::kRunning; ++count) {
       if (count == kMostInstructions) fail("a wave has run ", count, " instructions without end");
-      instruction = &program.at(wave.pc - launch.image.address);
+      instruction = &program.after(*instruction, wave.pc - launch.image.address);
       ++launch.executions[instruction - program.instructions().data()];
       ++launch.counts.by_class[instruction->kind];
       execute(*instruction, wave);
@@ -106,6 +106,8 @@ EXPORT const char* opkiln_decode(const char* architecture, uint32_t lanes, const
   *program = new Program({architecture, lanes}, listing);
   return (*program)->undecoded.c_str();
 }
+
+EXPORT uint64_t opkiln_size(const Program* program) { return program->instructions().size(); }
 
 EXPORT void opkiln_free(Program* program) { delete program; }
 

@@ -46,5 +46,6 @@ _library = ctypes.CDLL(str(Path(__file__).with_name("libinterpreter.so")))
 decode = ctypes.CFUNCTYPE(c_char_p, c_char_p, c_uint32, c_char_p, POINTER(c_void_p))(
     ("opkiln_decode", _library)
 )
+size = ctypes.CFUNCTYPE(c_uint64, c_void_p)(("opkiln_size", _library))
 run = ctypes.CFUNCTYPE(c_char_p, c_void_p, POINTER(Launch))(("opkiln_run", _library))
 free = ctypes.CFUNCTYPE(None, c_void_p)(("opkiln_free", _library))

@@ -1,11 +1,11 @@
-"""A code object that is loaded and decoded, and whose kernels can be run."""
+"""A code object that is loaded. Each of its kernels is decoded when it is first run."""
 
 import ctypes
 import functools
 import io
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from elftools.elf.elffile import ELFFile
@@ -21,10 +21,33 @@ _EVERYWHERE = [(4096, 2**47)]  # A null pointer is still caught.
 _ARGUMENT_ALIGNMENT = 16  # The runtime pads to this, and the compiler's wide loads count on it.
 
 
+class Code:
+    """Some of a code object's functions, decoded from their listings."""
+
+    def __init__(self, image: bytes, listing: str) -> None:
+        code = code_object.parse(image)
+        (lanes,) = {kernel.wave_size for kernel in code.kernels.values()}
+        self._listing = listing
+        self.decoded = ctypes.c_void_p()
+        problems = native.decode(code.architecture.encode(), lanes, listing.encode(), self.decoded)
+        # Each problem, with the text of one instruction that has it.
+        self.undecoded = dict(line.split("\t") for line in problems.decode().splitlines())
+        weakref.finalize(self, native.free, self.decoded).atexit = False
+
+    @functools.cached_property
+    def instructions(self) -> list[disassembly.Instruction]:
+        return disassembly.instructions(self._listing)
+
+
 class Execution(NamedTuple):
     counts: native.Counts
-    instructions: Sequence[disassembly.Instruction]
-    times: Sequence[int]  # How often a wave executed each of `instructions`.
+    code: Code
+    times: Sequence[int]  # How often a wave executed each of the code's instructions.
+
+    def executed(self) -> Iterator[tuple[disassembly.Instruction, int]]:
+        """Yields each instruction that ran, and how often."""
+        pairs = zip(self.code.instructions, self.times, strict=True)
+        return itertools.compress(pairs, self.times)
 
 
 def _allocation_of(buffer: "ctypes.Array[ctypes.c_char]") -> native.Allocation:
@@ -58,36 +81,32 @@ class Program:
         for each in segments:
             memory[each["p_vaddr"] : each["p_vaddr"] + each["p_filesz"]] = each.data()
         self._memory = (ctypes.c_char * len(memory)).from_buffer(memory)
+        self._image = image
+        symbols = [*elf.get_section_by_name(".symtab").iter_symbols()]
         self._descriptors = {
-            symbol.name.removesuffix(".kd"): symbol["st_value"]
-            for symbol in elf.get_section_by_name(".dynsym").iter_symbols()
-            if symbol.name.endswith(".kd")
+            each.name.removesuffix(".kd"): each["st_value"]
+            for each in symbols
+            if each.name.endswith(".kd")
         }
+        functions = (each.name for each in symbols if each["st_info"]["type"] == "STT_FUNC")
+        self._callees = [name for name in functions if name not in self._descriptors]
+        self._listings: dict[str, str] = {}
+        self._code: dict[str, Code] = {}
 
-        code = code_object.parse(image)
-        (lanes,) = {kernel.wave_size for kernel in code.kernels.values()}
-        self.functions = disassembly.functions(image)
-        self._instructions = [*itertools.chain(*self.functions.values())]
-        listing = "".join(f"{at} {size} {text}\n" for at, size, text in self._instructions)
-        self._decoded = ctypes.c_void_p()
-        problems = native.decode(code.architecture.encode(), lanes, listing.encode(), self._decoded)
-        lines = (line.partition(" ") for line in problems.decode().splitlines())
-        self.undecoded = {int(address): problem for address, _, problem in lines}  # By address.
-        weakref.finalize(self, native.free, self._decoded).atexit = False
-
-    def _refuse_undecoded(self, kernel: str) -> None:
+    def _code_of(self, kernel: str) -> Code:
         """The kernel is taken to call every function that is not a kernel itself."""
-        examples = {
-            self.undecoded[each.address]: each.text
-            for name, body in self.functions.items()
-            if name == kernel or name not in self._descriptors
-            for each in body
-            if each.address in self.undecoded
-        }
-        if examples:
-            found = "".join(f"\n  {problem}, in `{text}`" for problem, text in examples.items())
-            tables = "opkiln's tests/mock_device/interpreter/instructions"
-            raise KernelFault(f"it cannot be decoded:{found}\nThe known ones are in {tables}.")
+        if kernel not in self._code:
+            names = [kernel, *self._callees]
+            if kernel not in self._listings:
+                # A second kernel is seldom the last, and each start of the disassembler is slow.
+                self._listings = disassembly.listings(self._image, () if self._listings else names)
+            code = Code(self._image, "".join(self._listings[name] for name in names))
+            if code.undecoded:
+                found = "".join(f"\n  {what}, in `{text}`" for what, text in code.undecoded.items())
+                tables = "opkiln's tests/mock_device/interpreter/instructions"
+                raise KernelFault(f"it cannot be decoded:{found}\nThe known ones are in {tables}.")
+            self._code[kernel] = code
+        return self._code[kernel]
 
     def run(
         self,
@@ -99,11 +118,10 @@ class Program:
         allocations: Allocations | None,
         check_unwritten_lds: bool,
     ) -> Execution:
-        if self.undecoded:
-            self._refuse_undecoded(kernel)
+        code = self._code_of(kernel)
         padded = arguments + b"\xff" * (-len(arguments) % _ARGUMENT_ALIGNMENT)
         words = (ctypes.c_char * len(padded)).from_buffer(bytearray(padded))
-        times = (ctypes.c_uint64 * len(self._instructions))()
+        times = (ctypes.c_uint64 * native.size(code.decoded))()
         errors: list[BaseException] = []
         launch = native.Launch(
             image=_allocation_of(self._memory),
@@ -116,9 +134,9 @@ class Program:
             find=_finder(_EVERYWHERE if allocations is None else allocations, errors),
             executions=times,
         )
-        if problem := native.run(self._decoded, launch):
+        if problem := native.run(code.decoded, launch):
             raise errors[0] if errors else KernelFault(problem.decode())
-        return Execution(launch.counts, self._instructions, memoryview(times).cast("B").cast("Q"))
+        return Execution(launch.counts, code, memoryview(times).cast("B").cast("Q"))
 
 
 @functools.lru_cache(maxsize=64)

@@ -55,9 +55,7 @@ class Subject:
             return self._call()
 
     def executed(self, pattern):
-        _, instructions, times = self._execution
-        found = [it for it, n in zip(instructions, times, strict=True) if n]
-        found = [each for each in found if re.match(pattern, each.text)]
+        found = [each for each, _ in self._execution.executed() if re.match(pattern, each.text)]
         assert found
         return found
 

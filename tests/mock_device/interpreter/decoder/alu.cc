@@ -3,6 +3,7 @@
 #include <immintrin.h>
 
 #include <algorithm>
+#include <span>
 
 #include "tests/mock_device/interpreter/decoder/floats.h"
 #include "tests/mock_device/interpreter/machine/fault.h"
@@ -54,7 +55,8 @@ void map_floats(Source from, Results& to, uint32_t bits, uint32_t lanes, Functio
   }
 }
 
-Source broadcast(uint64_t value, Type type, uint32_t lanes, Results& buffer) {
+[[gnu::always_inline]] inline Source broadcast(uint64_t value, Type type, uint32_t lanes,
+                                               Results& buffer) {
   if (type.kind == Type::kFlag) {
     for_vectors(lanes, [&](uint32_t at) { store(buffer.low + at, lanes_of(value >> at)); });
   } else {
@@ -136,7 +138,85 @@ uint64_t mask_of(const u32* flags, uint32_t lanes) {
   return mask;
 }
 
+void commit_scalar(const Alu& alu, Wave& wave, const Results& results) {
+  if (alu.result.registers.count == 0) return;
+  const u64 high = alu.result.type.bits == 64 ? results.high[0] : 0;
+  wave.set_scalar(alu.result.registers, results.low[0] | high << 32);
+}
+
+bool is_modified(const Operand& operand) {
+  return operand.width < 32 || operand.absolute || operand.negated;
+}
+
+template <uint32_t kSources>
+struct PlainScalar {
+  Alu alu;
+
+  void operator()(Wave& wave) const {
+    if (!wave.mode.is_default()) return alu(wave);
+    u32 words[kSources][2];
+    Source values[kSources];
+#pragma unroll
+    for (uint32_t i = 0; i < kSources; ++i) {
+      const Operand& source = alu.sources[i];
+      const u64 value = source.uniform(wave) & (source.type.kind == Type::kFlag ? 1 : ~u64{0});
+      words[i][0] = value, words[i][1] = value >> 32;
+      values[i] = {words[i], words[i] + 1};
+    }
+    Results results;
+    alu.formula.loop(values, results, 1);
+    commit_scalar(alu, wave, results);
+    if (alu.formula.has_flag) wave.set_scalar(alu.flag.registers, results.flags[0] & 1);
+  }
+};
+
+// `kUniform` has a bit for each source that is the same in every lane.
+template <uint32_t kSources, uint32_t kUniform>
+struct PlainVector {
+  Alu alu;
+
+  void operator()(Wave& wave) const {
+    if (wave.indexed_operands || !wave.mode.is_default()) return alu(wave);
+    const uint32_t lanes = wave.lanes;
+    Results buffers[kSources], results;
+    Source values[kSources];
+#pragma unroll
+    for (uint32_t i = 0; i < kSources; ++i) {
+      const Operand& source = alu.sources[i];
+      if (kUniform >> i & 1) {
+        values[i] = broadcast(source.uniform(wave), source.type, lanes, buffers[i]);
+      } else {
+        const u32* const low = wave.vector(source.registers.first);
+        values[i] = {low, low + lanes};
+      }
+    }
+    alu.formula.loop(values, results, lanes);
+    [[clang::always_inline]] alu.commit(wave, results, wave.exec());
+  }
+};
+
+template <uint32_t kSources, uint32_t kUniform = 0>
+Action plain(const Alu& alu, uint32_t uniform) {
+  if constexpr (kUniform + 1 < 1 << kSources) {
+    if (uniform != kUniform) return plain<kSources, kUniform + 1>(alu, uniform);
+  } else if (alu.is_scalar) {
+    return PlainScalar<kSources>{alu};
+  }
+  return PlainVector<kSources, kUniform>{alu};
+}
+
 }  // namespace
+
+Action specialized(const Alu& alu) {
+  const std::span sources(alu.sources, alu.formula.source_count);
+  if (alu.clamps || std::ranges::any_of(sources, is_modified)) return alu;
+  uint32_t uniform = 0;
+  for (uint32_t i = 0; i < sources.size(); ++i) uniform |= !sources[i].is_vector() << i;
+  if (alu.is_scalar && (alu.result.is_vector() || uniform + 1 != 1u << sources.size())) return alu;
+  if (sources.size() == 1) return plain<1>(alu, uniform);
+  if (sources.size() == 2) return plain<2>(alu, uniform);
+  return sources.size() == 3 ? plain<3>(alu, uniform) : alu;
+}
 
 void Alu::evaluate(Wave& wave, Results& results, const u32* first_source) const {
   const uint32_t lanes = is_scalar ? 1 : wave.lanes;
@@ -152,7 +232,7 @@ void Alu::evaluate(Wave& wave, Results& results, const u32* first_source) const 
     } else {
       values[i] = broadcast(source.uniform(wave), source.type, lanes, buffers[i]);
     }
-    if (source.width < 32 || source.absolute || source.negated || !is_default_mode) {
+    if (is_modified(source) || !is_default_mode) {
       values[i] = modify(values[i], source, wave.mode, lanes, buffers[i]);
     }
   }
@@ -186,9 +266,8 @@ void Alu::commit(Wave& wave, const Results& results, uint64_t writers) const {
     if (result.type.bits == 64) {
       write_lanes(wave, result, result.registers.first + 1, results.high, writers);
     }
-  } else if (result.registers.count > 0) {
-    const u64 high = result.type.bits == 64 ? results.high[0] : 0;
-    wave.set_scalar(result.registers, results.low[0] | high << 32);
+  } else {
+    commit_scalar(*this, wave, results);
   }
   if (!formula.has_flag) return;
   // An inactive lane's bit of a mask becomes zero.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tests/mock_device/interpreter/decoder/formula.h"
+#include "tests/mock_device/interpreter/decoder/table.h"
 
 namespace opkiln::interpreter {
 
@@ -30,6 +31,10 @@ struct Alu {
     commit(wave, results);
   }
 };
+
+// Returns what runs the instruction soonest. Most take their sources as they are, and asking about
+// each source on every execution would take longer than the arithmetic.
+Action specialized(const Alu& alu);
 
 // The halves of a packed or a dual-issue instruction, which both read before either writes.
 struct AluPair {

@@ -1,7 +1,9 @@
 #include "tests/mock_device/interpreter/decoder/program.h"
 
 #include <algorithm>
-#include <sstream>
+#include <charconv>
+#include <optional>
+#include <ranges>
 
 #include "tests/mock_device/interpreter/decoder/dpp.h"
 #include "tests/mock_device/interpreter/machine/fault.h"
@@ -44,30 +46,45 @@ Action decode(const Target& target, Instruction& instruction) {
   const std::string_view text = instruction.text;
   const size_t middle = text.find(kDualIssue);
   Action first = decode_one(text.substr(0, middle), target, instruction);
-  if (middle == text.npos) return first;
+  if (middle == text.npos) return first.target<Alu>() ? specialized(*first.target<Alu>()) : first;
   const Action second = decode_one(text.substr(middle + kDualIssue.size()), target, instruction);
   if (!first.target<Alu>() || !second.target<Alu>()) fail("these cannot be issued together");
   return AluPair{*first.target<Alu>(), *second.target<Alu>()};
 }
 
+// Such a line has a tab, the text, ` // `, the address, a colon, the words and perhaps a label.
+std::optional<Instruction> parse_line(std::string_view line) {
+  constexpr size_t kCharactersForAWord = std::string_view(" BF810000").size();
+  const size_t comment = line.find("// "), colon = line.find(':', comment);
+  if (!line.starts_with('\t') || colon == line.npos) return std::nullopt;
+  Instruction instruction = {};
+  instruction.text = line.substr(1, line.find_last_not_of(' ', comment - 1));
+  std::from_chars(&line[comment + 3], &line[colon], instruction.address, 16);
+  const size_t end = std::min(line.find_first_not_of(" 0123456789ABCDEF", colon + 1), line.size());
+  instruction.bytes = (end - colon - 1) / kCharactersForAWord * 4;
+  return instruction;
+}
+
 }  // namespace
 
-Program::Program(Target target, const std::string& listing) : target(std::move(target)) {
-  std::istringstream lines(listing);
-  for (Instruction next = {}; lines >> next.address >> next.bytes >> std::ws; next = {}) {
-    std::getline(lines, next.text);
+Program::Program(Target target, std::string_view listing) : target(std::move(target)) {
+  instructions_.reserve(std::ranges::count(listing, '\n') + 1);
+  for (const auto line : std::views::split(listing, '\n')) {
+    std::optional<Instruction> next = parse_line(std::string_view(line.begin(), line.end()));
+    if (!next) continue;
     try {
-      next.execute = decode(this->target, next);
+      next->execute = decode(this->target, *next);
     } catch (const Fault& fault) {
-      undecoded += std::to_string(next.address) + " " + fault.what() + "\n";
-      next.execute = [fault](Wave&) { throw fault; };
+      undecoded += std::string(fault.what()) + "\t" + next->text + "\n";
+      next->execute = [fault](Wave&) { throw fault; };
     }
-    instructions_.push_back(std::move(next));
+    instructions_.push_back(std::move(*next));
   }
-  for (const Instruction& each : instructions_) {
-    by_word_.resize(std::max<size_t>(by_word_.size(), each.address / 4 + 1));
-    by_word_[each.address / 4] = &each;
-  }
+  if (instructions_.empty()) return;
+  const auto [first, last] = std::ranges::minmax_element(instructions_, {}, &Instruction::address);
+  start_ = first->address;
+  by_word_.resize((last->address - start_) / 4 + 1);
+  for (const Instruction& each : instructions_) by_word_[(each.address - start_) / 4] = &each;
 }
 
 void Program::refuse_jump(uint64_t address) {

@@ -20,25 +20,33 @@ struct Instruction {
 
 class Program {
  public:
-  // Each line of `listing` has an instruction's address, its length in bytes and its text.
-  Program(Target target, const std::string& listing);
+  // `listing` is what the disassembler printed for some functions.
+  Program(Target target, std::string_view listing);
 
   const Target target;
-  std::string undecoded;  // Each line has an instruction's address, and what is wrong with it.
+  std::string undecoded;  // Each line has what is wrong with an instruction, a tab and its text.
 
   const std::vector<Instruction>& instructions() const { return instructions_; }
 
   // Returns the instruction at an offset into the loaded code object.
   const Instruction& at(uint64_t address) const {
-    const uint64_t word = address / 4;
+    const uint64_t word = (address - start_) / 4;
     if (address % 4 || word >= by_word_.size() || !by_word_[word]) refuse_jump(address);
     return *by_word_[word];
+  }
+
+  // Does the same, and sooner if there has been no jump since `last`.
+  const Instruction& after(const Instruction& last, uint64_t address) const {
+    const Instruction* const next = &last + 1;
+    const bool follows = &last != &instructions_.back() && next->address == address;
+    return __builtin_expect(follows, true) ? *next : at(address);
   }
 
  private:
   [[noreturn]] static void refuse_jump(uint64_t address);
 
   std::vector<Instruction> instructions_;
+  uint32_t start_ = 0;  // The address of the first word.
   std::vector<const Instruction*> by_word_;
 };
 

@@ -5,6 +5,7 @@
 // effect at once, and this class catches the programs for which that made a difference.
 #pragma once
 
+#include <cstring>
 #include <optional>
 
 #include "tests/mock_device/interpreter/machine/counts.h"
@@ -34,6 +35,9 @@ class Waits {
 
   // Fails if a request may yet write one of the registers.
   void check(Registers registers) const {
+    uint64_t first_eight;
+    std::memcpy(&first_eight, &writers_[registers.first], sizeof(first_eight));
+    if (registers.count < 8 && (first_eight & ~(~uint64_t{0} << 8 * registers.count)) == 0) return;
     for (uint32_t number = registers.first; number < registers.end(); ++number) {
       if (writers_[number] != 0) refuse(number, std::nullopt);
     }
@@ -72,7 +76,7 @@ class Waits {
 
   Counts& counts_;
   Queue queues_[kCounterCount];
-  uint8_t writers_[kRegisterCount] = {};
+  uint8_t writers_[kRegisterCount + sizeof(uint64_t)] = {};  // `check` reads eight at a time.
   uint32_t pending_registers_ = 0;
   bool has_signaled_ = false;
   uint32_t products_ = 0;
