@@ -1,15 +1,23 @@
 import contextlib
-import gc
+import inspect
+import logging
 import random
 import sys
 
 import pytest
 
 import tests.startup.sitecustomize  # noqa: F401  # For the bundle, which is not started by Bazel.
+from tests.support import imports
+
+inspect.getmodule = imports.module_of  # torch asks where each of its ops was defined.
 
 
 def pytest_collection_finish():
-    gc.freeze()  # What has been imported lasts, so no test's collection need walk it.
+    imports.freeze()
+
+
+def pytest_runtest_logfinish():
+    imports.freeze()  # torch and transformers import much on first use.
 
 
 def pytest_addoption(parser):
@@ -42,6 +50,13 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in left_out]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    # pytest listens to every logger, and torch's compiler prints each graph and guard for this one.
+    trace = logging.getLogger("torch.__trace")
+    trace.handlers = [each for each in trace.handlers if each.__module__.startswith("torch")]
+
+
 @pytest.fixture
 def gpu(request):
     """The GPU under test. With no real one and no --device, the test fails."""
@@ -49,17 +64,19 @@ def gpu(request):
 
     from tests.support.gpus import MockGpu, RealGpu
 
-    torch.manual_seed(0)
     random.seed(0)  # DeepSpeed draws sparse layouts from it.
     if not request.config.getoption("--device"):
         if not torch.cuda.is_available():
             pytest.fail(f"torch {torch.__version__} of {sys.executable} sees no GPU", pytrace=False)
+        torch.manual_seed(0)
         yield RealGpu()
         torch.cuda.synchronize()  # A fault belongs to the test that caused it.
         return
 
     from tests.mock_device.session import mock_gpus
 
+    # `torch.manual_seed` would also format a traceback for each kind of GPU that is not there.
+    torch.default_generator.manual_seed(0)
     mock = mock_gpus(request.param, machine_code=request.config.getoption("--machine_code"))
     with mock as machine, contextlib.ExitStack() as cleanup:
         yield MockGpu(machine, cleanup)

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from tests.support import processes
+from tests.support import imports, processes
 
 
 def _as_launched(rank, variables, finished, function, arguments):
@@ -25,6 +25,7 @@ def run(count, function, *arguments):
         "LOCAL_SIZE": "2",  # DeepSpeed's CPU accelerator counts this many devices in a node.
     }
     torch.optim.SGD([torch.ones(1)])  # The first optimizer imports torch's compiler.
+    imports.freeze()  # A collection in a fork would copy every page that it walks.
     finished = multiprocessing.get_context("fork").Barrier(count)
     torch.multiprocessing.start_processes(
         _as_launched, (variables, finished, function, arguments), count, start_method="fork"

@@ -1,6 +1,7 @@
 """A patched model, and 8-bit Adam, on two ranks under ZeRO, FSDP2 and DDP."""
 
 import copy
+import importlib
 
 import deepspeed
 import pytest
@@ -17,7 +18,10 @@ from tests.support import ranks
 from tests.transformers.patch.pairs import assert_same, batch, is_computed, patched, tiny
 from tests.workflows import engines
 
-tiny(), tiny("qwen3")  # The ranks then need not import these models.
+# The ranks then need not import these models, nor what ZeRO and `patch` import on first use.
+tiny(), tiny("qwen3")
+importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+importlib.import_module("opkiln.transformers._patch")
 
 
 def on_two_ranks(work, *arguments):

@@ -1,5 +1,7 @@
 """Kernel injection and the hybrid engine on two ranks, each with a mock GPU."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -8,6 +10,10 @@ from tests.support import ranks
 from tests.workflows import injecting, rlhf, watching
 
 TWO = {"tensor_parallel": {"tp_size": 2}}
+
+# The ranks then need not import what all models share, nor what ZeRO imports on first use.
+injecting.new_model("llama")
+importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 def on_rank(rank, work, *arguments):

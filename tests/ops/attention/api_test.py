@@ -221,9 +221,14 @@ def test_opcheck(put):
     torch.library.opcheck(torch.ops.opkiln.attention_backward.default, arguments)
 
 
-@pytest.mark.parametrize("function", [evoformer, sparse])
-def test_it_compiles_whole_for_any_length(gpu, function):
+@pytest.fixture(scope="module", params=[evoformer, sparse])
+def function(request):
+    """Its graphs are the same for every GPU, so the mocks share them."""
     torch.compiler.reset()
+    return request.param
+
+
+def test_it_compiles_whole_for_any_length(gpu, function):
     backend = "aot_eager" if isinstance(gpu, MockGpu) else "inductor"
     compiled = torch.compile(function, fullgraph=True, backend=backend)
     for length in (20, 37):
