@@ -14,8 +14,8 @@ def _test_files_impl(_target, ctx):
         tests = ctx.rule.attr.tests + ctx.rule.attr._implicit_tests
         return _TestFilesInfo(files = depset(transitive = [each[_TestFilesInfo].files for each in tests]))
     (package,) = [each for each in ctx.rule.attr.data if OwnKernelsInfo in each]
-    test_file = ctx.rule.files.srcs[0]  # The other source is the launcher, which only Bazel needs.
-    return _TestFilesInfo(files = depset([test_file] + ctx.rule.files.data + package[OwnKernelsInfo].code_objects))
+    test_files = ctx.rule.files.srcs[:-1]  # The last source is the launcher, which only Bazel needs.
+    return _TestFilesInfo(files = depset(test_files + ctx.rule.files.data + package[OwnKernelsInfo].code_objects))
 
 _test_files = aspect(implementation = _test_files_impl, attr_aspects = ["tests", "_implicit_tests"])
 

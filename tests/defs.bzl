@@ -11,7 +11,13 @@ ASAN_LIBRARIES = ["@llvm//:lib/libclang_rt.asan-x86_64.so", "@llvm//:lib/libstdc
 
 INTERPRETER = "//tests/mock_device/interpreter"
 
-def _pytest(name, src, package, args = [], data = [], deps = [], tags = [], size = "medium", **kwargs):
+# malloc would hand each freed tensor's pages back to the system, and fault them in again.
+_KEEPING_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+}
+
+def _pytest(name, srcs, package, args = [], data = [], deps = [], tags = [], size = "medium", **kwargs):
     """`package` holds the arguments of `opkiln_package`."""
     if not native.existing_rule("device_tests"):
         # A suite that lists no tests holds all of its folder's with the tag. The bundle reads it.
@@ -20,8 +26,8 @@ def _pytest(name, src, package, args = [], data = [], deps = [], tags = [], size
     py_test(
         name = name,
         size = size,
-        srcs = [src, "//tests:pytest_main.py"],
-        args = ["$(rootpath {})".format(src)] + args,
+        srcs = srcs + ["//tests:pytest_main.py"],
+        args = ["$(rootpath {})".format(src) for src in srcs] + args,
         data = data + [name + ".opkiln"],
         main = "//tests:pytest_main.py",
         tags = tags + ["no-remote-exec"],  # torch is a link, which would not travel to a worker.
@@ -39,7 +45,7 @@ def host_test(
         wheel = None,
         every_architecture = False,
         older_releases = [],
-        src = None,
+        srcs = None,
         args = [],
         data = [],
         deps = [],
@@ -51,7 +57,7 @@ def host_test(
     The tag `nightly` keeps a target out of `bazel test //...`, and `.ci/run --all` runs it.
 
     Args:
-      name: The file's name, without `.py`, unless `src` is given.
+      name: The file's name, without `.py`, unless `srcs` is given.
       uses: The parts of opkiln that it needs, as parts.bzl names them.
       gpus: The architectures whose code it needs.
       loads: Further families, whose code objects it reads or loads but never launches.
@@ -63,7 +69,7 @@ def host_test(
         all of them.
       older_releases: Repositories that its cases marked `older_release` need. Those cases run in
         the nightly `<name>_older_releases`.
-      src: The file.
+      srcs: The files, which run in one process.
       args: For pytest.
       data: Other files that it reads.
       deps: Other libraries that it imports.
@@ -86,7 +92,7 @@ def host_test(
     for target, (architectures, wheel_target, markers, releases) in runs.items():
         _pytest(
             target,
-            src or name + ".py",
+            srcs or [name + ".py"],
             dict(uses = uses, architectures = architectures, loads = loads, kernels = kernels, variants = variants),
             args = args + (["-m", markers] if older_releases else []),
             data = data + releases + ([wheel_target] if wheel_target else []),
@@ -96,14 +102,15 @@ def host_test(
             **kwargs
         )
 
-def device_test(name, uses = [], loads = [], kernels = [], data = [], mocks = USUAL_GPUS.keys(), asan = False, machine_code = []):
+def device_test(name, srcs = None, uses = [], loads = [], kernels = [], data = [], mocks = USUAL_GPUS.keys(), asan = False, machine_code = []):
     """A test that takes the `gpu` fixture, and runs on each mock, on a real GPU and in the bundle.
 
     The mocks share one target, because importing torch takes longer than most files' tests.
     `<name>_device` is the target for a real GPU.
 
     Args:
-      name: The file's name, without `.py`.
+      name: The file's name, without `.py`, unless `srcs` is given.
+      srcs: The files, which run in one process.
       uses: The parts of opkiln that it needs, as parts.bzl names them.
       loads: Further families, whose code objects it reads or loads but never launches.
       kernels: `gpu_kernel` targets of the test's own.
@@ -112,7 +119,7 @@ def device_test(name, uses = [], loads = [], kernels = [], data = [], mocks = US
       asan: Whether `<name>_asan` runs it under AddressSanitizer too.
       machine_code: What `<name>_machine_code` runs it on with the interpreter, named as in `mocks`.
     """
-    src = name + ".py"
+    srcs = srcs or [name + ".py"]
     package = dict(uses = uses, loads = loads, kernels = kernels)
     runs = {
         name: (mocks, "plain"),
@@ -124,19 +131,20 @@ def device_test(name, uses = [], loads = [], kernels = [], data = [], mocks = US
         if gpus:
             _pytest(
                 target,
-                src,
+                srcs,
                 package | dict(architectures = gpus, variants = [variant] if variant else []),
                 size = "medium" if variant else "large",
                 args = ["--device=" + gpu for gpu in gpus] + ([] if variant else ["--machine_code"]),
                 data = data + (ASAN_LIBRARIES if variant == "asan" else []),
                 deps = ["//tests/mock_device"] + ([] if variant else [INTERPRETER]),
-                env = {"OPKILN_TEST_MODE": variant or "plain"},
+                env = _KEEPING_MEMORY | {"OPKILN_TEST_MODE": variant or "plain"},
             )
 
     _pytest(
         name + "_device",
-        src,
-        package | dict(variants = [], any_python = True),
+        srcs,
+        # The cases for a real GPU alone may call what the others do not.
+        package | dict(uses = [part for part in uses if not part.startswith("-")], variants = [], any_python = True),
         data = data,
         env = {"OPKILN_TEST_MODE": "device", "OPKILN_DEVICE_PYTHON": "$(DEVICE_PYTHON)"},
         # Unsandboxed, one at a time, and never cached.
@@ -156,7 +164,7 @@ def self_test(family, uses = None, covers = None, name = None, mock = "wave64"):
     """
     host_test(
         name = name or family + "_selftest",
-        src = "//tests/selftest:family_test.py",
+        srcs = ["//tests/selftest:family_test.py"],
         data = ["//tests/selftest:helpers"],
         env = {
             "OPKILN_TEST_CHIP": USUAL_GPUS[mock],
