@@ -7,7 +7,10 @@ leaves an op to DeepSpeed if its adapter is missing, so without this a test coul
 from typing import NoReturn
 
 _PACKAGE, _, _MODULE = __name__.rpartition(".")
-_PART = _MODULE.removeprefix("_") if _PACKAGE == "opkiln.ops" else f"deepspeed/{_MODULE}"
+_PART = {
+    "opkiln.ops": _MODULE.removeprefix("_"),
+    "opkiln.ops._attention": "attention/api",
+}.get(_PACKAGE, f"deepspeed/{_MODULE}")
 
 
 class AbsentPart(BaseException):

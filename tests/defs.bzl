@@ -4,6 +4,7 @@ load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("@rules_python//python:defs.bzl", "py_test")
 load(":architectures.bzl", "TABLE", "USUAL_GPUS")
 load(":package.bzl", "opkiln_package")
+load(":parts.bzl", "has", "with_needs")
 
 visibility("//tests/...")
 
@@ -16,6 +17,11 @@ _KEEPING_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
+
+def _threads_for(uses):
+    """torch's second thread would only wait for another test's core, but these parts follow it."""
+    threaded = [part for part in ["all_reduce", "multi_tensor", "quantize"] if has(with_needs(uses), part)]
+    return {} if threaded else {"OMP_NUM_THREADS": "1"}
 
 def _pytest(name, srcs, package, args = [], data = [], deps = [], tags = [], size = "medium", **kwargs):
     """`package` holds the arguments of `opkiln_package`."""
@@ -137,7 +143,7 @@ def device_test(name, srcs = None, uses = [], loads = [], kernels = [], data = [
                 args = ["--device=" + gpu for gpu in gpus] + ([] if variant else ["--machine_code"]),
                 data = data + (ASAN_LIBRARIES if variant == "asan" else []),
                 deps = ["//tests/mock_device"] + ([] if variant else [INTERPRETER]),
-                env = _KEEPING_MEMORY | {"OPKILN_TEST_MODE": variant or "plain"},
+                env = _KEEPING_MEMORY | _threads_for(uses) | {"OPKILN_TEST_MODE": variant or "plain"},
             )
 
     _pytest(

@@ -62,6 +62,9 @@ def _python(ctx):
         part = part_of(file)
         if has(ctx.attr.parts, part):
             sources.append(file)
+        elif part == "attention/api":
+            if has(ctx.attr.parts, "attention"):
+                stand_ins[file.short_path.removeprefix("python/")] = ctx.file._absent_part
         elif file.short_path.startswith("python/opkiln/ops/"):
             stand_ins["opkiln/ops/_{}.py".format(part)] = ctx.file._absent_part
         elif part.startswith("deepspeed/") and "deepspeed" in ctx.attr.parts:

@@ -3,6 +3,7 @@
 | Part                | Python, under python/opkiln            | Kernels          |
 |---------------------|----------------------------------------|------------------|
 | `<family>`          | `ops/_<family>` or `_<family>`, if any | kernels/<family> |
+| `attention/api`     | Evoformer and block-sparse attention   |                  |
 | `<package>`         | `optim`, `nn`, `offload`, `cli`, ...   |                  |
 | `deepspeed/<op>`    | `deepspeed/_ops/<op>`                  |                  |
 | `selftest/<family>` | `selftest/_families/<family>.py`       |                  |
@@ -35,6 +36,9 @@ NO_TRAINING = [
     "-dropout",
 ]
 
+# Every model launches attention's kernels, but by way of flash attention and not of these modules.
+_ATTENTION_API = ["api", "fallback", "op", "shortcut"]
+
 # What a part cannot run without. `<package>/<name>` also brings its package.
 _NEEDS = {
     "activation": ["column_sums"],
@@ -50,7 +54,7 @@ _NEEDS = {
     "deepspeed/cutlass_ops": ["grouped_gemm"],
     "deepspeed/deepspeed_ccl_comm": ["deepspeed/deepspeed_shm_comm"],
     "deepspeed/deepspeed_shm_comm": ["all_reduce"],
-    "deepspeed/evoformer_attn": ["attention"],
+    "deepspeed/evoformer_attn": ["attention/api"],
     "deepspeed/fp_quantizer": ["quantize", "tokens"],
     "deepspeed/fused_adam": ["adam"],
     "deepspeed/fused_lamb": ["lamb"],
@@ -62,7 +66,7 @@ _NEEDS = {
     "deepspeed/random_ltd": ["tokens"],
     "deepspeed/reflow_cpu_adam": ["adam"],
     "deepspeed/reflow_cpu_lion": ["lion"],
-    "deepspeed/sparse_attn": ["attention"],
+    "deepspeed/sparse_attn": ["attention/api"],
     "deepspeed/spatial_inference": ["activation"],
     "deepspeed/stochastic_transformer": ["deepspeed/transformer"],
     "deepspeed/transformer": ["activation", "decode", "norm", "self_attention"],
@@ -114,6 +118,8 @@ def part_of(source):
     names = source.short_path.removeprefix("python/").removesuffix(".py").split("/")[1:]
     if len(names) < 2 or names == ["ops", "__init__"]:
         return ALWAYS
+    if names[:2] == ["ops", "_attention"] and names[2] in _ATTENTION_API:
+        return "attention/api"
     if names[0] == "ops":
         return names[1].removeprefix("_")
     if names[1] in ("_ops", "_families") and not names[2].startswith("_"):
