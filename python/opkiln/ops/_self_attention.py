@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opkiln._core import checks, custom_op
 from opkiln._core.dtypes import DTYPES
+from opkiln._core.masking import MASKED_SCORE
 from opkiln._core.plan import Plan
 from opkiln._core.tensor_spec import AnyTensor, Shape, TensorSpec
 from opkiln.ops import _attention, _dropout
@@ -77,7 +78,7 @@ class SelfAttention(NamedTuple):
             value,
             int(query.size(4)) ** -0.5,
             rounds_pair_bias=True,
-            lowest_bias=_attention.MASKED_SCORE,
+            lowest_bias=MASKED_SCORE,
             dropout=_dropout.randomness(plan, self.seed, self.dropout) if self.dropout else None,
         ).masked(self.mask)
 

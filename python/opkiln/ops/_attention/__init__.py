@@ -6,15 +6,13 @@ from opkiln.ops._attention.cached import Cache, Rotation, append, attend_in_spli
 from opkiln.ops._attention.kernels import zero
 from opkiln.ops._attention.op import BACKWARD, FORWARD
 from opkiln.ops._attention.passes import Grads, backward, forward
-from opkiln.ops._attention.problem import MASKED_SCORE, UNBOUNDED, Problem
+from opkiln.ops._attention.problem import Problem
 
 __all__ = [
     "BACKWARD",
     "FORWARD",
-    "MASKED_SCORE",
     "MAX_HEAD_SIZE",
     "MAX_LENGTH",
-    "UNBOUNDED",
     "AttentionArgs",
     "Cache",
     "Grads",

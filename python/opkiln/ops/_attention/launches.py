@@ -5,12 +5,12 @@ from typing import Any
 from opkiln._core import checks
 from opkiln._core.dtypes import ceil_div
 from opkiln._core.kernel import Kernel
+from opkiln._core.masking import UNBOUNDED
 from opkiln._core.plan import Plan
 from opkiln._core.symbols import larger
 from opkiln._core.tensor_spec import TensorSpec
 from opkiln.ops._attention import warpgroups
 from opkiln.ops._attention.problem import (
-    UNBOUNDED,
     Problem,
     divisor_struct,
     heads_struct,

@@ -6,15 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from opkiln._core.dtypes import DTYPE_CODES, ceil_div
+from opkiln._core.masking import UNBOUNDED
 from opkiln._core.plan import Plan
 from opkiln._core.symbols import larger
 from opkiln._core.tensor_spec import TensorSpec
-
-# No sequence is over 2^28 long, so a window of this size hides nothing.
-UNBOUNDED = 2**29
-
-# As `lowest_bias`, it hides a key, but a padding token that sees only hidden keys averages them.
-MASKED_SCORE = -30_000.0
 
 CODES = DTYPE_CODES | {torch.bool: 3}
 _LONGEST_ROW_STRIDE = 2**31 - 1

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 
 from opkiln._core.kernel import Kernel
+from opkiln._core.masking import UNBOUNDED
 from opkiln._core.plan import Plan
 from opkiln._core.symbols import smaller
 from opkiln._core.tensor_spec import TensorSpec
-from opkiln.ops._attention.problem import UNBOUNDED, Problem
+from opkiln.ops._attention.problem import Problem
 
 # Shorter sequences would leave most of a tile empty.
 SHORTEST = 65

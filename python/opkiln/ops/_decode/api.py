@@ -13,11 +13,11 @@ from torch.nn import functional
 
 from opkiln._core import checks, custom_op
 from opkiln._core.dtypes import DTYPES
+from opkiln._core.masking import MASKED_SCORE
 from opkiln._core.plan import Plan
 from opkiln._core.planning import planned
 from opkiln._core.tensor_spec import AnyTensor, TensorSpec
 from opkiln.ops import _flash, _rope
-from opkiln.ops._attention import MASKED_SCORE
 from opkiln.ops._decode import kernels
 from opkiln.ops._decode.kv_cache import KVCache
 from opkiln.ops._rope import RopeTables

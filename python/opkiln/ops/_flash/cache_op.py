@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from opkiln._core import custom_op, in_place
+from opkiln._core.masking import UNBOUNDED
 from opkiln._core.plan import WIDEST_ACCESS, Plan
 from opkiln._core.tensor_spec import TensorSpec
-from opkiln.ops._attention import UNBOUNDED, Rotation
+from opkiln.ops._attention import Rotation
 from opkiln.ops._flash import cache_fallback, kernels, padding, passes
 from opkiln.ops._flash.cache_args import CacheCall, schema
 from opkiln.ops._flash.kernels import CacheArgs

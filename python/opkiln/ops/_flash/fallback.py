@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opkiln.ops._attention import UNBOUNDED
+from opkiln._core.masking import UNBOUNDED
 from opkiln.ops._flash import dropped
 from opkiln.ops._flash.kernels import FlashArgs
 

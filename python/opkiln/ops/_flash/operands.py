@@ -12,8 +12,8 @@ from torch import Tensor
 
 from opkiln._core import checks, scalars
 from opkiln._core.dtypes import DTYPES
+from opkiln._core.masking import UNBOUNDED
 from opkiln._core.tensor_spec import AnyTensor, Shape, TensorSpec
-from opkiln.ops._attention import UNBOUNDED
 
 MAX_HEAD_SIZE = 256
 MAX_LENGTH = 2**28  # Sums of a few positions and windows then fit in 32 bits.
