@@ -39,14 +39,21 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("gpu", mocks, indirect=True)
 
 
+def _is_for_mocks(item, mocks):
+    """A case on the host launches nothing, so it would do just the same beside each other mock."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    is_repeat = params.get("put") == "host" and params["gpu"] != mocks[0]
+    return not (is_repeat or item.get_closest_marker("real_gpu"))
+
+
 @pytest.hookimpl(tryfirst=True)  # Before -k leaves any out.
 def pytest_collection_modifyitems(config, items):
     # pytest-xdist needs every worker to collect the same ids, and addresses differ between them.
     if unstable := [item.nodeid for item in items if " at 0x" in item.nodeid]:
         raise pytest.UsageError(*(f"{each} has an address in its id" for each in unstable))
-    if config.getoption("--device"):
-        left_out = [item for item in items if item.get_closest_marker("real_gpu")]
-        config.hook.pytest_deselected(items=left_out)
+    if mocks := config.getoption("--device"):
+        left_out = {item for item in items if not _is_for_mocks(item, mocks)}
+        config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
 
 
@@ -71,6 +78,8 @@ def gpu(request):
         torch.manual_seed(0)
         yield RealGpu()
         torch.cuda.synchronize()  # A fault belongs to the test that caused it.
+        if torch.cuda.memory_reserved() > 2**32:  # Other workers share the card.
+            torch.cuda.empty_cache()
         return
 
     from tests.mock_device.session import mock_gpus

@@ -12,8 +12,10 @@ ASAN_LIBRARIES = ["@llvm//:lib/libclang_rt.asan-x86_64.so", "@llvm//:lib/libstdc
 
 INTERPRETER = "//tests/mock_device/interpreter"
 
-# malloc would hand each freed tensor's pages back to the system, and fault them in again.
+# malloc would hand each freed tensor's pages back to the system, and fault them in again, 4 KB at
+# a time.
 _KEEPING_MEMORY = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
@@ -108,7 +110,17 @@ def host_test(
             **kwargs
         )
 
-def device_test(name, srcs = None, uses = [], loads = [], kernels = [], data = [], mocks = USUAL_GPUS.keys(), asan = False, machine_code = []):
+def device_test(
+        name,
+        srcs = None,
+        uses = [],
+        loads = [],
+        kernels = [],
+        data = [],
+        mocks = USUAL_GPUS.keys(),
+        asan = False,
+        machine_code = [],
+        attention_cases = None):
     """A test that takes the `gpu` fixture, and runs on each mock, on a real GPU and in the bundle.
 
     The mocks share one target, because importing torch takes longer than most files' tests.
@@ -124,26 +136,31 @@ def device_test(name, srcs = None, uses = [], loads = [], kernels = [], data = [
       mocks: What to run it on: `wave32`, `wave64`, `cuda`, or architectures by name.
       asan: Whether `<name>_asan` runs it under AddressSanitizer too.
       machine_code: What `<name>_machine_code` runs it on with the interpreter, named as in `mocks`.
+      attention_cases: If only some cases launch attention's kernels, what picks them with pytest's
+        `-k`. They run in `<name>_attention`, and `<name>` has the rest, without that part.
     """
     srcs = srcs or [name + ".py"]
     package = dict(uses = uses, loads = loads, kernels = kernels)
     runs = {
-        name: (mocks, "plain"),
-        name + "_asan": (["wave64"] if asan else [], "asan"),
-        name + "_machine_code": (machine_code, None),
+        name: (mocks, "plain", "", []),
+        name + "_asan": (["wave64"] if asan else [], "asan", "", []),
+        name + "_machine_code": (machine_code, None, "", []),
     }
-    for target, (names, variant) in runs.items():
+    if attention_cases:
+        runs[name] = (mocks, "plain", "not ({})".format(attention_cases), ["-attention", "-attention/api"])
+        runs[name + "_attention"] = (mocks, "plain", attention_cases, [])
+    for target, (names, variant, cases, left_out) in runs.items():
         gpus = [USUAL_GPUS.get(each, each) for each in names]
         if gpus:
             _pytest(
                 target,
                 srcs,
-                package | dict(architectures = gpus, variants = [variant] if variant else []),
+                package | dict(uses = uses + left_out, architectures = gpus, variants = [variant] if variant else []),
                 size = "medium" if variant else "large",
                 args = ["--device=" + gpu for gpu in gpus] + ([] if variant else ["--machine_code"]),
                 data = data + (ASAN_LIBRARIES if variant == "asan" else []),
                 deps = ["//tests/mock_device"] + ([] if variant else [INTERPRETER]),
-                env = _KEEPING_MEMORY | _threads_for(uses) | {"OPKILN_TEST_MODE": variant or "plain"},
+                env = _KEEPING_MEMORY | _threads_for(uses) | {"OPKILN_TEST_CASES": cases, "OPKILN_TEST_MODE": variant or "plain"},
             )
 
     _pytest(

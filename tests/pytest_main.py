@@ -45,8 +45,9 @@ def main() -> None:
     env["TRITON_CACHE_DIR"] = f"{os.environ['TEST_TMPDIR']}/triton"
     arguments = [f"--basetemp={os.environ['TEST_TMPDIR']}/pytest"]
     arguments += [f"--junitxml={os.environ['XML_OUTPUT_FILE']}", *sys.argv[1:]]
-    if wanted := os.environ.get("TESTBRIDGE_TEST_ONLY"):  # Bazel's --test_filter.
-        arguments += ["-k", wanted]
+    # A target may have only some of its files' cases, and Bazel's --test_filter narrows those.
+    filters = (os.environ.get(name) for name in ("OPKILN_TEST_CASES", "TESTBRIDGE_TEST_ONLY"))
+    arguments += ["-k", " and ".join(f"({each})" for each in filters if each)]
     os.execve(python, [python, "-m", "pytest", *arguments], os.environ | env)
 
 
