@@ -1,5 +1,6 @@
 """What every py_test runs: pytest, under this interpreter or, for a real GPU, under the user's."""
 
+import argparse
 import json
 import os
 import shutil
@@ -27,6 +28,15 @@ def _users_interpreter() -> tuple[str, dict[str, str]]:
     return python, env
 
 
+def _with_one_filter(arguments: list[str]) -> list[str]:
+    """pytest heeds only its last -k, but the target's cases and --test_filter must hold too."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("-k")
+    known, others = parser.parse_known_args(arguments)
+    filters = known.k, os.environ.get("OPKILN_TEST_CASES"), os.environ.get("TESTBRIDGE_TEST_ONLY")
+    return [*others, "-k", " and ".join(f"({each})" for each in filters if each)]
+
+
 def main() -> None:
     python, env = sys.executable, {}
     mode = os.environ.get("OPKILN_TEST_MODE")
@@ -44,10 +54,7 @@ def main() -> None:
     # Beside Triton, older DeepSpeeds write there on import. By default it is the read-only home.
     env["TRITON_CACHE_DIR"] = f"{os.environ['TEST_TMPDIR']}/triton"
     arguments = [f"--basetemp={os.environ['TEST_TMPDIR']}/pytest"]
-    arguments += [f"--junitxml={os.environ['XML_OUTPUT_FILE']}", *sys.argv[1:]]
-    # A target may have only some of its files' cases, and Bazel's --test_filter narrows those.
-    filters = (os.environ.get(name) for name in ("OPKILN_TEST_CASES", "TESTBRIDGE_TEST_ONLY"))
-    arguments += ["-k", " and ".join(f"({each})" for each in filters if each)]
+    arguments += [f"--junitxml={os.environ['XML_OUTPUT_FILE']}", *_with_one_filter(sys.argv[1:])]
     os.execve(python, [python, "-m", "pytest", *arguments], os.environ | env)
 
 

@@ -132,3 +132,7 @@ def test_amd_code_uses_the_matrix_instructions_that_there_are(architecture, fami
             used = [*{name.replace("x32_", "x16_") for name in used}]
         is_bfloat16, expected = "bfloat16" in kernel, MATRIX_INSTRUCTIONS.get(architecture, ())
         assert used == list(expected[is_bfloat16 : is_bfloat16 + 1]), kernel
+
+
+def test_the_build_has_disassembled_the_code_already():
+    assert disassembly.is_archived(_code_objects.read(FAMILIES["adam"]["gfx942"]))

@@ -60,10 +60,15 @@ def _archives() -> dict[bytes, Path]:
     return found
 
 
-def listings(image: bytes, names: Iterable[str] = ()) -> dict[str, str]:
+def is_archived(image: bytes) -> bool:
+    """Any other code object, such as one that a test has patched, is disassembled on the spot."""
+    return _digest(image) in _archives()
+
+
+def listings(image: bytes, names: Iterable[str] | None = None) -> dict[str, str]:
     """Returns the text of the functions with those names or, without any, of all of them."""
-    if _digest(image) not in _archives():
-        return _disassemble(tool("llvm-objdump"), image, names)
+    if not is_archived(image):
+        return _disassemble(tool("llvm-objdump"), image, names or ())
     with zipfile.ZipFile(_archives()[_digest(image)]) as archive:
         return {name: archive.read(name).decode() for name in names or archive.namelist()}
 

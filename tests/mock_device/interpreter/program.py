@@ -98,8 +98,9 @@ class Program:
         if kernel not in self._code:
             names = [kernel, *self._callees]
             if kernel not in self._listings:
-                # A second kernel is seldom the last, and each start of the disassembler is slow.
-                self._listings = disassembly.listings(self._image, () if self._listings else names)
+                # The disassembler is slow to start, so a second kernel brings all the rest.
+                wanted = None if self._listings else names
+                self._listings |= disassembly.listings(self._image, wanted)
             code = Code(self._image, "".join(self._listings[name] for name in names))
             if code.undecoded:
                 found = "".join(f"\n  {what}, in `{text}`" for what, text in code.undecoded.items())

@@ -197,10 +197,9 @@ struct PlainVector {
 
 template <uint32_t kSources, uint32_t kUniform = 0>
 Action plain(const Alu& alu, uint32_t uniform) {
+  if (alu.is_scalar) return PlainScalar<kSources>{alu};
   if constexpr (kUniform + 1 < 1 << kSources) {
     if (uniform != kUniform) return plain<kSources, kUniform + 1>(alu, uniform);
-  } else if (alu.is_scalar) {
-    return PlainScalar<kSources>{alu};
   }
   return PlainVector<kSources, kUniform>{alu};
 }
