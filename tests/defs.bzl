@@ -4,7 +4,7 @@ load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("@rules_python//python:defs.bzl", "py_test")
 load(":architectures.bzl", "TABLE", "USUAL_GPUS")
 load(":package.bzl", "opkiln_package")
-load(":parts.bzl", "has", "with_needs")
+load(":parts.bzl", "NO_ATTENTION", "has", "with_needs")
 
 visibility("//tests/...")
 
@@ -147,7 +147,7 @@ def device_test(
         name + "_machine_code": (machine_code, None, "", []),
     }
     if attention_cases:
-        runs[name] = (mocks, "plain", "not ({})".format(attention_cases), ["-attention", "-attention/api"])
+        runs[name] = (mocks, "plain", "not ({})".format(attention_cases), NO_ATTENTION)
         runs[name + "_attention"] = (mocks, "plain", attention_cases, [])
     for target, (names, variant, cases, left_out) in runs.items():
         gpus = [USUAL_GPUS.get(each, each) for each in names]

@@ -36,6 +36,12 @@ NO_TRAINING = [
     "-dropout",
 ]
 
+# For a test that loads what is built on attention's planners, but plans nothing with them.
+NO_ATTENTION = [
+    "-attention",
+    "-attention/api",
+]
+
 # Every model launches attention's kernels, but by way of flash attention and not of these modules.
 _ATTENTION_API = ["api", "fallback", "op", "shortcut"]
 
