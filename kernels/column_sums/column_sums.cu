@@ -62,9 +62,12 @@ OPKILN_KERNEL(column_sums, kThreads, ColumnSums) {
                   : input.dtype == rows::kFloat16 ? add_rows<Half>(input, at, first, end)
                                                   : add_rows<BFloat16>(input, at, first, end);
 
+  // With few rows, most warps lie below the last one, and have only zeros to combine.
+  if (start + wave_index() * (kWaveSize / kAcross) < row_count) {
 #pragma unroll
-  for (uint32_t mask = kWaveSize / 2; mask >= kAcross; mask /= 2) {
-    totals = Sum{}(totals, shuffle_xor(totals, mask));
+    for (uint32_t mask = kWaveSize / 2; mask >= kAcross; mask /= 2) {
+      totals = Sum{}(totals, shuffle_xor(totals, mask));
+    }
   }
   struct Partials {
     Totals of_wave[kThreads / kWaveSize][kAcross];
