@@ -40,9 +40,10 @@ def pytest_generate_tests(metafunc):
 
 
 def _is_for_mocks(item, mocks):
-    """A case on the host launches nothing, so it would do just the same beside each other mock."""
+    """What varies only the host's work would do just the same beside each other mock."""
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    is_repeat = params.get("put") == "host" and params["gpu"] != mocks[0]
+    varies_the_host = params.get("put") == "host" or params.get("reader") == "attributes"
+    is_repeat = varies_the_host and params.get("gpu", mocks[0]) != mocks[0]
     return not (is_repeat or item.get_closest_marker("real_gpu"))
 
 
@@ -102,3 +103,19 @@ def put(request, gpu, monkeypatch):
         # The mock cannot follow what is allocated inside an op, or by autograd.
         monkeypatch.setattr("tests.mock_device.memory.default", None)
     return gpu.on_gpu if request.param == "gpu" else gpu.on_host
+
+
+@pytest.fixture(params=["c_functions", "attributes"])
+def reader(request, monkeypatch):
+    """Reads tensors through torch's C functions, and then as under a torch that lacks one."""
+    import torch
+
+    from opkiln import _native
+    from opkiln._core import tensor_reader
+
+    assert tensor_reader.READER.has_c_functions
+    if request.param == "attributes":
+        older = _native.TensorReader(
+            torch.ones(1), torch.nn.Parameter, tensor_reader.describe, use_c_functions=False
+        )
+        monkeypatch.setattr(tensor_reader, "READER", older)

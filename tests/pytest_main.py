@@ -46,6 +46,7 @@ def main() -> None:
         from tests.mock_device import real_driver  # The targets for a real GPU have no mock.
 
         env = {"OMP_WAIT_POLICY": "passive"}  # Other tests could use the core that torch spins on.
+        env["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads spin in every process that imports it.
         env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # None is used, and they take half a second.
         env["PYTHONPATH"] = f"{os.environ['PYTHONPATH']}:{processes.STARTUP}"
         env |= real_driver.hidden()

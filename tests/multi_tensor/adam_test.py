@@ -8,22 +8,12 @@ import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
-from opkiln import _native
-from opkiln._core import tensor_reader
 from opkiln.deepspeed._ops.fused_adam import multi_tensor_adam
 from tests.support.adam import AFTER_ONE_STEP, DTYPES, assert_all
 
 GRAD, PARAM, EXP_AVG, EXP_AVG_SQ = range(4)
 
-
-@pytest.fixture(autouse=True, params=["c_functions", "attributes"])
-def reader(request, monkeypatch):
-    assert tensor_reader.READER.has_c_functions
-    if request.param == "attributes":  # As under a torch that lacks one of them.
-        older = _native.TensorReader(
-            torch.ones(1), torch.nn.Parameter, tensor_reader.describe, use_c_functions=False
-        )
-        monkeypatch.setattr(tensor_reader, "READER", older)
+pytestmark = pytest.mark.usefixtures("reader")
 
 
 def step(lists, *, number=1, mode=1, corrected=1, decay=0.0, betas=(0.9, 0.999)):

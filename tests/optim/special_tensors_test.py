@@ -4,8 +4,6 @@ import pytest
 import torch
 
 import opkiln.optim
-from opkiln import _native
-from opkiln._core import tensor_reader
 from tests.support import references
 from tests.support.adam import assert_all
 from tests.support.training import (
@@ -21,14 +19,7 @@ from tests.support.training import (
 NAMES = list(references.BY_NAME)
 SHAPES = [(), (4,), (0, 3), (5, 7)]
 
-
-@pytest.fixture(autouse=True, params=["c_functions", "attributes"])
-def reader(request, monkeypatch):
-    if request.param == "attributes":
-        older = _native.TensorReader(
-            torch.ones(1), torch.nn.Parameter, tensor_reader.describe, use_c_functions=False
-        )
-        monkeypatch.setattr(tensor_reader, "READER", older)
+pytestmark = pytest.mark.usefixtures("reader")
 
 
 def negated(tensor):

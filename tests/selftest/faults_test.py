@@ -1,6 +1,8 @@
 """The self-test fails on a GPU that gets a kernel wrong, and on one that it cannot reach."""
 
 import json
+import subprocess
+import time
 
 import pytest
 
@@ -13,6 +15,21 @@ def only(monkeypatch, *families):
     monkeypatch.setattr(_rows, "families", lambda: list(families))
 
 
+def skip_the_wait(monkeypatch, log):
+    """The limit must allow for a slow import, so what is left of it passes once Lion has hung."""
+    wait = subprocess.Popen.wait
+    log.touch()
+
+    def wait_for_the_hang(child, timeout=None):
+        if "lion" not in child.args:
+            return wait(child, timeout)
+        while child.poll() is None and not log.read_text().endswith("lion_float32\n"):
+            time.sleep(0.05)
+        return wait(child, min(timeout, 1))
+
+    monkeypatch.setattr(subprocess.Popen, "wait", wait_for_the_hang)
+
+
 @pytest.mark.parametrize(
     ("fault", "saying"),
     [
@@ -22,14 +39,16 @@ def only(monkeypatch, *families):
         ),
         ("nan:lion_bfloat16_state_float32", "1 of 21 checks are wrong: lion bfloat16 with float32"),
         ("crash:lion_float32", "was killed by signal 6"),
-        ("hang:lion_float32", "gave no answer in 25 s"),
+        ("hang:lion_float32", "gave no answer in 60 s"),
     ],
     ids=["short", "nan", "crash", "hang"],
 )
 def test_a_fault_costs_one_row(mock_children, monkeypatch, fault, saying):
-    mock_children("gfx1100", fault)
+    log = mock_children("gfx1100", fault)
+    if "hang" in fault:
+        skip_the_wait(monkeypatch, log)
     only(monkeypatch, "lion", "adagrad")
-    lion, adagrad = _rows.run({"GPU": "cuda:0"}, seconds=25 if "hang" in fault else 60)
+    lion, adagrad = _rows.run({"GPU": "cuda:0"}, seconds=60)
     assert lion.failure.startswith(saying)
     assert adagrad.failure is None
     json.dumps(lion.errors, allow_nan=False)

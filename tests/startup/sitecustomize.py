@@ -7,5 +7,5 @@ again on exit, would take a third of a short process's time.
 import atexit
 import gc
 
-gc.set_threshold(100_000)
+gc.set_threshold(2_000_000)
 atexit.register(gc.freeze)
