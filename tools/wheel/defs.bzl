@@ -13,7 +13,7 @@ visibility("//...")
 
 WheelInfo = provider("What a wheel has code for.", fields = ["architectures"])
 
-_SUMMARY = "DeepSpeed's ops, precompiled for AMD and NVIDIA GPUs, and usable from plain PyTorch"
+_SUMMARY = "Precompiled training kernels for AMD and NVIDIA GPUs, for PyTorch, transformers and DeepSpeed"
 _VENDORS = [ROCM, CUDA]
 _MOST_NAMES_IN_VERSION = 8  # A file's name has 255 bytes.
 
