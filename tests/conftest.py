@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import inspect
 import logging
 import random
@@ -80,6 +81,7 @@ def gpu(request):
         yield RealGpu()
         torch.cuda.synchronize()  # A fault belongs to the test that caused it.
         if torch.cuda.memory_reserved() > 2**32:  # Other workers share the card.
+            gc.collect()
             torch.cuda.empty_cache()
         return
 

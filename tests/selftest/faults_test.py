@@ -9,6 +9,8 @@ import pytest
 from opkiln.diagnosis._system import Gpu
 from opkiln.selftest import _rows
 
+SECONDS = 60
+
 
 def only(monkeypatch, *families):
     assert set(families) <= set(_rows.families())
@@ -16,18 +18,21 @@ def only(monkeypatch, *families):
 
 
 def skip_the_wait(monkeypatch, log):
-    """The limit must allow for a slow import, so what is left of it passes once Lion has hung."""
-    wait = subprocess.Popen.wait
+    """Ends the wait for Lion once it has hung, and returns a list that gets the wait's limit."""
+    wait, limits = subprocess.Popen.wait, []
     log.touch()
 
     def wait_for_the_hang(child, timeout=None):
-        if "lion" not in child.args:
+        if "lion" not in child.args or limits:
             return wait(child, timeout)
-        while child.poll() is None and not log.read_text().endswith("lion_float32\n"):
+        limits.append(timeout)
+        deadline = time.monotonic() + SECONDS
+        while time.monotonic() < deadline and "lion_float32\n" not in log.read_text():
             time.sleep(0.05)
-        return wait(child, min(timeout, 1))
+        return wait(child, 1)
 
     monkeypatch.setattr(subprocess.Popen, "wait", wait_for_the_hang)
+    return limits
 
 
 @pytest.mark.parametrize(
@@ -39,19 +44,26 @@ def skip_the_wait(monkeypatch, log):
         ),
         ("nan:lion_bfloat16_state_float32", "1 of 21 checks are wrong: lion bfloat16 with float32"),
         ("crash:lion_float32", "was killed by signal 6"),
-        ("hang:lion_float32", "gave no answer in 60 s"),
     ],
-    ids=["short", "nan", "crash", "hang"],
+    ids=["short", "nan", "crash"],
 )
 def test_a_fault_costs_one_row(mock_children, monkeypatch, fault, saying):
-    log = mock_children("gfx1100", fault)
-    if "hang" in fault:
-        skip_the_wait(monkeypatch, log)
+    mock_children("gfx1100", fault)
     only(monkeypatch, "lion", "adagrad")
-    lion, adagrad = _rows.run({"GPU": "cuda:0"}, seconds=60)
+    lion, adagrad = _rows.run({"GPU": "cuda:0"}, seconds=SECONDS)
     assert lion.failure.startswith(saying)
     assert adagrad.failure is None
     json.dumps(lion.errors, allow_nan=False)
+
+
+def test_a_hang_costs_one_row(mock_children, monkeypatch):
+    log = mock_children("gfx1100", "hang:lion_float32")
+    limits = skip_the_wait(monkeypatch, log)
+    only(monkeypatch, "lion", "adagrad")
+    lion, adagrad = _rows.run({"GPU": "cuda:0"}, seconds=SECONDS)
+    assert (lion.failure, adagrad.failure) == ("gave no answer in 60 s", None)
+    assert limits == [SECONDS]
+    assert "lion_float32" in log.read_text().splitlines()
 
 
 def test_the_command_fails_with_a_faulty_gpu(mock_children, monkeypatch, command):

@@ -85,8 +85,9 @@ def test_the_halves_of_one_tensor_are_gated_where_they_are(gpu):
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 12), (torch.float16, 8)], ids=str)
-def test_the_gradient_of_a_bias_under_many_rows(gpu, dtype, width):
-    inputs = [torch.randint(-4, 4, each).to(dtype) for each in ((9000, width), (width,))]
+@pytest.mark.parametrize("rows", [9000, 8200])  # The last chunk of 8,200 leaves some warps no row.
+def test_the_gradient_of_a_bias_under_many_rows(gpu, dtype, width, rows):
+    inputs = [torch.randint(-4, 4, each).to(dtype) for each in ((rows, width), (width,))]
     check_both_ways(gpu.on_gpu, lambda *xs: ops.bias_activation(*xs, "identity"), torch.add, inputs)
 
 
