@@ -40,7 +40,7 @@ def test_torch_is_only_an_extra():
 
 def test_pip_show_has_a_summary_to_print():
     summary = Metadata.from_email(WHEEL.read(f"{INFO}/METADATA")).summary
-    assert re.fullmatch(r"DeepSpeed's ops.*AMD and NVIDIA.*", summary)
+    assert re.fullmatch(r"Precompiled .*AMD and NVIDIA.*DeepSpeed", summary)
 
 
 def test_the_notice_names_each_licence_and_each_is_there():
